@@ -1,0 +1,1 @@
+"""Where and how a training step is executed."""

@@ -1,0 +1,1 @@
+"""The checkpoint format, which belongs to no backend."""

@@ -1,0 +1,78 @@
+"""Messages and progress for the user: on standard error, and from the first rank alone."""
+
+import functools
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+_SECONDS_BETWEEN_PLAIN_LINES = 30
+
+
+class Report(Protocol):
+    def __call__(self, done: float, note: str = "") -> None: ...
+
+
+@functools.cache
+def _console() -> "Console":
+    from rich.console import Console
+
+    # File names and users' text must never be read as markup.
+    return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def _is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(text: str) -> None:
+    if _is_first_rank():
+        _console().print(text)
+
+
+@contextmanager
+def progress(label: str, total: float, start: float = 0) -> Iterator[Report]:
+    """A bar on a terminal; elsewhere a plain line now and then, so that long work shows life."""
+    if not (_is_first_rank() and sys.stderr.isatty()):
+        yield _plain_report(label, total)
+        return
+    from rich import progress as bars
+
+    columns = (
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(bar_width=20),
+        bars.TaskProgressColumn(),
+        bars.TextColumn("{task.fields[note]}", markup=False),
+    )
+    with bars.Progress(*columns, console=_console(), transient=True, refresh_per_second=2) as bar:
+        task = bar.add_task(label, total=total, completed=start, note="")
+        yield lambda done, note="": bar.update(task, completed=done, note=note)
+
+
+def _plain_report(label: str, total: float) -> Report:
+    last_line = time.monotonic()
+
+    def report(done: float, note: str = "") -> None:
+        nonlocal last_line
+        if time.monotonic() - last_line >= _SECONDS_BETWEEN_PLAIN_LINES:
+            last_line = time.monotonic()
+            say(f"{label} {done / max(total, 1):.0%} {note}".rstrip())
+
+    return report
+
+
+def format_bytes(count: float) -> str:
+    return f"{count / 2**30:.2f} GiB" if abs(count) >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    if seconds < 6000:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h" if seconds < 72 * 3600 else f"{seconds / 86400:.0f} days"

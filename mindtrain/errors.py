@@ -1,0 +1,26 @@
+"""Errors that the user can put right. The command line prints them without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class MindtrainError(Exception):
+    """Its message names the cause and the cure."""
+
+
+class ConfigError(MindtrainError):
+    """A setting, or a combination of settings, that cannot be right."""
+
+
+class DataError(MindtrainError):
+    """A data file, tokenizer or cache that cannot be used."""
+
+
+class CheckpointError(MindtrainError):
+    """A checkpoint or run folder that cannot be read or written."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to an error, or nothing when no known word is close."""
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""

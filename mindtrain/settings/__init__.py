@@ -1,0 +1,1 @@
+"""From flags, YAML files and dictionaries to a Config."""

@@ -1,0 +1,1 @@
+"""Run assembly and the training loop."""
