@@ -16,6 +16,7 @@ class DataConfig:
     val_fraction: float | None = setting(
         None, "share held out; default: 1%, up to 250,000 tokens", above=0, below=1
     )
+    text_field: str = setting("text", "the key that holds the text in a JSONL record")
     tokenizer: str | None = setting(
         None,
         "a SentencePiece model, a tokenizer.json, a folder with either, or a hub name; "

@@ -1,0 +1,68 @@
+"""Rows as batches. Ranks and micro-batches only divide the rows; they never choose them."""
+
+import itertools
+from collections.abc import Generator, Iterator, Sequence
+
+import numpy as np
+import torch
+
+from mindtrain.data.batch import IGNORED, Batch
+from mindtrain.data.order import row_at
+from mindtrain.data.prefetch import prefetched
+from mindtrain.data.rows import Rows
+
+
+def training_steps(
+    rows: Rows,
+    *,
+    seed: int,
+    cursor: int,
+    global_batch: int,
+    micro_batch: int,
+    rank: int,
+    world_size: int,
+    pin_memory: bool,
+) -> Generator[list[Batch], None, None]:
+    """This rank's micro-batches for each step, from position `cursor` on, without end."""
+    cuda_device = torch.cuda.current_device() if pin_memory and torch.cuda.is_available() else None
+
+    def steps() -> Iterator[list[Batch]]:
+        if cuda_device is not None:
+            # A new thread starts on GPU 0, and pinning would open a context there on every rank.
+            torch.cuda.set_device(cuda_device)
+        for start in itertools.count(cursor, global_batch):
+            shares = _shares(range(start, start + global_batch), micro_batch, rank, world_size)
+            chosen = ([row_at(seed, len(rows), position) for position in s] for s in shares)
+            yield [
+                _batch(rows, indices, micro_batch, cuda_device is not None) for indices in chosen
+            ]
+
+    return prefetched(steps())
+
+
+def evaluation_batches(
+    rows: Rows, *, micro_batch: int, rank: int, world_size: int, limit: int | None = None
+) -> Iterator[Batch]:
+    """Each of the first `limit` rows once over all ranks, in order."""
+    for share in _shares(range(len(rows))[:limit], micro_batch, rank, world_size):
+        yield _batch(rows, share, micro_batch, pin_memory=False)
+
+
+def _shares(positions: range, micro_batch: int, rank: int, world_size: int) -> Iterator[range]:
+    """As many on every rank, because each is a collective step; the last may be short or empty."""
+    for start in range(0, len(positions), micro_batch * world_size):
+        first = start + rank * micro_batch
+        yield positions[first : first + micro_batch]
+
+
+def _batch(rows: Rows, indices: Sequence[int], size: int, pin_memory: bool) -> Batch:
+    # Built in NumPy: torch operations in this thread would start a second pool of workers.
+    input_ids = np.full((size, rows.length), rows.eos_id, dtype=np.int64)
+    targets = np.full((size, rows.length), IGNORED, dtype=np.int64)
+    lengths = np.zeros(size, dtype=np.int64)
+    for slot, index in enumerate(indices):
+        row = rows[index]
+        lengths[slot] = length = len(row.targets)
+        input_ids[slot, :length], targets[slot, :length] = row
+    tensors = map(torch.from_numpy, (input_ids, targets, lengths))
+    return Batch(*(tensor.pin_memory() if pin_memory else tensor for tensor in tensors))

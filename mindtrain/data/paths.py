@@ -1,0 +1,24 @@
+"""Help with paths that do not exist."""
+
+import difflib
+import os
+from pathlib import Path
+
+
+def expand_home(path: str | Path) -> Path:
+    # Path.expanduser raises for names such as ~notes.txt.
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def suggest_path(missing: Path) -> str:
+    """A "did you mean" sentence for the first part of the path that is not there, or nothing."""
+    wrong = missing
+    try:
+        while wrong != wrong.parent and not wrong.parent.exists():
+            wrong = wrong.parent
+        neighbours = {entry.name.lower(): entry for entry in wrong.parent.iterdir()}
+    except OSError:
+        return ""
+    # Names alone are compared: a long common folder would make any two paths look alike.
+    close = difflib.get_close_matches(wrong.name.lower(), neighbours, n=1)
+    return f" Did you mean {neighbours[close[0]] / missing.relative_to(wrong)}?" if close else ""

@@ -1,0 +1,66 @@
+"""Finding a tokenizer's files, on disk or on the Hugging Face hub."""
+
+import re
+from pathlib import Path
+
+from mindtrain.data.paths import expand_home, suggest_path
+from mindtrain.errors import DataError
+
+JSON_FILE = "tokenizer.json"
+MODEL_FILE = "tokenizer.model"
+CONFIG_FILE = "tokenizer_config.json"
+# Where both are present, tokenizer.json also holds the tokens that were added later.
+_PREFERENCE = (JSON_FILE, MODEL_FILE, "spiece.model")
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+
+def find_tokenizer_file(source: str | Path) -> Path:
+    return local_tokenizer_file(source) or _download(str(source))
+
+
+def local_tokenizer_file(source: str | Path) -> Path | None:
+    """The file that `source` means, or None for a hub name. Never uses the network."""
+    path = expand_home(source)
+    if path.is_file():
+        return path
+    if path.is_dir():
+        for name in _PREFERENCE:
+            if (path / name).is_file():
+                return path / name
+        raise DataError(f"The folder {path} holds no {JSON_FILE} and no {MODEL_FILE}.")
+    if isinstance(source, str) and _is_hub_name(source):
+        return None
+    raise DataError(f"The tokenizer {path} does not exist.{suggest_path(path)}")
+
+
+def _is_hub_name(source: str) -> bool:
+    if not _HUB_NAME.fullmatch(source) or source.lower().endswith((".json", ".model")):
+        return False
+    return "/" not in source or not Path(source).parent.is_dir()
+
+
+def _download(name: str) -> Path:
+    import huggingface_hub
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    def fetch(file: str) -> Path | None:
+        try:
+            return Path(huggingface_hub.hf_hub_download(name, file))
+        except LocalEntryNotFoundError:  # the hub is out of reach, and the file is not cached
+            raise
+        except EntryNotFoundError:
+            return None
+
+    try:
+        for file in _PREFERENCE:
+            if path := fetch(file):
+                fetch(CONFIG_FILE)  # lands beside it
+                return path
+        reason = f"it has no {JSON_FILE} and no {MODEL_FILE}"
+    except Exception as error:  # which HTTP library's errors come through depends on the version
+        reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+    hint = suggest_path(Path(name)) or " Check the name and the connection, or give a local copy."
+    raise DataError(
+        f"The tokenizer {name} is no local file or folder, and the Hugging Face hub did not "
+        f"supply it: {reason}.{hint}"
+    )
