@@ -18,7 +18,7 @@ _MARKS = {
 # A decoder works ahead of its reader. Marking bad bytes in place lets us name their line.
 _MARK_BAD_BYTES = "mindtrain.mark"
 _BAD_BYTES = "\udc80"
-codecs.register_error(_MARK_BAD_BYTES, lambda error: (_BAD_BYTES, error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK_BAD_BYTES, lambda error: (_BAD_BYTES, error.end))
 
 
 def open_text(path: Path) -> TextIO:
@@ -32,7 +32,8 @@ def check_decoded(text: str, path: Path, first_line: int) -> None:
         return
     line = first_line + text.count("\n", 0, position)
     # Chinese encodings give runs of bad bytes, Western ones single accents.
-    in_runs = 2 * len(re.findall(f"{_BAD_BYTES}[^\0-\x7f]", text)) >= text.count(_BAD_BYTES)
+    alone = re.findall(f"(?<![^\0-\x7f]){_BAD_BYTES}(?![^\0-\x7f])", text)
+    in_runs = 2 * len(alone) < text.count(_BAD_BYTES)
     raise DataError(
         f"{path}, line {line}: these bytes are not valid UTF-8 or UTF-16 text. If the file is "
         "whole and in an older encoding, convert it, for example with "

@@ -20,9 +20,11 @@ class Sources:
     left_out: dict[str, list[Path]] = field(default_factory=lambda: defaultdict(list))  # by reason
 
     def notes(self) -> list[str]:
+        # A recursive glob meets a file twice: by itself, and in its folder.
+        distinct = {reason: list(dict.fromkeys(paths)) for reason, paths in self.left_out.items()}
         return [
             f"Left out ({reason}): {name_some(paths, len(paths))}."
-            for reason, paths in self.left_out.items()
+            for reason, paths in distinct.items()
         ]
 
 

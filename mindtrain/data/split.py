@@ -15,7 +15,8 @@ def hold_out_tails(shards: ShardSet, fraction: float | None) -> tuple[list[range
     """The training spans and the held-out spans; with two tokens or more, neither is empty."""
     if fraction is None:
         fraction = min(DEFAULT_FRACTION, DEFAULT_MAX_TOKENS / len(shards))
-    train, held_out = [], []
+    train: list[range] = []
+    held_out: list[range] = []
     start, owed = 0, 0.0
     for size in (source.tokens for source in shards.sources if source.tokens):
         cut = stop = start + size
