@@ -36,7 +36,7 @@ def say(text: str) -> None:
 
 
 @contextmanager
-def progress(label: str, total: float, start: float = 0) -> Iterator[Report]:
+def progress(label: str, total: float, start: int = 0) -> Iterator[Report]:
     """A bar on a terminal; elsewhere a plain line now and then, so that long work shows life."""
     if not (_is_first_rank() and sys.stderr.isatty()):
         yield _plain_report(label, total)

@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# Sets up and runs the tests. Arguments go to pytest: `-m slow` runs the end-to-end checks.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+launch/setup.sh dev,deepspeed,fairscale
+PATH=$PWD/.venv/bin:$PATH exec pytest "$@"

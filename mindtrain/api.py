@@ -1,0 +1,36 @@
+"""The Python interface. All else in the package is private, and may change."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from mindtrain.data.tokenizer import Tokenizer
+
+
+def fit(config: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
+    """Trains, and returns `out_dir` and the latest value of each metric.
+
+    `config` is a YAML file, the name of a shipped one, or a mapping with the same keys. In a
+    mapping, the key `config` names a file whose settings the others override.
+    """
+    from mindtrain.settings.layer import entries_of, make_layer
+    from mindtrain.settings.resolve import resolve
+    from mindtrain.training import fit as training
+
+    settings = dict(config) if isinstance(config, Mapping) else {"config": Path(config)}
+    file = settings.pop("config", None)
+    return training.fit(resolve(file, make_layer(entries_of(settings))))
+
+
+def load(
+    checkpoint: str | os.PathLike[str], tokenizer: str | os.PathLike[str] | None = None
+) -> "tuple[nn.Module, Tokenizer]":
+    """A run's or a checkpoint's model (on the CPU, in fp32 and eval mode) and its tokenizer."""
+    from mindtrain.checkpoint.reading import Checkpoint
+
+    source = Checkpoint.find(Path(checkpoint))
+    return source.model(), source.tokenizer(os.fspath(tokenizer) if tokenizer else None)

@@ -1,0 +1,72 @@
+"""What the loop needs from a backend. Every member is collective."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from mindtrain.backends.config import BackendConfig
+from mindtrain.backends.world import World
+from mindtrain.model.config import ModelConfig
+from mindtrain.model.weights import WeightSource
+from mindtrain.objectives.contract import Forward
+from mindtrain.optim.config import OptimConfig
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """What to build. The backend builds it, so that it can shard before it allocates."""
+
+    model: ModelConfig
+    weights: WeightSource
+    optim: OptimConfig
+    micro_batch: int
+    accumulation: int
+
+
+class StepResult(NamedTuple):
+    """Tensors, so that reading them, and so waiting for the device, is the caller's choice."""
+
+    grad_norm: Tensor  # global, before clipping
+    applied: Tensor  # false when the gradient was not finite, and nothing was changed
+
+
+class Backend(ABC):
+    def __init__(self, config: BackendConfig, world: World) -> None:
+        """Refuses, with the reason, what it cannot do. Allocates nothing."""
+        self.config = config
+        self.world = world
+
+    @abstractmethod
+    def native_options(self, blueprint: Blueprint) -> dict[str, Any]:
+        """The library's own settings that the switches become."""
+
+    @abstractmethod
+    def setup(self, blueprint: Blueprint) -> None:
+        """Builds model and optimizer, in the order recompute, compile, shard."""
+
+    @abstractmethod
+    def accumulate(self, loss_fn: Callable[[Forward], Tensor], last: bool) -> None:
+        """Forward and backward of one micro-batch. Gradients add up over calls and ranks."""
+
+    @abstractmethod
+    def step(self, lr: float) -> StepResult:
+        """Clips, updates and clears."""
+
+    @abstractmethod
+    def inference(self) -> AbstractContextManager[Forward]:
+        """The model without gradients or dropout."""
+
+    @abstractmethod
+    def export_state(self) -> Iterator[tuple[str, Tensor]]:
+        """Whole fp32 tensors on the CPU, one at a time, under the keys of `checkpoint.keys`.
+
+        Every rank must exhaust it; only the first is sure to be given them.
+        """
+
+    @abstractmethod
+    def import_state(self, state: Mapping[str, Tensor]) -> None:
+        """Restores all but the weights, which `setup` took from the blueprint."""

@@ -1,0 +1,112 @@
+"""All that depends on the kind of device: choosing it, what it can do, and its memory."""
+
+import dataclasses
+import importlib.util
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import psutil
+import torch
+
+from mindtrain.backends.config import BackendConfig
+from mindtrain.console import say
+from mindtrain.errors import ConfigError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_FAST_CPU_FEATURES = {
+    "bf16": ("avx512_bf16", "amx_bf16", "bf16"),
+    "fp16": ("avx512_fp16", "amx_fp16"),
+}
+
+
+def choose_device(name: str) -> torch.device:
+    present = {
+        "cuda": torch.cuda.device_count() if torch.cuda.is_available() else 0,
+        "mps": int(torch.backends.mps.is_available()),
+        "cpu": 1,
+    }
+    if name == "auto":
+        name = next(kind for kind, count in present.items() if count)
+    kind, _, number = name.partition(":")
+    if kind not in present or not (number or "0").isdecimal():
+        raise ConfigError(f"--device must be auto, cuda, cuda:N, mps or cpu, not {name!r}.")
+    index = int(number or 0)
+    if index >= present[kind]:
+        raise ConfigError(
+            f"There is no device {name}: torch {torch.__version__} sees {present[kind]} of that "
+            "kind. Leave out --device to use the best one present."
+        )
+    if kind != "cuda":
+        return torch.device(kind)
+    torch.cuda.set_device(index)
+    return torch.device(kind, index)
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{device} ({torch.cuda.get_device_name(device)})"
+    return f"cpu ({torch.get_num_threads()} threads)" if device.type == "cpu" else device.type
+
+
+def adapt_to_device(config: BackendConfig, device: torch.device) -> BackendConfig:
+    """The settings that will really be used, with a line for each that this machine lacks."""
+    asked = config.precision
+    if asked != "fp32" and not config.force_precision and not _is_fast(asked, device):
+        real = "fp16" if device.type != "cpu" else "fp32"
+        say(f"This {device.type} has no fast {asked}: using {real}. --force-precision insists.")
+        config = dataclasses.replace(config, precision=real)  # type: ignore[arg-type]
+    if config.compile and (missing := _missing_for_compile(device)):
+        say(f"Not compiling: that needs {missing}.")
+        config = dataclasses.replace(config, compile=False)
+    if config.tf32 and not (device.type == "cuda" and _is_fast("bf16", device)):
+        say("Not using TF32: that needs a CUDA card from Ampere on.")
+        config = dataclasses.replace(config, tf32=False)
+    if device.type == "cuda":
+        torch.set_float32_matmul_precision("high" if config.tf32 else "highest")
+    return config
+
+
+def _is_fast(precision: str, device: torch.device) -> bool:
+    if device.type == "cuda":
+        return precision == "fp16" or torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "mps":
+        return precision == "fp16" or torch.backends.mps.is_macos_or_newer(14, 0)
+    features = torch.cpu.get_capabilities()
+    return any(features.get(feature) for feature in _FAST_CPU_FEATURES[precision])
+
+
+def _missing_for_compile(device: torch.device) -> str | None:
+    if device.type == "mps":
+        return "CUDA or a CPU"
+    if device.type == "cpu":
+        default = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+        compiler = os.environ.get("CXX", default)
+        return None if shutil.which(compiler) else f"a C++ compiler ({compiler} was not found)"
+    if importlib.util.find_spec("triton") is None or torch.cuda.get_device_capability() < (7, 0):
+        return "triton, and a card from Volta on"
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    return None if any(map(shutil.which, compilers)) else "a C compiler (gcc or clang)"
+
+
+def peak_memory(device: torch.device) -> dict[str, int]:
+    """On CUDA, allocated and reserved. Elsewhere the process's resident set."""
+    if device.type == "cuda":
+        return {
+            "peak_memory_bytes": torch.cuda.max_memory_allocated(device),
+            "peak_reserved_bytes": torch.cuda.max_memory_reserved(device),
+        }
+    if device.type == "mps":
+        return {"peak_memory_bytes": torch.mps.driver_allocated_memory()}
+    return {"peak_memory_bytes": _peak_resident_bytes()}
+
+
+def _peak_resident_bytes() -> int:
+    if sys.platform == "linux":  # getrusage would include the parent's peak
+        status = Path("/proc/self/status").read_text()
+        if match := re.search(r"VmHWM:\s*(\d+) kB", status):
+            return int(match[1]) * 1024
+    memory = psutil.Process().memory_info()
+    return getattr(memory, "peak_wset", memory.rss)

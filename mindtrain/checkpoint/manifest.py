@@ -1,0 +1,74 @@
+"""What a checkpoint says about itself. Its presence marks the folder as a checkpoint."""
+
+import dataclasses
+import hashlib
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mindtrain.errors import CheckpointError
+
+FILE_NAME = "manifest.json"
+FORMAT = "mindtrain-checkpoint"
+VERSION = 1
+
+
+class DamagedCheckpointError(CheckpointError):
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(f"{path} is damaged: {cause}. Use another checkpoint, or copy it again.")
+        self.summary = f"{path} is damaged: {cause}."
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far a run has come. With the seed, it fixes the data order and dropout from here on."""
+
+    step: int = 0
+    cursor: int = 0  # rows consumed
+    tokens: int = 0  # targets trained on
+    skipped_steps: int = 0
+
+
+@dataclass(frozen=True)
+class Manifest:
+    position: Position
+    settings: dict[str, dict[str, Any]]  # the resolved config, by section
+    tokenizer_sha256: str
+    data_fingerprint: str
+    files: dict[str, str] = field(default_factory=dict)  # name → SHA-256
+
+    def write(self, folder: Path) -> None:
+        content = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
+        content["sha256"] = _content_hash(content)
+        (folder / FILE_NAME).write_text(json.dumps(content, indent=1), encoding="utf-8")
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        path = folder / FILE_NAME
+        try:
+            content = json.loads(path.read_bytes())
+            if content["format"] != FORMAT:
+                raise CheckpointError(f"{folder} is not a mindtrain checkpoint.")
+            if content["version"] > VERSION:
+                raise CheckpointError(
+                    f"{folder} has format version {content['version']}, and this mindtrain reads "
+                    f"up to {VERSION}. Upgrade mindtrain."
+                )
+            if content.pop("sha256") != _content_hash(content):
+                raise DamagedCheckpointError(path, "it has changed since it was written")
+            values = {f.name: content[f.name] for f in dataclasses.fields(cls)}
+            values["position"] = Position(**content["position"])
+            return cls(**values)
+        except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError) as error:
+            cause = "it is missing" if isinstance(error, OSError) else "it cannot be parsed"
+            raise DamagedCheckpointError(path, cause) from error
+
+
+def _content_hash(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,62 @@
+"""The attention half of a block."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mindtrain.model.cache import LayerCache
+from mindtrain.model.config import ModelConfig
+from mindtrain.model.norm import RMSNorm, make_norm
+from mindtrain.model.rope import rotate
+
+
+class Attention(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.heads = [config.num_heads, config.kv_heads, config.kv_heads]
+        width = config.head_width
+        self.norm = make_norm(config)
+        self.qkv = nn.Linear(config.hidden_size, sum(self.heads) * width, bias=config.qkv_bias)
+        self.q_norm = RMSNorm(width, config.norm_eps) if config.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(width, config.norm_eps) if config.qk_norm else nn.Identity()
+        self.out = nn.Linear(config.num_heads * width, config.hidden_size, config.attention_bias)
+
+    def forward(self, x: Tensor, rope: Tensor | None, cache: LayerCache | None) -> Tensor:
+        fused = self.qkv(self.norm(x)).unflatten(-1, (sum(self.heads), -1))
+        q, k, v = fused.split(self.heads, dim=2)  # [rows, length, heads, head_width]
+        q, k = self.q_norm(q), self.k_norm(k)
+        if rope is not None:
+            # As a view, v would keep the unrotated q and k alive until the backward pass.
+            q, k, v = rotate(q, rope), rotate(k, rope), v.contiguous()
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        if cache is not None:
+            k, v = cache.extend(k, v)
+        return self.out(attend(q, k, v).transpose(1, 2).flatten(2))
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Causal attention on [rows, heads, length, head_width]; the queries are the last keys."""
+    group = q.shape[1] // k.shape[1]
+    if group > 1 and not _has_grouped_query_kernel(q):
+        k, v, group = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1), 1
+    queries, keys = q.shape[2], k.shape[2]
+    mask = None
+    if 1 < queries < keys:
+        mask = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
+    return F.scaled_dot_product_attention(
+        q, k, v, attn_mask=mask, is_causal=queries == keys, enable_gqa=group > 1
+    )
+
+
+def _has_grouped_query_kernel(q: Tensor) -> bool:
+    """Without one, SDPA would take its reference path, whose memory is quadratic in length."""
+    if q.device.type != "cuda":
+        return q.device.type == "cpu"
+    # On CUDA that is flash attention: 16-bit inputs, Ampere or newer, and not in every build.
+    return q.dtype != torch.float32 and _has_flash_attention(q.device.index)
+
+
+@torch.compiler.assume_constant_result
+def _has_flash_attention(index: int) -> bool:
+    built_in = torch.backends.cuda.is_flash_attention_available()
+    return built_in and torch.cuda.get_device_capability(index) >= (8, 0)

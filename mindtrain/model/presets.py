@@ -1,0 +1,76 @@
+"""Named architectures, as their differences from ModelConfig's defaults."""
+
+import math
+from typing import Any
+
+from mindtrain.errors import ConfigError, did_you_mean
+from mindtrain.model.config import ModelConfig
+
+_TINY = {"vocab_size": 2048, "hidden_size": 128, "num_layers": 2, "num_heads": 4, "rope_base": 1e4}
+_MINIMIND3 = {
+    "hidden_size": 768,
+    "num_kv_heads": 4,
+    "ffn_ratio": math.pi,
+    "norm_eps": 1e-6,
+    "qk_norm": True,
+    "experts_per_token": 1,
+    "shared_experts": 0,
+    "balance_weight": 5e-4,
+}
+_GPT = {
+    "num_kv_heads": None,
+    "ffn_ratio": 4.0,
+    "norm": "layer",
+    "positions": "learned",
+    "max_positions": 1024,
+    "attention_bias": True,
+    "ffn_bias": True,
+}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "tiny": _TINY,
+    "tiny-moe": {**_TINY, "use_moe": True},
+    "minimind2-small": {},
+    "minimind2": {"hidden_size": 768, "num_layers": 16},
+    "minimind2-moe": {"hidden_size": 640, "use_moe": True},
+    "minimind3": _MINIMIND3,
+    "minimind3-moe": {**_MINIMIND3, "use_moe": True},
+    "gpt2-124m": {
+        **_GPT,
+        "vocab_size": 50257,
+        "hidden_size": 768,
+        "num_layers": 12,
+        "num_heads": 12,
+        "activation": "gelu",
+        "qkv_bias": True,
+    },
+    "gpt-406m": {
+        **_GPT,
+        "vocab_size": 50304,
+        "hidden_size": 1024,
+        "num_layers": 24,
+        "num_heads": 16,
+        "activation": "relu",
+        "tie_head": False,
+        "head_bias": True,
+    },
+    "llama-1b": {
+        "vocab_size": 32000,
+        "hidden_size": 2048,
+        "num_layers": 22,
+        "num_heads": 32,
+        "num_kv_heads": 4,
+        "ffn_ratio": 2.75,
+        "rope_base": 1e4,
+        "tie_head": False,
+    },
+}
+
+
+def from_preset(preset: str = ModelConfig.preset, **overrides: Any) -> ModelConfig:
+    if preset not in PRESETS:
+        raise ConfigError(
+            f"There is no model named {preset!r}.{did_you_mean(preset, PRESETS)} "
+            f"The models are {', '.join(PRESETS)}."
+        )
+    return ModelConfig(preset=preset, **{**PRESETS[preset], **overrides})

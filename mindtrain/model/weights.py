@@ -1,0 +1,48 @@
+"""Where a model's weights come from: a seed or a file, one named tensor at a time."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from mindtrain.model.config import ModelConfig
+from mindtrain.model.gpt import GPT
+from mindtrain.seeds import derive_seed
+
+# From a parameter's name and whole shape to its fp32 value on the CPU.
+WeightSource = Callable[[str, torch.Size], Tensor]
+
+_STD = 0.02
+_RESIDUAL_WRITERS = ("out.weight", "down.weight", "ffn.down")
+
+
+def initial_weight(seed: int, name: str, shape: torch.Size) -> Tensor:
+    """Depends on its arguments alone, so every backend and device starts from the same model."""
+    if name.endswith("bias"):
+        return torch.zeros(shape, device="cpu")
+    if name.endswith("norm.weight"):
+        return torch.ones(shape, device="cpu")
+    std = _STD
+    if name.endswith(_RESIDUAL_WRITERS):  # keeps the residual stream from growing with depth
+        std /= math.sqrt(2 * (int(name.split(".")[1]) + 1))
+    generator = torch.Generator().manual_seed(derive_seed(seed, "weight", name))
+    return torch.empty(shape, device="cpu").normal_(std=std, generator=generator)
+
+
+def empty_model(config: ModelConfig) -> GPT:
+    with torch.device("meta"):
+        return GPT(config)
+
+
+def load_model(
+    config: ModelConfig, source: WeightSource, device: torch.device | str = "cpu"
+) -> GPT:
+    model = empty_model(config)
+    weights = {name: source(name, p.shape).to(device) for name, p in model.named_parameters()}
+    model.load_state_dict(weights, assign=True)
+    return model
+
+
+def count_parameters(config: ModelConfig) -> int:
+    return sum(parameter.numel() for parameter in empty_model(config).parameters())

@@ -1,0 +1,29 @@
+"""The optimizer and its schedule."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from mindtrain.errors import ConfigError
+from mindtrain.fields import check_fields, setting
+
+
+@dataclass(frozen=True)
+class OptimConfig:
+    name: Literal["adamw"] = setting("adamw", "the optimizer")
+    lr: float = setting(5e-4, "peak learning rate", above=0)
+    min_lr: float | None = setting(None, "final learning rate; default: lr / 10", at_least=0)
+    warmup_steps: int | None = setting(None, "default: 5% of the run, up to 2,000", at_least=0)
+    schedule: Literal["cosine", "wsd"] = setting("cosine", "wsd: warm-up, stable, linear decay")
+    decay_fraction: float = setting(0.2, "share of a wsd run that decays", above=0, at_most=1)
+    weight_decay: float = setting(0.1, "never applied to norms and biases", at_least=0)
+    beta1: float = setting(0.9, "Adam's first beta", at_least=0, below=1)
+    beta2: float = setting(0.95, "Adam's second beta", at_least=0, below=1)
+    eps: float = setting(1e-8, "Adam's epsilon", above=0)
+    grad_clip: float = setting(1.0, "largest global gradient norm; 0: no clipping", at_least=0)
+
+    def __post_init__(self) -> None:
+        check_fields(self, "optim")
+        if self.min_lr is not None and self.min_lr > self.lr:
+            raise ConfigError(
+                f"optim.min_lr {self.min_lr} is above optim.lr {self.lr}. Give a lower --min-lr."
+            )

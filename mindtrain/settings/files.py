@@ -1,0 +1,119 @@
+"""Config files: finding them, and reading them with their line numbers."""
+
+import codecs
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from mindtrain.errors import ConfigError, did_you_mean
+from mindtrain.settings.layer import Entry, Layer, make_layer
+from mindtrain.settings.names import KEYS, normalise
+from mindtrain.training.config import CONFIG_VERSION, Config
+
+MAX_BYTES = 2**20
+MAX_DEPTH = 8
+
+
+def shipped_configs() -> dict[str, Path]:
+    package = Path(__file__).resolve().parents[1]
+    installed = package / "configs"
+    folder = installed if installed.is_dir() else package.parent / "configs"
+    return {path.name: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def find_config(name: str | Path) -> Path:
+    path, shipped = Path(name).expanduser(), shipped_configs()
+    if path.is_file():
+        return path
+    if (path / "config.yaml").is_file():
+        return path / "config.yaml"
+    if path.parent in (Path(), Path("configs")):
+        for spelling in (path.name, f"{path.name}.yaml"):
+            if spelling in shipped:
+                return shipped[spelling]
+    known = [*shipped, *map(str, path.parent.glob("*.y*ml"))]
+    raise ConfigError(
+        f"There is no config {name}.{did_you_mean(str(name), known)} "
+        f"Give a path, or one of {', '.join(shipped)}."
+    )
+
+
+def read_config(path: Path) -> Layer:
+    root = _parse(path)
+    if root is None:
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise ConfigError(f"{_origin(path, root)}expected `key: value` lines.")
+    entries: dict[str, Entry] = {}
+    for entry in _entries(path, root):
+        name = normalise(entry.name)
+        key = name if name in ("amp", "version") else KEYS.get(name, name)
+        if key in entries:
+            raise ConfigError(f"{entry.origin}{entry.name} is set twice. Remove one of them.")
+        entries[key] = entry
+    version = entries.pop("version", None)
+    if version and version.value != str(CONFIG_VERSION):
+        raise ConfigError(
+            f"{version.origin}this mindtrain reads version {CONFIG_VERSION}, not {version.value}. "
+            "Upgrade mindtrain."
+        )
+    return make_layer(entries.values())
+
+
+def _parse(path: Path) -> yaml.Node | None:
+    """Nodes, not values: YAML's own guesses (`off` a boolean, `1e-4` a string) are often wrong."""
+    text = _read_text(path)
+    try:
+        depth = 0
+        for event in yaml.parse(text, yaml.SafeLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise ConfigError(f"{_origin(path, event)}nested more than {MAX_DEPTH} deep.")
+        return yaml.compose(text, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ConfigError(
+            f"{path}, line {line}: not valid YAML: {error.problem}. "
+            "Indent with spaces, and put a space after each colon."
+        ) from None
+    except yaml.YAMLError:
+        raise ConfigError(f"{path} is not a text file. Save it as UTF-8 YAML.") from None
+
+
+def _read_text(path: Path) -> str:
+    if path.stat().st_size > MAX_BYTES:
+        raise ConfigError(f"{path} is over 1 MiB, the limit for a config. Was it meant for --data?")
+    data = path.read_bytes()
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}, line {line}: not UTF-8. Save the file as UTF-8.") from None
+
+
+def _entries(path: Path, mapping: yaml.MappingNode, section: str = "") -> Iterator[Entry]:
+    for key, node in mapping.value:
+        name, origin = f"{section}{key.value}", _origin(path, key)
+        if not isinstance(key, yaml.ScalarNode):
+            raise ConfigError(f"{origin}a key must be a plain name.")
+        if isinstance(node, yaml.MappingNode) and not section:
+            yield from _entries(path, node, f"{name}.")
+        elif not (normalise(name) in Config.__annotations__ and _value(node) is None):
+            yield Entry(name, _value(node), origin)
+
+
+def _value(node: yaml.Node, inside: bool = False) -> Any:
+    """Text, null, or a list of those. Anything deeper is kept empty, for its field to refuse."""
+    if isinstance(node, yaml.ScalarNode):
+        return None if node.tag.endswith(":null") else node.value
+    if isinstance(node, yaml.SequenceNode) and not inside:
+        return [_value(item, inside=True) for item in node.value]
+    return {}
+
+
+def _origin(path: Path, place: Any) -> str:
+    return f"{path}, line {place.start_mark.line + 1}: "

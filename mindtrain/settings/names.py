@@ -1,0 +1,64 @@
+"""Every setting's dotted key, and the short names that users may write instead."""
+
+import dataclasses
+from typing import Any
+
+from mindtrain.training.config import Config
+
+FIELDS: dict[str, dataclasses.Field[Any]] = {
+    f"{section.name}.{field.name}": field
+    for section in dataclasses.fields(Config)
+    for field in dataclasses.fields(section.type)  # type: ignore[arg-type]
+}
+
+# Users' scripts rely on these: add freely, rename none.
+SHORT_NAMES = {
+    "model.preset": ("model",),
+    "model.vocab_size": ("vocab_size",),
+    "model.hidden_size": ("hidden_size",),
+    "model.num_layers": ("num_layers", "num_hidden_layers"),
+    "model.use_moe": ("use_moe",),
+    "model.dropout": ("dropout",),
+    "data.paths": ("data", "data_path"),
+    "data.val_paths": ("val_data",),
+    "data.tokenizer": ("tokenizer",),
+    "data.text_field": ("text_field",),
+    "data.max_seq_len": ("max_seq_len",),
+    "train.batch_size": ("batch_size",),
+    "train.grad_accum": ("grad_accum", "accumulation_steps"),
+    "train.global_batch": ("global_batch",),
+    "train.steps": ("train_steps",),
+    "train.epochs": ("epochs",),
+    "train.stop_after": ("stop_after",),
+    "train.eval_every": ("eval_every", "eval_steps"),
+    "train.seed": ("seed",),
+    "train.objective": ("objective",),
+    "optim.name": ("optimizer",),
+    "optim.lr": ("lr", "learning_rate"),
+    "optim.min_lr": ("min_lr",),
+    "optim.warmup_steps": ("warmup_steps",),
+    "optim.schedule": ("schedule",),
+    "optim.weight_decay": ("weight_decay",),
+    "optim.grad_clip": ("grad_clip",),
+    "backend.name": ("backend",),
+    "backend.device": ("device",),
+    "backend.precision": ("precision", "amp", "amp_dtype", "dtype"),
+    "backend.force_precision": ("force_precision",),
+    "backend.compile": ("compile", "use_compile"),
+    "backend.grad_checkpointing": ("grad_checkpointing", "use_checkpoint"),
+    "checkpoint.out_dir": ("out_dir", "save_dir"),
+    "checkpoint.every": ("checkpoint_every", "save_every"),
+    "checkpoint.keep_last": ("keep_last",),
+    "checkpoint.resume": ("resume", "from_resume"),
+    "checkpoint.init_from": ("init_from",),
+    "tracking.log_every": ("log_every", "log_interval"),
+    "tracking.tracker": ("tracker",),
+}
+
+KEYS = {key: key for key in FIELDS} | {
+    name: key for key, names in SHORT_NAMES.items() for name in names
+}
+
+
+def normalise(name: str) -> str:
+    return name.strip().lstrip("-").replace("-", "_").lower()

@@ -1,0 +1,98 @@
+"""Stacking the sources of settings: a resumed run's, then the config file's, then the flags."""
+
+import dataclasses
+from contextlib import suppress
+from pathlib import Path
+
+from mindtrain.checkpoint.config import LATEST, CheckpointConfig
+from mindtrain.checkpoint.folders import candidates, choose_run_folder, saved_steps
+from mindtrain.checkpoint.manifest import DamagedCheckpointError, Manifest
+from mindtrain.console import say
+from mindtrain.model.config import FREE_SETTINGS, ModelConfig
+from mindtrain.model.presets import from_preset
+from mindtrain.settings.files import find_config, read_config
+from mindtrain.settings.layer import Layer
+from mindtrain.training.config import Config, flatten
+
+# Setting the first sets aside what a lower layer said of the others.
+_REPLACES = {
+    "train.steps": ("train.epochs",),
+    "train.epochs": ("train.steps",),
+    "train.grad_accum": ("train.global_batch",),
+    "train.global_batch": ("train.grad_accum",),
+}
+_FREE_KEYS = {f"model.{name}" for name in FREE_SETTINGS} - {"model.preset"}
+
+
+def resolve(config_file: str | Path | None, flags: Layer) -> Config:
+    file: Layer = {}
+    if config_file:
+        path = find_config(config_file)
+        name = {} if path.stem == "config" else {"checkpoint.run_name": path.stem}
+        file = name | read_config(path)
+    given = _stack(file, flags)
+    if resumed := _resumed_settings(given):
+        # Its tokenizer is in the checkpoint, and the file that it came from may be gone.
+        if not Path(resumed["data.tokenizer"] or "").exists():
+            del resumed["data.tokenizer"]
+        return _build(_stack(resumed, _without_other_model(file, flags), flags))
+    if source := given.get("checkpoint.init_from"):
+        architecture = _architecture(_saved_settings(Path(source)))
+        if any(architecture.get(key, value) != value for key, value in file.items()):
+            say(f"The model is that of {source}, not that of {config_file}.")
+        return _build(_stack(file, architecture, flags))
+    return _build(given)
+
+
+def _stack(*layers: Layer) -> Layer:
+    stacked: Layer = {}
+    for layer in layers:
+        stacked = _without_other_model(stacked, layer)
+        for key, value in layer.items():
+            for replaced in _REPLACES.get(key, ()) if value is not None else ():
+                stacked.pop(replaced, None)
+        stacked |= layer
+    return stacked
+
+
+def _without_other_model(lower: Layer, higher: Layer) -> Layer:
+    """Sizes that were given for one preset do not carry over to another."""
+    presets = {layer["model.preset"] for layer in (lower, higher) if "model.preset" in layer}
+    replaced = _architecture(lower) if len(presets) == 2 else {}
+    return {key: value for key, value in lower.items() if key not in replaced}
+
+
+def _architecture(layer: Layer) -> Layer:
+    return {k: v for k, v in layer.items() if k.startswith("model.") and k not in _FREE_KEYS}
+
+
+def _resumed_settings(given: Layer) -> Layer:
+    checkpoint = CheckpointConfig(**section(given, "checkpoint"))
+    if checkpoint.resume != LATEST:
+        return _saved_settings(Path(checkpoint.resume)) if checkpoint.resume else {}
+    run = choose_run_folder(checkpoint, given.get("model.preset", ModelConfig.preset))
+    return _saved_settings(run) | {"checkpoint.out_dir": str(run)} if saved_steps(run) else {}
+
+
+def _saved_settings(path: Path) -> Layer:
+    *newer, oldest = candidates(path)
+    for folder in newer:
+        with suppress(DamagedCheckpointError):  # it is named when the run opens it
+            return _as_layer(Manifest.read(folder))
+    return _as_layer(Manifest.read(oldest))
+
+
+def _as_layer(manifest: Manifest) -> Layer:
+    return {
+        k: tuple(v) if isinstance(v, list) else v for k, v in flatten(manifest.settings).items()
+    }
+
+
+def section(layer: Layer, name: str) -> Layer:
+    return {key.split(".")[1]: value for key, value in layer.items() if key.startswith(f"{name}.")}
+
+
+def _build(layer: Layer) -> Config:
+    builders = {part.name: part.type for part in dataclasses.fields(Config)}
+    builders["model"] = from_preset
+    return Config(**{name: build(**section(layer, name)) for name, build in builders.items()})  # type: ignore[operator]

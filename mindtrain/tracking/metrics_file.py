@@ -1,0 +1,49 @@
+"""metrics.jsonl: one record a line, and each step once."""
+
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+METRICS = "metrics.jsonl"
+Record = dict[str, Any]
+
+
+def json_line(value: Any) -> str:
+    """Strict JSON: a number that is not finite becomes null."""
+
+    def finite(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: finite(inner) for key, inner in item.items()}
+        if isinstance(item, list):
+            return [finite(inner) for inner in item]
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(finite(value)) + "\n"
+
+
+def append_record(run: Path, record: Record) -> None:
+    with (run / METRICS).open("a", encoding="utf-8") as file:
+        file.write(json_line(record))
+
+
+def read_records(run: Path) -> Iterator[Record]:
+    if not (run / METRICS).exists():
+        return
+    with (run / METRICS).open("rb") as file:
+        for line in file:
+            try:
+                record = json.loads(line)
+            except ValueError:  # a kill can cut the last line short
+                continue
+            if isinstance(record, dict) and isinstance(record.get("step"), int):
+                yield record
+
+
+def restart_records(run: Path, history: Path, step: int) -> None:
+    """Starts the run's file with `history`'s records up to `step`; later ones will be redone."""
+    partial = run / f".{METRICS}.partial"
+    with partial.open("w", encoding="utf-8") as file:
+        file.writelines(json_line(r) for r in read_records(history) if r["step"] <= step)
+    partial.replace(run / METRICS)

@@ -1,0 +1,39 @@
+"""How many rows make a step, and how many steps a run."""
+
+import math
+
+from mindtrain.checkpoint.manifest import Position
+from mindtrain.console import say
+from mindtrain.training.config import Config, TrainConfig
+
+
+def settle_global_batch(config: Config, devices: int, resumed: int | None = None) -> Config:
+    """Fixes the global batch. A resumed run keeps its own, unless another is given outright."""
+    train = config.train
+    implied = train.batch_size * (train.grad_accum or 1) * devices
+    rows = train.global_batch or resumed or implied
+    batch_size = min(train.batch_size, math.ceil(rows / devices))
+    config = config.changed("train", batch_size=batch_size, grad_accum=None, global_batch=rows)
+    if (train.grad_accum and rows != implied) or batch_size != train.batch_size:
+        say(
+            f"Keeping the global batch of {rows} rows: batch size {batch_size}, accumulation "
+            f"{accumulation(config.train, devices)}, on {devices} device(s). "
+            "--global-batch changes it."
+        )
+    return config
+
+
+def global_batch(train: TrainConfig) -> int:
+    assert train.global_batch, "settle_global_batch comes first"
+    return train.global_batch
+
+
+def accumulation(train: TrainConfig, devices: int) -> int:
+    return math.ceil(global_batch(train) / (train.batch_size * devices))
+
+
+def total_steps(train: TrainConfig, rows: int, start: Position) -> int:
+    if train.steps:
+        return train.steps
+    rows_left = math.ceil((train.epochs or 1) * rows) - start.cursor
+    return start.step + max(0, math.ceil(rows_left / global_batch(train)))

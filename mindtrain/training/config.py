@@ -1,0 +1,89 @@
+"""The loop's settings, and the config that composes every part's."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import yaml
+
+from mindtrain.backends.config import BackendConfig
+from mindtrain.checkpoint.config import CheckpointConfig
+from mindtrain.data.config import DataConfig
+from mindtrain.errors import ConfigError
+from mindtrain.fields import check_fields, setting
+from mindtrain.model.config import ModelConfig
+from mindtrain.optim.config import OptimConfig
+from mindtrain.tracking.config import TrackingConfig
+
+CONFIG_VERSION = 1
+SAVED_CONFIG_HEADER = (
+    "# Written by mindtrain. `mindtrain fit --config THIS_FILE` repeats the run.\n"
+)
+# They say what to do with a run this time, and are no part of it.
+_NOT_SAVED = ("checkpoint.out_dir", "checkpoint.resume", "train.stop_after")
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    batch_size: int = setting(8, "rows per device and micro-step", at_least=1)
+    grad_accum: int | None = setting(None, "micro-steps per step; default: 1", at_least=1)
+    global_batch: int | None = setting(None, "rows per step, in place of grad_accum", at_least=1)
+    steps: int | None = setting(None, "length of the run, in optimizer steps", at_least=1)
+    epochs: float | None = setting(None, "length in passes over the data; default: 1", above=0)
+    stop_after: int | None = setting(
+        None, "save and stop after this step, the schedule unchanged", at_least=1
+    )
+    eval_every: int = setting(500, "steps between evaluations; 0: only at the end", at_least=0)
+    eval_rows: int | None = setting(None, "held-out rows to use; default: all", at_least=1)
+    seed: int = setting(0, "for the initial weights, the data order and dropout")
+    objective: Literal["pretrain"] = setting("pretrain", "what the model learns")
+
+    def __post_init__(self) -> None:
+        check_fields(self, "train")
+        if self.steps and self.epochs:
+            raise ConfigError("Give --train-steps or --epochs, not both.")
+        if self.grad_accum and self.global_batch:
+            raise ConfigError("Give --grad-accum or --global-batch, not both.")
+
+
+@dataclass(frozen=True)
+class Config:
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    backend: BackendConfig = field(default_factory=BackendConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    tracking: TrackingConfig = field(default_factory=TrackingConfig)
+
+    def __post_init__(self) -> None:
+        if self.data.max_seq_len > self.model.max_positions:
+            raise ConfigError(
+                f"--max-seq-len {self.data.max_seq_len} is past this model's "
+                f"{self.model.max_positions} positions. Lower it, or raise --model.max_positions."
+            )
+
+    def changed(self, section: str, **values: Any) -> "Config":
+        part = dataclasses.replace(getattr(self, section), **values)
+        return dataclasses.replace(self, **{section: part})
+
+    def saved_settings(self) -> dict[str, dict[str, Any]]:
+        """By section, in JSON's types."""
+        return {
+            section: {
+                name: list(value) if isinstance(value, tuple) else value
+                for name, value in values.items()
+                if f"{section}.{name}" not in _NOT_SAVED
+            }
+            for section, values in dataclasses.asdict(self).items()
+        }
+
+    def to_yaml(self) -> str:
+        content = {"version": CONFIG_VERSION, **self.saved_settings()}
+        return SAVED_CONFIG_HEADER + yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+
+
+def flatten(settings: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    return {
+        f"{s}.{name}": value for s, values in settings.items() for name, value in values.items()
+    }

@@ -1,0 +1,49 @@
+"""A whole run, from its config to its last checkpoint."""
+
+import shlex
+from typing import Any
+
+from mindtrain.backends.registry import open_backend
+from mindtrain.console import say
+from mindtrain.data.prepare import check_sources
+from mindtrain.tracking.metrics_file import read_records
+from mindtrain.tracking.trackers import open_tracker
+from mindtrain.training.config import Config, flatten
+from mindtrain.training.loop import train
+from mindtrain.training.recorder import Recorder
+from mindtrain.training.run import assemble
+from mindtrain.training.run_folder import RunFolder
+from mindtrain.training.summary import summary
+
+
+def fit(config: Config) -> dict[str, Any]:
+    """Returns the run folder and the latest value of each metric."""
+    check_sources(config.data)
+    folder = RunFolder.choose(config)
+    result = {"out_dir": str(folder.path)}
+    with open_backend(config.backend) as backend:
+        run = assemble(config, backend, folder.resume_from)
+        if run.start.step >= run.last_step:
+            say(
+                f"{folder.resume_from} is already at step {run.start.step}: nothing to do. "
+                "Raise --train-steps, --epochs or --stop-after to go on."
+            )
+            return result | {k: v for r in read_records(folder.path) for k, v in r.items()}
+        say(summary(run, folder.path))
+        run.allocate()
+        folder.begin(run.config, run.start.step)
+        tracker = open_tracker(config.tracking, folder.path, flatten(run.config.saved_settings()))
+        status = "FAILED"
+        try:
+            recorder = Recorder(run, folder.path, tracker)
+            say("Training." + " The first step also compiles the model." * backend.config.compile)
+            position = train(run, recorder)
+            status = "FINISHED" if position.step == run.total_steps else "KILLED"
+        finally:
+            tracker.close(status)
+    where = shlex.quote(str(folder.path))
+    if status == "FINISHED":
+        say(f'Done. Try it: mindtrain generate --checkpoint {where} --prompt "The"')
+    else:
+        say(f"Stopped after step {position.step}. To go on: mindtrain fit --resume {where}")
+    return result | recorder.latest

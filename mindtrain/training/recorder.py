@@ -1,0 +1,78 @@
+"""All that a run leaves behind: records, evaluations and checkpoints. Every call is collective."""
+
+import time
+from collections import deque
+from pathlib import Path
+
+from mindtrain.backends.devices import peak_memory
+from mindtrain.checkpoint.manifest import Manifest, Position
+from mindtrain.checkpoint.writing import remove_old_checkpoints, save_checkpoint
+from mindtrain.console import say
+from mindtrain.evaluation.held_out import held_out_scores
+from mindtrain.tracking import lines
+from mindtrain.tracking.metrics_file import Record, append_record
+from mindtrain.tracking.trackers import Tracker
+from mindtrain.training.run import Run
+from mindtrain.training.step import Outcome
+
+
+class Recorder:
+    def __init__(self, run: Run, folder: Path, tracker: Tracker) -> None:
+        self.latest: Record = {}
+        self.note = ""  # for the progress bar
+        self._run, self._folder, self._tracker = run, folder, tracker
+        self._world = run.backend.world
+        self._logged_position, self._logged_time = run.start, time.perf_counter()
+
+    def log(self, position: Position, outcome: Outcome, lr: float) -> None:
+        metrics = outcome.metrics(self._run.objective, self._world)
+        before, now = self._logged_position, time.perf_counter()
+        seconds = now - self._logged_time
+        self._logged_position, self._logged_time = position, now
+        record = {
+            "step": position.step,
+            **metrics,
+            "lr": lr,
+            "tokens": position.tokens,
+            "tokens_per_s": (position.tokens - before.tokens) / seconds,
+            "skipped_steps": position.skipped_steps,
+            **self._peak_memory(),
+        }
+        left = (self._run.last_step - position.step) * seconds / (position.step - before.step)
+        self.note = lines.progress_note(record, left)
+        self._write(record, lines.training_line(record, self._run.total_steps, left))
+
+    def evaluate(self, position: Position) -> None:
+        run, train, began = self._run, self._run.config.train, time.perf_counter()
+        with run.backend.inference() as model:
+            scores = held_out_scores(
+                model, run.data.val, run.tokenizer, self._world, train.batch_size, train.eval_rows
+            )
+        record = {f"val_{name}": scores[name] for name in ("loss", "perplexity", "bpb")}
+        record = {"step": position.step, **record, **self._peak_memory()}
+        self._write(record, lines.evaluation_line(record))
+        self._logged_time += time.perf_counter() - began
+
+    def save(self, position: Position) -> None:
+        run, config, began = self._run, self._run.config, time.perf_counter()
+        state = run.backend.export_state()
+        if self._world.rank == 0:
+            hashes = run.tokenizer.sha256, run.data.train.fingerprint
+            manifest = Manifest(position, config.saved_settings(), *hashes)
+            path = save_checkpoint(self._folder, manifest, config.to_yaml(), run.tokenizer, state)
+            remove_old_checkpoints(self._folder, config.checkpoint.keep_last)
+            say(f"saved {path}")
+        else:
+            deque(state, maxlen=0)
+        self._logged_time += time.perf_counter() - began
+
+    def _peak_memory(self) -> dict[str, int]:
+        peaks = self._world.gather(peak_memory(self._world.device))
+        return {key: max(peak[key] for peak in peaks) for key in peaks[0]}
+
+    def _write(self, record: Record, line: str) -> None:
+        self.latest |= record
+        if self._world.rank == 0:
+            append_record(self._folder, record)
+            self._tracker.log(record)
+            say(line)

@@ -1,0 +1,104 @@
+"""Run assembly: the one place where the parts meet."""
+
+from collections.abc import Generator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from mindtrain.backends.contract import Backend, Blueprint
+from mindtrain.checkpoint.manifest import Position
+from mindtrain.checkpoint.reading import Checkpoint
+from mindtrain.console import say
+from mindtrain.data.batch import Batch
+from mindtrain.data.loader import training_steps
+from mindtrain.data.prepare import PreparedData, obtain_tokenizer, prepare
+from mindtrain.data.tokenizer import Tokenizer
+from mindtrain.model.config import pad_to_tile
+from mindtrain.model.weights import initial_weight
+from mindtrain.objectives.contract import Objective
+from mindtrain.objectives.language import LanguageModelling
+from mindtrain.training import batching, recipe
+from mindtrain.training.config import Config
+
+
+@dataclass(frozen=True)
+class Run:
+    config: Config
+    backend: Backend
+    blueprint: Blueprint
+    objective: Objective
+    tokenizer: Tokenizer
+    data: PreparedData
+    resumed: Checkpoint | None
+    start: Position
+    total_steps: int
+
+    @property
+    def last_step(self) -> int:
+        return min(self.total_steps, self.config.train.stop_after or self.total_steps)
+
+    def allocate(self) -> None:
+        self.backend.setup(self.blueprint)
+        if self.resumed:
+            self.backend.import_state(self.resumed.state)
+
+    def batches(self) -> Generator[list[Batch], None, None]:
+        train, world = self.config.train, self.backend.world
+        return training_steps(
+            self.data.train,
+            seed=train.seed,
+            cursor=self.start.cursor,
+            global_batch=batching.global_batch(train),
+            micro_batch=train.batch_size,
+            rank=world.rank,
+            world_size=world.size,
+            pin_memory=world.device.type == "cuda",
+        )
+
+
+def assemble(config: Config, backend: Backend, resume_from: Path | None = None) -> Run:
+    """Prepares the data and checks every setting. Allocates no model."""
+    devices, init_from = backend.world.size, config.checkpoint.init_from
+    resumed = Checkpoint(resume_from) if resume_from else None
+    source = resumed or (Checkpoint.find(init_from) if init_from else None)
+
+    tokenizer = _choose_tokenizer(config, source)
+    config = _fit_vocabulary(config, tokenizer, source)
+    saved_batch = resumed.manifest.settings["train"]["global_batch"] if resumed else None
+    config = batching.settle_global_batch(config, devices, saved_batch)
+    if resumed:
+        recipe.check_resume(config, resumed)
+    elif source:
+        recipe.check_initialisation(config, source)
+    data = prepare(config.data, tokenizer)
+    if resumed:
+        recipe.check_resumed_data(config, data.train.fingerprint, resumed)
+
+    start = resumed.manifest.position if resumed else Position()
+    blueprint = Blueprint(
+        model=config.model,
+        weights=source.weight if source else partial(initial_weight, config.train.seed),
+        optim=config.optim,
+        micro_batch=config.train.batch_size,
+        accumulation=batching.accumulation(config.train, devices),
+    )
+    objective = LanguageModelling(config.model)
+    steps = batching.total_steps(config.train, len(data.train), start)
+    return Run(config, backend, blueprint, objective, tokenizer, data, resumed, start, steps)
+
+
+def _choose_tokenizer(config: Config, source: Checkpoint | None) -> Tokenizer:
+    if source:
+        return source.tokenizer(config.data.tokenizer)
+    return obtain_tokenizer(config.data, config.model.vocab_size)
+
+
+def _fit_vocabulary(config: Config, tokenizer: Tokenizer, source: Checkpoint | None) -> Config:
+    """A tokenizer that the user brings decides the model's vocabulary."""
+    size, needed = config.model.vocab_size, tokenizer.vocab_size
+    if not config.data.tokenizer or needed <= size <= pad_to_tile(needed):
+        return config
+    if source:
+        return config.changed("model", vocab_size=source.model_config.vocab_size)
+    say(f"The tokenizer has {needed:,} tokens: the model's vocabulary is {pad_to_tile(needed):,}.")
+    return config.changed("model", vocab_size=pad_to_tile(needed))

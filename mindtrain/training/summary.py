@@ -1,0 +1,42 @@
+"""What a run is about to do."""
+
+from pathlib import Path
+
+from mindtrain.backends.devices import describe_device
+from mindtrain.model.weights import count_parameters
+from mindtrain.optim.schedule import warmup_steps
+from mindtrain.training.batching import global_batch
+from mindtrain.training.run import Run
+
+
+def summary(run: Run, folder: Path) -> str:
+    config, real, world = run.config, run.backend.config, run.backend.world
+    model, optim, rows = config.model, config.optim, global_batch(config.train)
+    length = config.data.max_seq_len
+    micro, accumulation = run.blueprint.micro_batch, run.blueprint.accumulation
+    experts = f", {model.experts_per_token} of {model.num_experts} experts" if model.use_moe else ""
+    slots = micro * accumulation * world.size
+    filler = f" - {slots - rows} filler row(s)" if slots > rows else ""
+    epochs = (run.start.cursor + (run.total_steps - run.start.step) * rows) / len(run.data.train)
+    warmup = warmup_steps(optim, run.total_steps)
+    switches = [real.precision, *["TF32"] * real.tf32, *["compiled"] * real.compile]
+    native = run.backend.native_options(run.blueprint)
+    lines = {
+        "model": f"{model.preset}: {count_parameters(model):,} parameters, {model.num_layers} "
+        f"layers of width {model.hidden_size}{experts}, vocabulary {model.vocab_size:,}",
+        "data": f"{run.data.train.tokens:,} tokens to train on, {run.data.val.tokens:,} held out",
+        "batch": f"batch {micro} × length {length} × accumulation {accumulation} × devices "
+        f"{world.size}{filler} = {rows * length:,} tokens a step",
+        "schedule": f"{run.total_steps:,} steps ({epochs:.2f} epochs), {optim.name} at "
+        f"{optim.lr:g}, {optim.schedule} after {warmup} warm-up steps"
+        + (", so it never reaches that rate" if warmup > run.total_steps else ""),
+        "device": f"{describe_device(world.device)}, {', '.join(switches)}, "
+        f"checkpointing {real.grad_checkpointing}",
+        "backend": "; ".join(f"{switch}: {option}" for switch, option in native.items()),
+        "folder": str(folder),
+    }
+    if run.resumed:
+        lines["resuming"] = f"after step {run.start.step}, from {run.resumed.folder}"
+    elif config.checkpoint.init_from:
+        lines["weights"] = f"from {config.checkpoint.init_from}"
+    return "\n".join(f"{label:<9}{text}" for label, text in lines.items())
