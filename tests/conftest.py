@@ -3,6 +3,9 @@ from pathlib import Path
 
 import pytest
 
+import mindtrain
+from tests.support import SMALL, write_corpus
+
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 
@@ -16,3 +19,28 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("needs the real corpora in a folder named shared beside the checkout")
     return SHARED
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    return write_corpus(tmp_path_factory.mktemp("corpus") / "corpus.jsonl")
+
+
+@pytest.fixture
+def fit(corpus, tmp_path):
+    """Trains a very small model into a folder of this name, and returns the folder."""
+
+    def run(name="run", **settings):
+        base = {k: v for k, v in SMALL.items() if k != "train_steps" or "epochs" not in settings}
+        mindtrain.fit(base | {"data": corpus, "out_dir": tmp_path / name} | settings)
+        return tmp_path / name
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def trained(corpus, tmp_path_factory):
+    """A finished run, to be read and not changed."""
+    folder = tmp_path_factory.mktemp("trained") / "run"
+    mindtrain.fit(SMALL | {"data": corpus, "out_dir": folder, "train_steps": 60, "lr": 1e-2})
+    return folder

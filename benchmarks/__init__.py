@@ -1,0 +1,1 @@
+"""Speed and memory beside peers. Run from the checkout: python -m benchmarks.NAME"""

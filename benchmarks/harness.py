@@ -1,0 +1,39 @@
+"""What the benchmarks share: cases in fresh processes, and their report."""
+
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+from importlib.metadata import version
+
+import torch
+
+
+def in_fresh_process(module: str, case: dict, env: dict | None = None, ranks: int = 0) -> dict:
+    """Runs `python -m module CASE`, whose last line of output is its result."""
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--master_addr=127.0.0.1",
+        f"--nproc_per_node={ranks}",
+    ]
+    words = [sys.executable, *(launcher if ranks else []), "-m", module, json.dumps(case)]
+    done = subprocess.run(words, capture_output=True, text=True, env=os.environ | (env or {}))
+    if done.returncode:
+        sys.exit(f"{module} failed on {case}:\n{done.stderr[-4000:]}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def median_and_spread(values: list[float]) -> str:
+    return f"{statistics.median(values):,.0f} ({min(values):,.0f} to {max(values):,.0f})"
+
+
+def machine() -> str:
+    if torch.cuda.is_available():
+        hardware = torch.cuda.get_device_name()
+    else:
+        name = torch.cpu.get_capabilities().get("cpu_name", platform.machine())
+        hardware = f"{name}, {os.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()}"
+    return f"{hardware}; torch {version('torch')}, transformers {version('transformers')}"

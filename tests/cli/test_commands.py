@@ -1,0 +1,137 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import sentencepiece
+
+from mindtrain.cli.main import COMMANDS
+from tests.support import ROOT, SMALL, command, flags, records, series
+
+CONFIGS = sorted(path.name for path in (ROOT / "configs").glob("*.yaml"))
+SHRUNK = {"hidden_size": 32, "num_layers": 1, "vocab_size": 320, "max_seq_len": 16}
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_every_shipped_config_runs_shrunk(name, corpus, capsys):
+    shrunk = flags(**SHRUNK, data=corpus, train_steps=2, tracker="none", compile=False)
+    status, out, _ = command(capsys, "fit", "--config", name, *shrunk, "--json")
+    result = json.loads(out)
+    assert (status, result["step"], result["out_dir"]) == (0, 2, f"runs/{name[:-5]}")
+    assert result["val_loss"] < 6
+
+
+def test_a_run_says_and_records_what_it_does(capsys):
+    _, out, said = command(
+        capsys, "fit", *flags(**SMALL, batch_size=2, grad_accum=3), "--train.eval_rows", 4
+    )
+    assert out == ""
+    for text in (
+        "built-in sample",
+        "parameters",
+        "2 × length 32 × accumulation 3 × devices 1 = 192",
+        "bits per byte",
+        "peak memory",
+    ):
+        assert text in said
+    assert series("runs/tiny", "tokens") == [192, 384, 576, 768]
+    assert records("runs/tiny")[0].keys() >= {
+        "grad_norm",
+        "lr",
+        "tokens_per_s",
+        "peak_memory_bytes",
+    }
+    assert [record["step"] for record in records("runs/tiny", "val_bpb")] == [4]
+
+
+def test_runs_without_an_out_dir_get_new_folders_and_resume_finds_the_newest(corpus, capsys):
+    words = ["fit", *flags(**SMALL, data=corpus)]
+    for extra in (["--stop-after", 1], ["--stop-after", 2], ["--resume"]):
+        assert command(capsys, *words, *extra)[0] == 0
+    assert (len(records("runs/tiny")), len(records("runs/tiny-2"))) == (1, 4)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("fit --data missing.txt", "missing.txt"),
+        ("fit --bach-size 2", "Did you mean --batch-size?"),
+        ("fit --config rtx3080.yaml", "Did you mean rtx3090.yaml?"),
+        ("fit --model tinny", "Did you mean tiny?"),
+        ("fit --hidden-size 100", "does not divide into 8 heads"),
+        ("fit --model gpt2-124m --max-seq-len 2048", "1024 positions"),
+        ("fit --lr", "expected one argument"),
+        ("fit --batch-size 0", "--batch-size must be at least 1"),
+        ("fit --resume nowhere", "nowhere does not exist"),
+        ("fit --device cuda:99", "There is no device cuda:99"),
+        ("fit --train-steps 2 --epochs 1", "not both"),
+        ("fot", "Did you mean fit?"),
+        ("generate --prompt a", "--checkpoint"),
+        ("generate --checkpoint .", "holds no checkpoint"),
+    ],
+)
+def test_a_mistake_is_a_short_error_before_any_work(line, message, capsys, tmp_path):
+    status, out, said = command(capsys, *line.split())
+    assert status != 0
+    assert message in said
+    assert (out, said.count("\n"), list(tmp_path.iterdir())) == ("", 1, [])
+
+
+def test_a_folder_that_holds_a_run_is_left_alone(trained, capsys):
+    def contents():
+        return {path: path.read_bytes() for path in trained.rglob("*") if path.is_file()}
+
+    before = contents()
+    status, _, said = command(capsys, "fit", "--out-dir", trained)
+    assert (status, said.count("\n")) == (1, 1)
+    assert "already holds a run" in said
+    assert contents() == before
+
+
+def test_tokenizer_then_prepare(corpus, capsys):
+    words = ["tokenizer", "--data", corpus, "--vocab-size", 320, "--out-dir", "t", "--json"]
+    assert json.loads(command(capsys, *words)[1])["vocab_size"] == 320
+    assert "already holds" in command(capsys, *words)[2]
+
+    _, out, said = command(capsys, "prepare", *flags(data=corpus, tokenizer="t", show=1), "--json")
+    processor = sentencepiece.SentencePieceProcessor("t/tokenizer.model")
+    texts = [json.loads(line)["text"] for line in corpus.read_text().splitlines()]
+    tokens = sum(len(ids) + 1 for ids in processor.encode(texts))
+    assert json.loads(out).items() >= {"documents": 60, "tokens": tokens, "skipped": 0}.items()
+    assert texts[0] in said
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_imports_nothing_heavy(name):
+    words = [sys.executable, "-X", "importtime", "-m", "mindtrain", name, "--help"]
+    done = subprocess.run(words, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "--json" in done.stdout
+    assert "jsonargparse" in imported
+    assert not imported & {"torch", "mlflow", "numpy"}
+
+
+@pytest.mark.slow
+def test_the_quickstart_learns_and_prints_text(tmp_path):
+    before = set((ROOT / "runs").glob("quickstart-*"))
+    done = subprocess.run(
+        [ROOT / "launch/quickstart.sh"], capture_output=True, text=True, check=True
+    )
+    (run,) = set((ROOT / "runs").glob("quickstart-*")) - before
+    run = shutil.move(run, tmp_path)
+    assert series(run, "val_loss")[-1] < series(run, "loss")[0] - 2
+    assert done.stdout.startswith("def ")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("language", ["en", "zh"])
+def test_the_loss_falls_on_real_text(language, shared, capsys):
+    settings = flags(data=shared / "data/pretrain" / language, train_steps=60, tracker="none")
+    assert command(capsys, "fit", "--config", "quickstart", *settings)[0] == 0
+    assert series("runs/quickstart", "val_loss")[-1] < series("runs/quickstart", "loss")[0] - 1

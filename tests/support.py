@@ -1,0 +1,80 @@
+"""Small runs, and ways to compare them."""
+
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+from mindtrain.cli.main import main
+
+ROOT = Path(__file__).resolve().parents[1]
+SMALL = {
+    "model": "tiny",
+    "hidden_size": 32,
+    "vocab_size": 320,
+    "max_seq_len": 32,
+    "train_steps": 4,
+    "log_every": 1,
+    "lr": 3e-3,
+    "tracker": "none",
+    "device": "cpu",
+}
+
+
+def write_corpus(path, documents=60, seed=0):
+    rng = random.Random(seed)
+    subjects = ["the cat", "a dog", "my friend", "小猫", "老师", "the old sailor"]
+    verbs = ["sees", "follows", "paints", "喜欢", "看见"]
+
+    def sentence():
+        return f"{rng.choice(subjects)} {rng.choice(verbs)} {rng.choice(subjects)}."
+
+    texts = (" ".join(sentence() for _ in range(rng.randint(2, 9))) for _ in range(documents))
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path
+
+
+def flags(**settings):
+    return [word for key, value in settings.items() for word in (f"--{key}", str(value))]
+
+
+def records(run, key="loss"):
+    lines = (Path(run) / "metrics.jsonl").read_text().splitlines()
+    return [record for record in map(json.loads, lines) if key in record]
+
+
+def series(run, key):
+    return [record[key] for record in records(run, key)]
+
+
+def last_checkpoint(run):
+    return max((Path(run) / "checkpoints").glob("step-*"))
+
+
+def tensors(run):
+    """Read by the safetensors library, not by our own reader."""
+    files = last_checkpoint(run).glob("*.safetensors")
+    return {f"{f.stem}/{name}": value for f in files for name, value in load_file(f).items()}
+
+
+def assert_identical_runs(first, second):
+    for key in ("step", "loss", "grad_norm", "lr", "tokens"):
+        assert [r[key] for r in records(first)] == [r[key] for r in records(second)], key
+    ours, theirs = tensors(first), tensors(second)
+    assert ours.keys() == theirs.keys()
+    assert [name for name in ours if not ours[name].equal(theirs[name])] == []
+
+
+def command(capsys, *words):
+    """Runs the command line in this process: status, standard output and standard error."""
+    capsys.readouterr()
+    status = main([str(word) for word in words])
+    return status, *capsys.readouterr()
+
+
+def process(*words, timeout=300, **options):
+    words = [sys.executable, "-m", *map(str, words)]
+    return subprocess.run(words, capture_output=True, text=True, timeout=timeout, **options)
