@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from mindtrain.model.cache import LayerCache
 from mindtrain.model.config import ModelConfig
+from mindtrain.model.cpu_attention import CausalAttention
 from mindtrain.model.norm import RMSNorm, make_norm
 from mindtrain.model.rope import rotate
 
@@ -36,6 +37,8 @@ class Attention(nn.Module):
 
 def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Causal attention on [rows, heads, length, head_width]; the queries are the last keys."""
+    if q.device.type == "cpu" and q.requires_grad and q.shape[2] == k.shape[2]:
+        return CausalAttention.apply(q, k, v)
     group = q.shape[1] // k.shape[1]
     if group > 1 and not _has_grouped_query_kernel(q):
         k, v, group = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1), 1

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mindtrain.model import loss
+from mindtrain.model.attention import attend
 from mindtrain.model.cache import LayerCache
 from mindtrain.model.presets import from_preset
 from mindtrain.model.rope import rope_table
@@ -107,3 +108,18 @@ def test_the_cache_gives_the_logits_of_a_whole_pass(preset):
     cache = [LayerCache(12) for _ in model.blocks]
     pieces = [model(part, cache=cache) for part in ids.split([5, 1, 4, 1, 1], dim=1)]
     torch.testing.assert_close(torch.cat(pieces, dim=1), model(ids))
+
+
+@pytest.mark.parametrize(("rows", "kv_heads", "length"), [(2, 4, 1), (3, 2, 150), (9, 1, 520)])
+def test_attention_gradients_are_those_of_the_formula(rows, kv_heads, length):
+    torch.manual_seed(0)
+    q, k, v = inputs = [
+        torch.randn(rows, h, length, 8, requires_grad=True) for h in (4, kv_heads, kv_heads)
+    ]
+    scores = q @ k.repeat_interleave(4 // kv_heads, 1).mT / 8**0.5
+    scores = scores.masked_fill(torch.ones(length, length).triu(1).bool(), -torch.inf)
+    expected, grad = scores.softmax(-1) @ v.repeat_interleave(4 // kv_heads, 1), torch.randn_like(q)
+    torch.testing.assert_close(
+        torch.autograd.grad(attend(q, k, v), inputs, grad),
+        torch.autograd.grad(expected, inputs, grad),
+    )
