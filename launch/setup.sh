@@ -4,8 +4,10 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 extras=${1:-}
-stamp=.venv/installed-$(cat setup.cfg constraints.txt <(echo "$PWD $extras") | cksum | cut -d' ' -f1)
-[ -f "$stamp" ] && exit 0
+stamp=.venv/installed-$(cat setup.cfg constraints.txt <(pwd -P) | cksum | cut -d' ' -f1)
+missing=
+for part in core ${extras//,/ }; do [ -f "$stamp-$part" ] || missing=yes; done
+[ -z "$missing" ] && exit 0
 
 python=${PYTHON:-python3}
 if [ ! -x .venv/bin/pip ]; then
@@ -17,4 +19,4 @@ if [ ! -x .venv/bin/pip ]; then
 fi
 echo "Installing mindtrain into .venv. This takes a few minutes, once." >&2
 .venv/bin/pip install --quiet --constraint constraints.txt --editable ".${extras:+[$extras]}"
-touch "$stamp"
+for part in core ${extras//,/ }; do touch "$stamp-$part"; done

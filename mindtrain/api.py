@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mindtrain.backends.launcher import prefer_expandable_segments
+
 if TYPE_CHECKING:
     from torch import nn
 
@@ -17,6 +19,7 @@ def fit(config: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
     `config` is a YAML file, the name of a shipped one, or a mapping with the same keys. In a
     mapping, the key `config` names a file whose settings the others override.
     """
+    prefer_expandable_segments()
     from mindtrain.settings.layer import entries_of, make_layer
     from mindtrain.settings.resolve import resolve
     from mindtrain.training import fit as training

@@ -1,11 +1,14 @@
 """Errors that the user can put right. The command line prints them without a traceback."""
 
 import difflib
+import importlib.util
 from collections.abc import Iterable
 
 
 class MindtrainError(Exception):
     """Its message names the cause and the cure."""
+
+    on_every_rank = False  # so that one of them reports it
 
 
 class ConfigError(MindtrainError):
@@ -18,6 +21,18 @@ class DataError(MindtrainError):
 
 class CheckpointError(MindtrainError):
     """A checkpoint or run folder that cannot be read or written."""
+
+
+class PeerError(MindtrainError):
+    """Another rank has failed."""
+
+
+def require_extra(module: str, purpose: str, extra: str | None = None) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise ConfigError(
+            f"{purpose} needs {module}. In mindtrain's checkout, run: "
+            f'pip install ".[{extra or module}]"'
+        )
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

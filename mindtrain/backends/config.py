@@ -5,10 +5,20 @@ from typing import Literal
 
 from mindtrain.fields import check_fields, setting
 
+BACKENDS = {
+    "single": "mindtrain.backends.single:SingleBackend",
+    "ddp": "mindtrain.backends.ddp:DDPBackend",
+    "fsdp": "mindtrain.backends.fsdp:FSDPBackend",
+    "deepspeed": "mindtrain.backends.deepspeed:DeepSpeedBackend",
+    "fairscale": "mindtrain.backends.fairscale:FairscaleBackend",
+}
+
 
 @dataclass(frozen=True)
 class BackendConfig:
-    name: Literal["auto", "single"] = setting("auto", "what runs the training")
+    name: Literal[("auto", *BACKENDS)] = setting(  # type: ignore[valid-type]
+        "auto", "what runs the training; auto follows the launcher"
+    )
     device: str = setting("auto", "cuda, cuda:N, mps or cpu; auto: the first of these present")
     precision: Literal["fp32", "bf16", "fp16"] = setting("fp32", "of the matrix products")
     force_precision: bool = setting(False, "keep bf16 or fp16 where it is emulated, and so slow")
@@ -17,6 +27,25 @@ class BackendConfig:
     grad_checkpointing: Literal["none", "block"] = setting(
         "none", "what the backward pass recomputes instead of keeping"
     )
+    zero_stage: int | None = setting(
+        None, "DeepSpeed's; default: 2, or 3 with --offload all", at_least=0, at_most=3
+    )
+    offload: Literal["none", "optimizer", "all"] = setting(
+        "none", "keep the optimizer, or the parameters too, in host memory"
+    )
+    hybrid_shard: bool = setting(False, "FSDP: shard within each node, replicate across nodes")
+    deepspeed_config: str | None = setting(
+        None, "keys to merge into DeepSpeed's config: a JSON file, JSON text or a YAML mapping"
+    )
 
     def __post_init__(self) -> None:
         check_fields(self, "backend")
+
+
+# What each sharding switch needs, as flags, for the backends that refuse it.
+SHARDING_SWITCHES = {
+    "zero_stage": "--backend deepspeed",
+    "offload": "--backend deepspeed (or, for --offload all, fsdp)",
+    "hybrid_shard": "--backend fsdp",
+    "deepspeed_config": "--backend deepspeed",
+}

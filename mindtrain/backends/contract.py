@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from mindtrain.backends.config import BackendConfig
+from mindtrain.backends.config import SHARDING_SWITCHES, BackendConfig
 from mindtrain.backends.world import World
+from mindtrain.errors import ConfigError
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.weights import WeightSource
 from mindtrain.objectives.contract import Forward
@@ -24,6 +25,7 @@ class Blueprint:
     weights: WeightSource
     optim: OptimConfig
     micro_batch: int
+    length: int
     accumulation: int
 
 
@@ -36,9 +38,23 @@ class StepResult(NamedTuple):
 
 class Backend(ABC):
     def __init__(self, config: BackendConfig, world: World) -> None:
-        """Refuses, with the reason, what it cannot do. Allocates nothing."""
         self.config = config
         self.world = world
+        self.check()
+
+    @abstractmethod
+    def check(self) -> None:
+        """Refuses what cannot be right, with the reason and the nearest thing that works."""
+
+    def _refuse_sharding_switches(self, but: tuple[str, ...] = ()) -> None:
+        for name, cure in SHARDING_SWITCHES.items():
+            if name not in but and getattr(self.config, name) != getattr(BackendConfig, name):
+                flag = "--" + name.replace("_", "-")
+                raise ConfigError(f"--backend {self.config.name} has no {flag}. Use {cure}.")
+
+    def _refuse_mps(self) -> None:
+        if self.world.device.type == "mps":
+            raise ConfigError(f"--backend {self.config.name} cannot use MPS. Use --backend single.")
 
     @abstractmethod
     def native_options(self, blueprint: Blueprint) -> dict[str, Any]:

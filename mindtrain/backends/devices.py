@@ -1,17 +1,21 @@
 """All that depends on the kind of device: choosing it, what it can do, and its memory."""
 
 import dataclasses
+import gc
 import importlib.util
 import os
 import re
 import shutil
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import torch
 
 from mindtrain.backends.config import BackendConfig
+from mindtrain.backends.launcher import Launch
 from mindtrain.console import say
 from mindtrain.errors import ConfigError
 
@@ -22,10 +26,12 @@ _FAST_CPU_FEATURES = {
 }
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str, launch: Launch | None = None) -> torch.device:
+    ranks, local_rank = (launch.local_size, launch.local_rank) if launch else (1, 0)
+    together = launch is not None and launch.size > 1
     present = {
         "cuda": torch.cuda.device_count() if torch.cuda.is_available() else 0,
-        "mps": int(torch.backends.mps.is_available()),
+        "mps": int(torch.backends.mps.is_available() and not together),
         "cpu": 1,
     }
     if name == "auto":
@@ -33,7 +39,12 @@ def choose_device(name: str) -> torch.device:
     kind, _, number = name.partition(":")
     if kind not in present or not (number or "0").isdecimal():
         raise ConfigError(f"--device must be auto, cuda, cuda:N, mps or cpu, not {name!r}.")
-    index = int(number or 0)
+    if kind == "cuda" and ranks > 1 and (number or ranks > present[kind]):
+        raise ConfigError(
+            f"Each of this node's {ranks} ranks needs a GPU of its own, and there are "
+            f"{present[kind]}. Leave out --device, and choose GPUs by CUDA_VISIBLE_DEVICES."
+        )
+    index = int(number or (local_rank if kind == "cuda" else 0))
     if index >= present[kind]:
         raise ConfigError(
             f"There is no device {name}: torch {torch.__version__} sees {present[kind]} of that "
@@ -89,6 +100,21 @@ def _missing_for_compile(device: torch.device) -> str | None:
         return "triton, and a card from Volta on"
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     return None if any(map(shutil.which, compilers)) else "a C compiler (gcc or clang)"
+
+
+@contextmanager
+def exact_fp32() -> Iterator[None]:
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+def release_cached_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def peak_memory(device: torch.device) -> dict[str, int]:

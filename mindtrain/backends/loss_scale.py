@@ -7,14 +7,19 @@ backend; torch's and fairscale's scalers each fit only some. It never reads from
 import torch
 from torch import Tensor
 
-_INITIAL_SCALE = 2.0**16
+_LARGEST_INITIAL_SCALE = 2.0**16
 _STEPS_BEFORE_GROWTH = 2000
 
 
 class LossScale:
-    def __init__(self, device: torch.device) -> None:
-        self.scale = torch.tensor(_INITIAL_SCALE, device=device)
+    def __init__(self, device: torch.device, tokens_per_step: int) -> None:
+        # A mean over few tokens has large gradients, and would lose its first steps to overflow.
+        initial = min(_LARGEST_INITIAL_SCALE, 16.0 * 2 ** tokens_per_step.bit_length())
+        self.scale = torch.tensor(initial, device=device)
         self._clean_steps = torch.tensor(0.0, device=device)
+
+    def unscale(self, gradients: list[Tensor]) -> None:
+        torch._foreach_div_(gradients, self.scale.to(gradients[0].device))
 
     def update(self, finite: Tensor) -> None:
         clean_steps = torch.where(finite, self._clean_steps + 1, 0.0)

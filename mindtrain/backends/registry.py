@@ -1,23 +1,36 @@
 """From a config to its backend."""
 
-import os
+import dataclasses
 import pkgutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from mindtrain.backends.config import BackendConfig
+from mindtrain.backends.config import BACKENDS, BackendConfig
 from mindtrain.backends.contract import Backend
 from mindtrain.backends.devices import adapt_to_device, choose_device
+from mindtrain.backends.launcher import Launch
+from mindtrain.backends.process_group import join_world
 from mindtrain.backends.world import World
-from mindtrain.errors import ConfigError
-
-_BACKENDS = {"single": "mindtrain.backends.single:SingleBackend"}
 
 
 @contextmanager
 def open_backend(config: BackendConfig) -> Iterator[Backend]:
-    if os.environ.get("WORLD_SIZE", "1") != "1":
-        raise ConfigError("mindtrain trains on one device. Start it without a launcher.")
-    world = World(choose_device(config.device))
-    name = "single" if config.name == "auto" else config.name
-    yield pkgutil.resolve_name(_BACKENDS[name])(adapt_to_device(config, world.device), world)
+    launch = Launch.detect()
+    with join_world(choose_device(config.device, launch), launch) as world:
+        config = adapt_to_device(config, world.device)
+        yield make_backend(config, world, launch.by_deepspeed)
+
+
+def make_backend(config: BackendConfig, world: World, by_deepspeed: bool = False) -> Backend:
+    if config.name == "auto":
+        config = dataclasses.replace(config, name=_automatic(config, world, by_deepspeed))
+    return pkgutil.resolve_name(BACKENDS[config.name])(config, world)
+
+
+def _automatic(config: BackendConfig, world: World, by_deepspeed: bool) -> str:
+    needs_deepspeed = config.zero_stage is not None or config.deepspeed_config
+    if by_deepspeed or needs_deepspeed or config.offload == "optimizer":
+        return "deepspeed"
+    if config.hybrid_shard or config.offload == "all":
+        return "fsdp"
+    return "ddp" if world.size > 1 else "single"

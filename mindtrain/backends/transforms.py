@@ -1,7 +1,8 @@
 """What every backend does to the model before it shards it."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,20 +12,27 @@ from mindtrain.model.gpt import GPT
 from mindtrain.model.recompute import apply_recomputation
 
 
-def recompute_and_compile(model: GPT, config: BackendConfig) -> None:
-    apply_recomputation(model, config.grad_checkpointing)
+def recompute_and_compile(
+    model: GPT, config: BackendConfig, checkpoint: Callable[..., Any] | None = None
+) -> None:
+    """`checkpoint(function, *args)` is a library's own, in place of torch's."""
+    apply_recomputation(model, config.grad_checkpointing, checkpoint)
     if config.compile:
         # All blocks share one graph, and the hooks that backends put on a block stay outside it.
         for block in model.blocks:
             block.forward = torch.compile(block.forward, dynamic=False)
 
 
+def eagerly(config: BackendConfig) -> AbstractContextManager[Any]:
+    """For rare passes, where a second graph would cost more to compile than it saves."""
+    return torch.compiler.set_stance("force_eager") if config.compile else nullcontext()
+
+
 @contextmanager
 def evaluating(model: nn.Module, config: BackendConfig) -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.enter_context(torch.no_grad())
-        if config.compile:  # a second graph would cost more to compile than it saves
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        model.eval()
-        stack.callback(model.train)
-        yield
+    model.eval()
+    try:
+        with torch.no_grad(), eagerly(config):
+            yield
+    finally:
+        model.train()

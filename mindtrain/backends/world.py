@@ -1,26 +1,60 @@
 """The processes that train together."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+
+from mindtrain.errors import MindtrainError
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class World:
-    """One process, alone."""
+    """Its collectives run between hosts: they never wait for a device, and never time out."""
 
     device: torch.device
     rank: int = 0
     size: int = 1
+    node_size: int = 1
+    hosts: Any = None  # a gloo group; None for a process that is alone
 
     def sum(self, values: Tensor) -> Tensor:
-        """Of a host tensor, across ranks. It never waits for the device."""
+        if self.hosts is not None:
+            values = values.clone()
+            dist.all_reduce(values, group=self.hosts)
         return values
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, in rank order. Also the barrier."""
-        return [value]
+        """Every rank's value, in rank order."""
+        values = [value] * self.size
+        if self.hosts is not None:
+            dist.all_gather_object(values, value, group=self.hosts)
+        return values
+
+    def barrier(self) -> None:
+        self.sum(torch.zeros(1))
+
+    def on_first_rank(self, work: Callable[[], T]) -> T:
+        """The others wait for its result, or raise its MindtrainError too."""
+        result: Any = None
+        if self.rank == 0:
+            try:
+                result = work()
+            except MindtrainError as error:
+                result = error
+        shared = self.gather(result)[0]
+        if isinstance(shared, MindtrainError):
+            shared.on_every_rank = True
+            raise shared
+        return shared
+
+    def first_rank_first(self, work: Callable[[], T]) -> T:
+        """For work with a cache: the first rank fills it while the others wait."""
+        results: list[T] = []
+        self.on_first_rank(lambda: results.append(work()))
+        return results[0] if results else work()

@@ -16,8 +16,11 @@ VERSION = 1
 
 class DamagedCheckpointError(CheckpointError):
     def __init__(self, path: Path, cause: str) -> None:
-        super().__init__(f"{path} is damaged: {cause}. Use another checkpoint, or copy it again.")
+        super().__init__(path, cause)
         self.summary = f"{path} is damaged: {cause}."
+
+    def __str__(self) -> str:
+        return f"{self.summary} Use another checkpoint, or copy it again."
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Manifest:
     settings: dict[str, dict[str, Any]]  # the resolved config, by section
     tokenizer_sha256: str
     data_fingerprint: str
+    devices: int  # only to tell the user of a change
     files: dict[str, str] = field(default_factory=dict)  # name → SHA-256
 
     def write(self, folder: Path) -> None:

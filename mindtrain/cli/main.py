@@ -1,11 +1,17 @@
 """Choosing the command, printing its result, and turning errors into messages."""
 
 import importlib
+import io
+import os
+import re
 import sys
+import time
+import traceback
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 
 from mindtrain import __version__
+from mindtrain.backends.launcher import Launch, prefer_expandable_segments
 from mindtrain.cli.flags import Flags
 from mindtrain.errors import ConfigError, MindtrainError, did_you_mean
 from mindtrain.tracking.metrics_file import json_line
@@ -15,30 +21,57 @@ COMMANDS = {
     "fit": "Train a model: tokenizer, shards, training and checkpoints.",
     "prepare": "Tokenize the data, and report on it.",
     "tokenizer": "Train a SentencePiece tokenizer.",
+    "verify": "Check that these settings train as a plain single device does.",
     "eval": "Measure a model's loss on a text.",
     "generate": "Continue a prompt.",
 }
+_LOCAL_RANK = re.compile(r"--local[-_]rank=\d+")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # DeepSpeed's launcher adds this flag. The same number is in the environment.
+    words = [w for w in (sys.argv[1:] if argv is None else argv) if not _LOCAL_RANK.fullmatch(w)]
+    launch = Launch.detect()
+    prefer_expandable_segments()
+    if launch.size == 1:
+        return _reporting_errors(words, launch)
     try:
-        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+        status = _reporting_errors(words, launch)
+    except Exception:
+        _complain(f"failed:\n{traceback.format_exc()}", launch)
+        status = 1
+    if status:  # a normal exit could wait for ranks that are gone
+        sys.stdout.flush()
+        time.sleep(2 if launch.rank else 0)  # a launcher ends all when one exits: let rank 0 speak
+        os._exit(status)
+    return status
+
+
+def _reporting_errors(words: list[str], launch: Launch) -> int:
+    try:
+        return _dispatch(words, launch)
     except MindtrainError as error:
-        print(f"error: {error}", file=sys.stderr)
+        if launch.rank == 0 or not error.on_every_rank:
+            _complain(f"error: {error}", launch)
         return 2 if isinstance(error, ConfigError) else 1
     except BrokenPipeError:
         return 141
     except OSError as error:
         if error.filename is None:
             raise
-        print(f"error: {error.filename}: {error.strerror}.", file=sys.stderr)
+        _complain(f"error: {error.filename}: {error.strerror}.", launch)
         return 1
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        _complain("Interrupted.", launch)
         return 130
 
 
-def _dispatch(words: list[str]) -> int:
+def _complain(text: str, launch: Launch) -> None:
+    sys.stderr.write(f"rank {launch.rank}: {text}\n" if launch.size > 1 else f"{text}\n")
+    sys.stderr.flush()
+
+
+def _dispatch(words: list[str], launch: Launch) -> int:
     name = words[0] if words else "--help"
     if name in ("-h", "--help", "--version"):
         print(__version__ if name == "--version" else _overview())
@@ -50,13 +83,13 @@ def _dispatch(words: list[str]) -> int:
         )
     command = importlib.import_module(f"mindtrain.cli.{name}")
     arguments = Flags(name, COMMANDS[name], command.Options, command.SETTINGS).parse(words[1:])
-    if not arguments.options.json:
-        command.run(arguments)
-        return 0
-    with redirect_stdout(sys.stderr):
+    as_json = arguments.options.json
+    prose = io.StringIO() if launch.rank else sys.stderr if as_json else sys.stdout
+    with redirect_stdout(prose):
         result = command.run(arguments)
-    sys.stdout.write(json_line(result))
-    return 0
+    if as_json and launch.rank == 0:
+        sys.stdout.write(json_line(result))
+    return 0 if result.get("ok", True) else 1
 
 
 def _overview() -> str:

@@ -1,18 +1,16 @@
 """Activation checkpointing, applied to a model from outside. No parameter is renamed."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
-from torch import nn
-from torch.utils.checkpoint import checkpoint
+import torch.utils.checkpoint
 
 from mindtrain.model.gpt import GPT
 
 
-def apply_recomputation(model: GPT, mode: str) -> None:
+def apply_recomputation(model: GPT, mode: str, checkpoint: Callable[..., Any] | None) -> None:
+    checkpoint = checkpoint or partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
     if mode == "block":
         for block in model.blocks:
-            _recompute(block)
-
-
-def _recompute(module: nn.Module) -> None:
-    module.forward = partial(checkpoint, module.forward, use_reentrant=False)
+            block.forward = partial(checkpoint, block.forward)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from mindtrain.optim.config import OptimConfig
 
@@ -26,3 +26,27 @@ def parameter_groups(config: OptimConfig, named: Iterable[tuple[str, nn.Paramete
 def make_optimizer(config: OptimConfig, groups: Groups) -> torch.optim.Optimizer:
     betas = (config.beta1, config.beta2)
     return torch.optim.AdamW(groups, lr=config.lr, betas=betas, eps=config.eps, fused=True)
+
+
+def zero_state(parameter: Tensor) -> dict[str, Tensor]:
+    """Fused AdamW's state before its first step."""
+    return {
+        "step": torch.zeros((), dtype=torch.float32, device=parameter.device),
+        "exp_avg": torch.zeros_like(parameter),
+        "exp_avg_sq": torch.zeros_like(parameter),
+    }
+
+
+def update_unless(
+    skip: Tensor,
+    optimizer: torch.optim.Optimizer,
+    lr: float,
+    through: torch.optim.Optimizer | None = None,
+) -> None:
+    """`through` is a library's wrapper around the optimizer."""
+    outer = through or optimizer
+    for group in outer.param_groups:
+        group["lr"] = lr
+    # A fused optimizer reads this on the device, and skips the update without a host sync.
+    optimizer.found_inf = skip.float()  # type: ignore[attr-defined]
+    outer.step()

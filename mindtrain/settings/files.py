@@ -1,6 +1,6 @@
 """Config files: finding them, and reading them with their line numbers."""
 
-import codecs
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,11 +9,9 @@ import yaml
 
 from mindtrain.errors import ConfigError, did_you_mean
 from mindtrain.settings.layer import Entry, Layer, make_layer
-from mindtrain.settings.names import KEYS, normalise
+from mindtrain.settings.names import KEYS, is_json, normalise
+from mindtrain.settings.text import MAX_DEPTH, read_text
 from mindtrain.training.config import CONFIG_VERSION, Config
-
-MAX_BYTES = 2**20
-MAX_DEPTH = 8
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -64,7 +62,7 @@ def read_config(path: Path) -> Layer:
 
 def _parse(path: Path) -> yaml.Node | None:
     """Nodes, not values: YAML's own guesses (`off` a boolean, `1e-4` a string) are often wrong."""
-    text = _read_text(path)
+    text = read_text(path)
     try:
         depth = 0
         for event in yaml.parse(text, yaml.SafeLoader):
@@ -83,24 +81,14 @@ def _parse(path: Path) -> yaml.Node | None:
         raise ConfigError(f"{path} is not a text file. Save it as UTF-8 YAML.") from None
 
 
-def _read_text(path: Path) -> str:
-    if path.stat().st_size > MAX_BYTES:
-        raise ConfigError(f"{path} is over 1 MiB, the limit for a config. Was it meant for --data?")
-    data = path.read_bytes()
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{path}, line {line}: not UTF-8. Save the file as UTF-8.") from None
-
-
 def _entries(path: Path, mapping: yaml.MappingNode, section: str = "") -> Iterator[Entry]:
     for key, node in mapping.value:
         name, origin = f"{section}{key.value}", _origin(path, key)
         if not isinstance(key, yaml.ScalarNode):
             raise ConfigError(f"{origin}a key must be a plain name.")
-        if isinstance(node, yaml.MappingNode) and not section:
+        if isinstance(node, yaml.MappingNode) and is_json(name):
+            yield Entry(name, _as_json(path, node, set()), origin)
+        elif isinstance(node, yaml.MappingNode) and not section:
             yield from _entries(path, node, f"{name}.")
         elif not (normalise(name) in Config.__annotations__ and _value(node) is None):
             yield Entry(name, _value(node), origin)
@@ -113,6 +101,20 @@ def _value(node: yaml.Node, inside: bool = False) -> Any:
     if isinstance(node, yaml.SequenceNode) and not inside:
         return [_value(item, inside=True) for item in node.value]
     return {}
+
+
+def _as_json(path: Path, node: yaml.Node, seen: set[int]) -> Any:
+    if isinstance(node, yaml.ScalarNode):
+        try:  # JSON's reading first, in which 5e8 is a number
+            return json.loads(node.value)
+        except (ValueError, RecursionError):
+            return {"true": True, "false": False}.get(node.value.lower(), node.value)
+    if id(node) in seen:
+        raise ConfigError(f"{_origin(path, node)}aliases cannot be used here. Write it out.")
+    seen.add(id(node))
+    if isinstance(node, yaml.SequenceNode):
+        return [_as_json(path, item, seen) for item in node.value]
+    return {str(key.value): _as_json(path, value, seen) for key, value in node.value}
 
 
 def _origin(path: Path, place: Any) -> str:

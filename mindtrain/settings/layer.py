@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from mindtrain.errors import ConfigError, did_you_mean
-from mindtrain.settings.names import FIELDS, KEYS, normalise
+from mindtrain.settings.names import FIELDS, KEYS, is_json, normalise
 from mindtrain.settings.values import anchored, convert
 
 Layer = dict[str, Any]
@@ -18,7 +18,7 @@ class Entry(NamedTuple):
 
 def entries_of(mapping: Mapping[str, Any], prefix: str = "") -> Iterator[Entry]:
     for name, value in mapping.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and not is_json(f"{prefix}{name}"):
             yield from entries_of(value, f"{prefix}{name}.")
         else:
             yield Entry(f"{prefix}{name}", value)

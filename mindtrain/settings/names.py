@@ -41,6 +41,10 @@ SHORT_NAMES = {
     "optim.weight_decay": ("weight_decay",),
     "optim.grad_clip": ("grad_clip",),
     "backend.name": ("backend",),
+    "backend.zero_stage": ("zero_stage",),
+    "backend.offload": ("offload",),
+    "backend.hybrid_shard": ("hybrid_shard",),
+    "backend.deepspeed_config": ("deepspeed_config",),
     "backend.device": ("device",),
     "backend.precision": ("precision", "amp", "amp_dtype", "dtype"),
     "backend.force_precision": ("force_precision",),
@@ -62,3 +66,8 @@ KEYS = {key: key for key in FIELDS} | {
 
 def normalise(name: str) -> str:
     return name.strip().lstrip("-").replace("-", "_").lower()
+
+
+def is_json(name: str) -> bool:
+    """Whether a mapping under this name is its value, and not more settings."""
+    return KEYS.get(normalise(name)) == "backend.deepspeed_config"

@@ -4,6 +4,7 @@ import dataclasses
 from contextlib import suppress
 from pathlib import Path
 
+from mindtrain.backends.config import SHARDING_SWITCHES
 from mindtrain.checkpoint.config import LATEST, CheckpointConfig
 from mindtrain.checkpoint.folders import candidates, choose_run_folder, saved_steps
 from mindtrain.checkpoint.manifest import DamagedCheckpointError, Manifest
@@ -35,6 +36,8 @@ def resolve(config_file: str | Path | None, flags: Layer) -> Config:
         # Its tokenizer is in the checkpoint, and the file that it came from may be gone.
         if not Path(resumed["data.tokenizer"] or "").exists():
             del resumed["data.tokenizer"]
+        if resumed["backend.name"] == "single":  # so that a launcher is all that it takes
+            del resumed["backend.name"]
         return _build(_stack(resumed, _without_other_model(file, flags), flags))
     if source := given.get("checkpoint.init_from"):
         architecture = _architecture(_saved_settings(Path(source)))
@@ -47,7 +50,7 @@ def resolve(config_file: str | Path | None, flags: Layer) -> Config:
 def _stack(*layers: Layer) -> Layer:
     stacked: Layer = {}
     for layer in layers:
-        stacked = _without_other_model(stacked, layer)
+        stacked = _without_other_backend(_without_other_model(stacked, layer), layer)
         for key, value in layer.items():
             for replaced in _REPLACES.get(key, ()) if value is not None else ():
                 stacked.pop(replaced, None)
@@ -60,6 +63,14 @@ def _without_other_model(lower: Layer, higher: Layer) -> Layer:
     presets = {layer["model.preset"] for layer in (lower, higher) if "model.preset" in layer}
     replaced = _architecture(lower) if len(presets) == 2 else {}
     return {key: value for key, value in lower.items() if key not in replaced}
+
+
+def _without_other_backend(lower: Layer, higher: Layer) -> Layer:
+    """Sharding switches that were given for one backend do not carry over to another."""
+    if len({layer["backend.name"] for layer in (lower, higher) if "backend.name" in layer}) < 2:
+        return lower
+    dropped = {f"backend.{name}" for name in SHARDING_SWITCHES}
+    return {key: value for key, value in lower.items() if key not in dropped}
 
 
 def _architecture(layer: Layer) -> Layer:

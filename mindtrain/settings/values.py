@@ -11,6 +11,7 @@ from jsonargparse import ArgumentError, ArgumentParser
 from mindtrain.checkpoint.config import LATEST
 from mindtrain.errors import ConfigError
 from mindtrain.fields import complaint
+from mindtrain.settings.text import json_object
 
 Field = dataclasses.Field[Any]
 
@@ -22,6 +23,7 @@ _SWITCHES = {
     "precision": ("bf16", "fp32"),
     "grad_checkpointing": ("block", "none"),
     "resume": (LATEST, None),
+    "offload": ("optimizer", "none"),
     "tracker": ("mlflow", "none"),
 }
 _SYNONYMS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32"}
@@ -44,6 +46,8 @@ def convert(field: Field, raw: Any, where: str) -> Any:
     optional = type(None) in get_args(field.type)
     if optional and (raw is None or str(raw).lower() in ("null", "none")):
         return None
+    if field.name == "deepspeed_config":
+        return json_object(raw, where)
     value = _convert_one(field, _base_type(field), raw, where)
     if problem := complaint(field, value):
         raise ConfigError(f"{where} {problem}")

@@ -2,19 +2,21 @@
 
 import math
 
-from mindtrain.checkpoint.manifest import Position
+from mindtrain.checkpoint.manifest import Manifest, Position
 from mindtrain.console import say
 from mindtrain.training.config import Config, TrainConfig
 
 
-def settle_global_batch(config: Config, devices: int, resumed: int | None = None) -> Config:
+def settle_global_batch(config: Config, devices: int, resumed: Manifest | None = None) -> Config:
     """Fixes the global batch. A resumed run keeps its own, unless another is given outright."""
     train = config.train
     implied = train.batch_size * (train.grad_accum or 1) * devices
-    rows = train.global_batch or resumed or implied
+    saved = resumed.settings["train"]["global_batch"] if resumed else None
+    rows = train.global_batch or saved or implied
+    moved = resumed is not None and resumed.devices != devices and rows == saved
     batch_size = min(train.batch_size, math.ceil(rows / devices))
     config = config.changed("train", batch_size=batch_size, grad_accum=None, global_batch=rows)
-    if (train.grad_accum and rows != implied) or batch_size != train.batch_size:
+    if (train.grad_accum and rows != implied) or batch_size != train.batch_size or moved:
         say(
             f"Keeping the global batch of {rows} rows: batch size {batch_size}, accumulation "
             f"{accumulation(config.train, devices)}, on {devices} device(s). "

@@ -7,7 +7,7 @@ from mindtrain.backends.registry import open_backend
 from mindtrain.console import say
 from mindtrain.data.prepare import check_sources
 from mindtrain.tracking.metrics_file import read_records
-from mindtrain.tracking.trackers import open_tracker
+from mindtrain.tracking.trackers import Tracker, open_tracker
 from mindtrain.training.config import Config, flatten
 from mindtrain.training.loop import train
 from mindtrain.training.recorder import Recorder
@@ -19,9 +19,10 @@ from mindtrain.training.summary import summary
 def fit(config: Config) -> dict[str, Any]:
     """Returns the run folder and the latest value of each metric."""
     check_sources(config.data)
-    folder = RunFolder.choose(config)
-    result = {"out_dir": str(folder.path)}
     with open_backend(config.backend) as backend:
+        world = backend.world
+        folder = world.on_first_rank(lambda: RunFolder.choose(config))
+        result = {"out_dir": str(folder.path)}
         run = assemble(config, backend, folder.resume_from)
         if run.start.step >= run.last_step:
             say(
@@ -31,8 +32,12 @@ def fit(config: Config) -> dict[str, Any]:
             return result | {k: v for r in read_records(folder.path) for k, v in r.items()}
         say(summary(run, folder.path))
         run.allocate()
-        folder.begin(run.config, run.start.step)
-        tracker = open_tracker(config.tracking, folder.path, flatten(run.config.saved_settings()))
+        native = {"backend": backend.config.name, **backend.native_options(run.blueprint)}
+        world.on_first_rank(lambda: folder.begin(run.config, run.start.step, native))
+        params = flatten(run.config.saved_settings())
+        tracker = (
+            open_tracker(config.tracking, folder.path, params) if world.rank == 0 else Tracker()
+        )
         status = "FAILED"
         try:
             recorder = Recorder(run, folder.path, tracker)

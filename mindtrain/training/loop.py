@@ -24,7 +24,7 @@ def train(run: Run, recorder: Recorder) -> Position:
         report(position.step + share_done, recorder.note)
 
     with (
-        closing(run.batches()) as batches,
+        closing(run.batches(world, config.train.batch_size)) as batches,
         progress("training", run.last_step, position.step) as report,
     ):
         for step in range(position.step + 1, run.last_step + 1):
@@ -32,7 +32,7 @@ def train(run: Run, recorder: Recorder) -> Position:
             torch.manual_seed(derive_seed(config.train.seed, "dropout", step, world.rank))
             lr = learning_rate(config.optim, step, run.total_steps)
             outcome = train_step(run.backend, run.objective, next(batches), lr, show)
-            skipped += ~outcome.applied
+            skipped += (~outcome.applied).to(world.device)
             position = replace(
                 position,
                 step=step,

@@ -58,7 +58,7 @@ class Recorder:
         state = run.backend.export_state()
         if self._world.rank == 0:
             hashes = run.tokenizer.sha256, run.data.train.fingerprint
-            manifest = Manifest(position, config.saved_settings(), *hashes)
+            manifest = Manifest(position, config.saved_settings(), *hashes, self._world.size)
             path = save_checkpoint(self._folder, manifest, config.to_yaml(), run.tokenizer, state)
             remove_old_checkpoints(self._folder, config.checkpoint.keep_last)
             say(f"saved {path}")

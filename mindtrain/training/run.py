@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from mindtrain.backends.contract import Backend, Blueprint
+from mindtrain.backends.world import World
 from mindtrain.checkpoint.manifest import Position
 from mindtrain.checkpoint.reading import Checkpoint
 from mindtrain.console import say
@@ -13,6 +14,7 @@ from mindtrain.data.batch import Batch
 from mindtrain.data.loader import training_steps
 from mindtrain.data.prepare import PreparedData, obtain_tokenizer, prepare
 from mindtrain.data.tokenizer import Tokenizer
+from mindtrain.errors import DataError
 from mindtrain.model.config import pad_to_tile
 from mindtrain.model.weights import initial_weight
 from mindtrain.objectives.contract import Objective
@@ -42,14 +44,14 @@ class Run:
         if self.resumed:
             self.backend.import_state(self.resumed.state)
 
-    def batches(self) -> Generator[list[Batch], None, None]:
-        train, world = self.config.train, self.backend.world
+    def batches(self, world: World, micro_batch: int) -> Generator[list[Batch], None, None]:
+        train = self.config.train
         return training_steps(
             self.data.train,
             seed=train.seed,
             cursor=self.start.cursor,
             global_batch=batching.global_batch(train),
-            micro_batch=train.batch_size,
+            micro_batch=micro_batch,
             rank=world.rank,
             world_size=world.size,
             pin_memory=world.device.type == "cuda",
@@ -58,19 +60,20 @@ class Run:
 
 def assemble(config: Config, backend: Backend, resume_from: Path | None = None) -> Run:
     """Prepares the data and checks every setting. Allocates no model."""
-    devices, init_from = backend.world.size, config.checkpoint.init_from
+    world, init_from = backend.world, config.checkpoint.init_from
     resumed = Checkpoint(resume_from) if resume_from else None
     source = resumed or (Checkpoint.find(init_from) if init_from else None)
 
-    tokenizer = _choose_tokenizer(config, source)
+    tokenizer = world.first_rank_first(lambda: _choose_tokenizer(config, source))
     config = _fit_vocabulary(config, tokenizer, source)
-    saved_batch = resumed.manifest.settings["train"]["global_batch"] if resumed else None
-    config = batching.settle_global_batch(config, devices, saved_batch)
+    config = batching.settle_global_batch(config, world.size, resumed.manifest if resumed else None)
     if resumed:
         recipe.check_resume(config, resumed)
     elif source:
         recipe.check_initialisation(config, source)
-    data = prepare(config.data, tokenizer)
+    data = world.first_rank_first(lambda: prepare(config.data, tokenizer))
+    if len(set(world.gather((data.train.fingerprint, data.val.fingerprint)))) > 1:
+        raise DataError("The ranks have read different data. Give every node the same files.")
     if resumed:
         recipe.check_resumed_data(config, data.train.fingerprint, resumed)
 
@@ -80,7 +83,8 @@ def assemble(config: Config, backend: Backend, resume_from: Path | None = None) 
         weights=source.weight if source else partial(initial_weight, config.train.seed),
         optim=config.optim,
         micro_batch=config.train.batch_size,
-        accumulation=batching.accumulation(config.train, devices),
+        length=config.data.max_seq_len,
+        accumulation=batching.accumulation(config.train, world.size),
     )
     objective = LanguageModelling(config.model)
     steps = batching.total_steps(config.train, len(data.train), start)

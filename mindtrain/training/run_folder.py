@@ -1,9 +1,11 @@
 """Taking a folder for a run, without overwriting another."""
 
 import itertools
+import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from mindtrain.checkpoint.config import LATEST
 from mindtrain.checkpoint.folders import (
@@ -19,6 +21,8 @@ from mindtrain.console import say
 from mindtrain.errors import CheckpointError
 from mindtrain.tracking.metrics_file import METRICS, restart_records
 from mindtrain.training.config import SAVED_CONFIG_HEADER, Config
+
+NATIVE_OPTIONS = "native_options.json"
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ class RunFolder:
             )
         return cls(path, source)
 
-    def begin(self, config: Config, step: int) -> None:
+    def begin(self, config: Config, step: int, native_options: dict[str, Any]) -> None:
         """Leaves the folder as if the run had just reached `step`."""
         self.path.mkdir(parents=True, exist_ok=True)
         for later in saved_steps(self.path):
@@ -62,6 +66,7 @@ class RunFolder:
         partial = self.path / f".{CONFIG}.partial"
         partial.write_text(config.to_yaml(), encoding="utf-8")
         partial.replace(self.path / CONFIG)
+        (self.path / NATIVE_OPTIONS).write_text(json.dumps(native_options, indent=2) + "\n")
         history = _run_of(self.resume_from) if self.resume_from else None
         restart_records(self.path, history or self.path, step)
 

@@ -9,7 +9,7 @@ from mindtrain.training.batching import global_batch
 from mindtrain.training.run import Run
 
 
-def summary(run: Run, folder: Path) -> str:
+def summary(run: Run, folder: Path | None = None) -> str:
     config, real, world = run.config, run.backend.config, run.backend.world
     model, optim, rows = config.model, config.optim, global_batch(config.train)
     length = config.data.max_seq_len
@@ -32,9 +32,11 @@ def summary(run: Run, folder: Path) -> str:
         + (", so it never reaches that rate" if warmup > run.total_steps else ""),
         "device": f"{describe_device(world.device)}, {', '.join(switches)}, "
         f"checkpointing {real.grad_checkpointing}",
-        "backend": "; ".join(f"{switch}: {option}" for switch, option in native.items()),
-        "folder": str(folder),
+        "backend": real.name
+        + "".join(f"\n{'':<9}{k}: {v}" for k, v in native.items() if isinstance(v, str)),
     }
+    if folder:
+        lines["folder"] = str(folder)
     if run.resumed:
         lines["resuming"] = f"after step {run.start.step}, from {run.resumed.folder}"
     elif config.checkpoint.init_from:

@@ -16,7 +16,7 @@ def test_what_the_machine_lacks_is_said_and_done_without(fit, monkeypatch, capsy
 
 def test_the_loss_scale_moves_as_torchs_does():
     ours, scale, tracker = (
-        LossScale(torch.device("cpu")),
+        LossScale(torch.device("cpu"), 10**5),
         torch.tensor(2.0**16),
         torch.tensor(0).int(),
     )

@@ -1,0 +1,50 @@
+"""DistributedDataParallel: a whole model on each rank."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from mindtrain.backends.contract import Blueprint
+from mindtrain.backends.native import TorchBackend
+from mindtrain.backends.process_group import require_process_group
+from mindtrain.backends.transforms import eagerly
+from mindtrain.model.loss import loss_head
+from mindtrain.optim.optimizers import update_unless
+
+
+class DDPBackend(TorchBackend):
+    def check(self) -> None:
+        self._refuse_sharding_switches()
+        self._refuse_mps()
+
+    def native_options(self, blueprint: Blueprint) -> dict[str, Any]:
+        count = blueprint.accumulation
+        return super().native_options(blueprint) | {
+            "accumulation": f"no_sync() on {count - 1} of {count} micro-steps",
+            "sharding": "none: DistributedDataParallel(gradient_as_bucket_view=True)",
+        }
+
+    def _wrap(self) -> Any:
+        require_process_group(self.world)
+        if self.config.compile:  # a graph per block already lets communication overlap
+            torch._dynamo.config.optimize_ddp = False
+        wrapped = DistributedDataParallel(self.model, gradient_as_bucket_view=True, init_sync=False)
+        # DDP lays its buckets out anew after its first pass, which changes the order of the
+        # sums. Getting that over with makes the first step after a resume like any other.
+        ids = torch.zeros(1, 1, dtype=torch.long, device=self.world.device)
+        with eagerly(self.config):
+            for _ in range(2):
+                wrapped(ids, head=loss_head(ids))["loss"].backward()
+        self.optimizer.zero_grad(set_to_none=False)
+        return wrapped
+
+    def _micro_step(self, last: bool) -> AbstractContextManager[Any]:
+        return nullcontext() if last else self.wrapped.no_sync()
+
+    def _update(self, lr: float, skip: Tensor) -> None:
+        update_unless(skip, self.optimizer, lr)
+        # The gradients are the buckets. Dropped, they would come back as a second copy.
+        self.optimizer.zero_grad(set_to_none=False)

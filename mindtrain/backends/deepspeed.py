@@ -1,0 +1,152 @@
+"""DeepSpeed ZeRO, stages 1 to 3."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mindtrain.backends.contract import Backend, Blueprint, StepResult
+from mindtrain.backends.deepspeed_config import engine_config, zero_stage
+from mindtrain.backends.deepspeed_state import ZeroState
+from mindtrain.backends.process_group import require_process_group
+from mindtrain.backends.transforms import evaluating, recompute_and_compile
+from mindtrain.backends.zero3_views import WeightViews
+from mindtrain.errors import ConfigError, require_extra
+from mindtrain.model.gpt import GPT
+from mindtrain.model.weights import load_model
+from mindtrain.objectives.contract import Forward
+from mindtrain.optim.optimizers import make_optimizer, parameter_groups
+
+
+class DeepSpeedBackend(Backend):
+    def check(self) -> None:
+        self._refuse_sharding_switches(but=("zero_stage", "offload", "deepspeed_config"))
+        self._refuse_mps()
+        self._stage = zero_stage(self.config)
+        if self._stage == 0:
+            raise ConfigError(
+                "ZeRO stage 0 shards nothing, and reports no gradient norm. Use --backend ddp, "
+                "or --zero-stage 1."
+            )
+        if self.config.offload == "all" and self._stage < 3:
+            raise ConfigError(
+                f"ZeRO stage {self._stage} cannot offload parameters. Use --zero-stage 3, or "
+                "--offload optimizer."
+            )
+        if self.config.precision == "fp16":
+            raise ConfigError(
+                "fp16 is not offered on DeepSpeed: under autocast its gradients are wrong, and its "
+                "own fp16 has not been checked. Use --precision bf16, or fp16 with --backend fsdp."
+            )
+        require_extra("deepspeed", "--backend deepspeed")
+
+    @property
+    def _uses_own_checkpoint(self) -> bool:
+        return self._stage < 3 and not self.config.compile
+
+    def native_options(self, blueprint: Blueprint) -> dict[str, Any]:
+        if self.config.grad_checkpointing == "none":
+            checkpointing = "off"
+        elif self._uses_own_checkpoint:
+            checkpointing = "deepspeed.checkpointing.non_reentrant_checkpoint"
+        else:
+            checkpointing = "torch's, as DeepSpeed's fails on stage 3 and cannot be compiled"
+        config = self._engine_config(blueprint)
+        zero = config["zero_optimization"]
+        offloaded = [
+            k for k in ("offload_optimizer", "offload_param") if zero[k]["device"] == "cpu"
+        ]
+        return {
+            "accumulation": f"gradient_accumulation_steps = {blueprint.accumulation}, in fp32",
+            "precision": f"bf16.enabled = {str(config['bf16']['enabled']).lower()}",
+            "clipping": f"gradient_clipping = {config['gradient_clipping']}",
+            "checkpointing": checkpointing,
+            "sharding": f"zero_optimization.stage = {self._stage}",
+            "offload": " and ".join(offloaded) + " = cpu" if offloaded else "off",
+            "config": config,
+        }
+
+    def _engine_config(self, blueprint: Blueprint) -> dict[str, Any]:
+        cuda = self.world.device.type == "cuda"
+        return engine_config(self.config, blueprint, self.world.size, cuda)
+
+    def setup(self, blueprint: Blueprint) -> None:
+        config = self._engine_config(blueprint)
+        deepspeed = self._start_deepspeed(config)
+        if self._stage == 3:
+            model = self._partitioned_model(deepspeed, blueprint, config)
+        else:
+            model = load_model(blueprint.model, blueprint.weights, self.world.device)
+        own = deepspeed.checkpointing.non_reentrant_checkpoint
+        recompute_and_compile(model, self.config, own if self._uses_own_checkpoint else None)
+        self._saving: AbstractContextManager[Any] = (
+            WeightViews(model) if self._stage == 3 else nullcontext()
+        )
+        groups = parameter_groups(blueprint.optim, model.named_parameters())
+        optimizer = make_optimizer(blueprint.optim, groups)
+        self.engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+        self._state = ZeroState(self.engine, self.world)
+        if self.config.precision != "fp32":  # its master weights are copies of the rounded ones
+            for name, parameter in model.named_parameters():
+                shape = getattr(parameter, "ds_shape", parameter.shape)
+                self._state.set_master_weight(parameter, blueprint.weights(name, shape))
+
+    def _start_deepspeed(self, config: dict[str, Any]) -> Any:
+        require_process_group(self.world)
+        os.environ["DS_ACCELERATOR"] = self.world.device.type
+        if self.world.size == 1:  # it takes its device from here
+            os.environ["LOCAL_RANK"] = str(self.world.device.index or 0)
+        with redirect_stdout(sys.stderr):  # its logger keeps the stream that it finds
+            import deepspeed
+        deepspeed.utils.logger.setLevel(logging.ERROR)
+        # On a CPU it would spend a minute compiling an operator that training does not use.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        deepspeed.init_distributed(torch.distributed.get_backend())
+        try:
+            deepspeed.DeepSpeedConfig(config)
+        except (ValueError, AssertionError, TypeError) as error:
+            cause = " ".join(str(error).split("For further information")[0].split())
+            raise ConfigError(f"DeepSpeed refuses --deepspeed-config: {cause}") from error
+        return deepspeed
+
+    def _partitioned_model(self, deepspeed: Any, blueprint: Blueprint, config: Any) -> GPT:
+        remote = "cpu" if self.config.offload == "all" else None
+        with deepspeed.zero.Init(config_dict_or_path=config, remote_device=remote):
+            model = GPT(blueprint.model)
+        for name, parameter in model.named_parameters():
+            with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):
+                if self.world.rank == 0:
+                    parameter.detach().copy_(blueprint.weights(name, parameter.shape))
+        # One gather a block, and no hooks inside it to break a compiled graph.
+        deepspeed.utils.set_z3_leaf_modules(model, [type(model.blocks[0])])
+        return model
+
+    def accumulate(self, loss_fn: Callable[[Forward], Tensor], last: bool) -> None:
+        self.engine.set_gradient_accumulation_boundary(last)
+        with self._saving:
+            loss = loss_fn(self.engine)
+        # The engine would divide by the accumulation count, and does average over ranks.
+        self.engine.backward(loss * self.world.size, scale_wrt_gas=False)
+
+    def step(self, lr: float) -> StepResult:
+        for group in self.engine.optimizer.param_groups:
+            group["lr"] = lr
+        self.engine.step()
+        norm = torch.as_tensor(self.engine.get_global_grad_norm()).float()
+        return StepResult(norm, torch.tensor(self.engine.was_step_applied()))
+
+    @contextmanager
+    def inference(self) -> Iterator[Forward]:
+        with evaluating(self.engine, self.config):
+            yield self.engine
+
+    def export_state(self) -> Iterator[tuple[str, Tensor]]:
+        return self._state.export()
+
+    def import_state(self, state: Mapping[str, Tensor]) -> None:
+        self._state.restore(state)

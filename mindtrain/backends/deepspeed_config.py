@@ -1,0 +1,144 @@
+"""DeepSpeed's JSON: generated from the switches, with the user's own keys merged in."""
+
+import json
+from difflib import get_close_matches
+from typing import Any
+
+from mindtrain.backends.config import BackendConfig
+from mindtrain.backends.contract import Blueprint
+from mindtrain.errors import ConfigError
+from mindtrain.model.config import pad_to_tile
+from mindtrain.model.weights import empty_model
+
+Json = dict[str, Any]
+
+# DeepSpeed's default, 500M elements, is a buffer of 2 GB whatever the model.
+_LARGEST_BUCKET = 25_000_000
+
+# The switch that owns each generated key, by the start of its path.
+_OWNERS = {
+    "train_batch_size": "--global-batch",
+    "train_micro_batch_size_per_gpu": "--batch-size",
+    "gradient_accumulation_steps": "--grad-accum",
+    "gradient_clipping": "--grad-clip",
+    "bf16": "--precision",
+    "fp16": "--precision",
+    "zero_optimization.stage": "--zero-stage",
+    "zero_optimization.offload": "--offload",
+}
+# Sections that would do a switch's job behind its back.
+_TAKEN_OVER = {
+    "optimizer": "--optimizer and --lr",
+    "scheduler": "--schedule and --warmup-steps",
+    "activation_checkpointing": "--grad-checkpointing",
+    "amp": "--precision",
+    "torch_autocast": "--precision",
+    "bfloat16": "--precision",
+    "compile": "--compile",
+    "managed_gradient_accumulation": "--grad-accum",
+    "zero_optimization.cpu_offload": "--offload",
+    "zero_optimization.cpu_offload_param": "--offload",
+}
+
+
+def zero_stage(config: BackendConfig) -> int:
+    if config.zero_stage is not None:
+        return config.zero_stage
+    return 3 if config.offload == "all" else 2
+
+
+def engine_config(config: BackendConfig, blueprint: Blueprint, ranks: int, cuda: bool) -> Json:
+    fixed = _flatten(_from_switches(config, blueprint, ranks))
+    merged = _flatten(_tunable(config, blueprint, cuda)) | fixed
+    for key, value in _flatten(json.loads(config.deepspeed_config or "{}")).items():
+        if value != "auto":  # as in transformers' configs: left to the trainer
+            _check(key, value, fixed)
+            merged[key] = value
+    return _nest(merged)
+
+
+def _from_switches(config: BackendConfig, blueprint: Blueprint, ranks: int) -> Json:
+    return {
+        "train_batch_size": blueprint.micro_batch * blueprint.accumulation * ranks,
+        "train_micro_batch_size_per_gpu": blueprint.micro_batch,
+        "gradient_accumulation_steps": blueprint.accumulation,
+        "gradient_clipping": blueprint.optim.grad_clip,
+        "bf16": {
+            "enabled": config.precision == "bf16",
+            "check_grad_overflow": True,
+            "bf16_master_weights_and_grads": False,
+            "bf16_optimizer_states": False,
+        },
+        "fp16": {"enabled": False},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler
+        "zero_optimization": {
+            "stage": zero_stage(config),
+            "offload_optimizer": {"device": "none" if config.offload == "none" else "cpu"},
+            "offload_param": {"device": "cpu" if config.offload == "all" else "none"},
+            "memory_efficient_linear": False,  # it patches torch for good: see zero3_views.py
+        },
+    }
+
+
+def _tunable(config: BackendConfig, blueprint: Blueprint, cuda: bool) -> Json:
+    model = empty_model(blueprint.model)
+    bucket = min(_LARGEST_BUCKET, pad_to_tile(sum(p.numel() for p in model.parameters()) // 16))
+    block = sum(p.numel() for p in model.blocks[0].parameters())
+    zero: Json = {
+        "reduce_bucket_size": bucket,
+        "allgather_bucket_size": bucket,
+        "overlap_comm": cuda,
+    }
+    if zero_stage(config) == 3:  # by default, a model below 1B parameters is never released
+        zero |= {
+            "stage3_max_reuse_distance": 0,
+            "stage3_prefetch_bucket_size": block,
+            "stage3_param_persistence_threshold": blueprint.model.hidden_size,
+        }
+    for part in {"none": (), "optimizer": ("optimizer",), "all": ("optimizer", "param")}[
+        config.offload
+    ]:
+        zero[f"offload_{part}"] = {"pin_memory": cuda}
+    return {"communication_data_type": "fp32", "zero_optimization": zero}
+
+
+def _check(key: str, value: Any, fixed: Json) -> None:
+    for section, flag in _TAKEN_OVER.items():
+        if f"{key}.".startswith(f"{section}."):
+            raise ConfigError(f"--deepspeed-config sets {section}. Remove it, and use {flag}.")
+    section, sections = key.split(".")[0], {path.split(".")[0] for path in fixed}
+    if section not in sections and (meant := get_close_matches(section, sections, cutoff=0.9)):
+        raise ConfigError(f"DeepSpeed would ignore the key {section}. Did you mean {meant[0]}?")
+    clashes = [k for k in fixed if f"{k}.".startswith(f"{key}.") or key.startswith(f"{k}.")]
+    if clashes and (clashes != [key] or fixed[key] != value):
+        owners = [flag for start, flag in _OWNERS.items() if key.startswith(start)]
+        cure = (
+            f"Remove it, and use {owners[0]}."
+            if owners
+            else "Remove it: the result depends on this."
+        )
+        raise ConfigError(
+            f"--deepspeed-config sets {key} to {json.dumps(value)}, but this run needs "
+            f"{clashes[0]} = {json.dumps(fixed[clashes[0]])}. {cure}"
+        )
+
+
+def _flatten(nested: Json, prefix: str = "") -> Json:
+    flat: Json = {}
+    for key, value in nested.items():
+        flat |= (
+            _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        )
+    return flat
+
+
+def _nest(flat: Json) -> Json:
+    nested: Json = {}
+    for path, value in flat.items():
+        *parents, key = path.split(".")
+        place = nested
+        for parent in parents:
+            place = place.setdefault(parent, {})
+        place[key] = value
+    return nested

@@ -1,0 +1,78 @@
+"""fairscale: each parameter's optimizer state and reduced gradient live on one rank."""
+
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from mindtrain.backends.contract import Blueprint
+from mindtrain.backends.native import TorchBackend
+from mindtrain.backends.process_group import require_process_group
+from mindtrain.checkpoint import keys
+from mindtrain.errors import require_extra
+from mindtrain.optim.optimizers import make_optimizer, parameter_groups, update_unless, zero_state
+
+
+class FairscaleBackend(TorchBackend):
+    def check(self) -> None:
+        self._refuse_sharding_switches()
+        self._refuse_mps()
+        require_extra("fairscale", "--backend fairscale")
+
+    def native_options(self, blueprint: Blueprint) -> dict[str, Any]:
+        count, clip = blueprint.accumulation, blueprint.optim.grad_clip
+        options = super().native_options(blueprint)
+        if self.config.grad_checkpointing != "none":
+            options["checkpointing"] += ", as checkpoint_wrapper recomputes in the wrong dtype"
+        return options | {
+            "accumulation": f"no_sync() on {count - 1} of {count} micro-steps",
+            "clipping": f"OSS.clip_grad_norm({clip})" if clip else "off",
+            "sharding": "OSS with ShardedDataParallel",
+        }
+
+    def _build_optimizer(self, blueprint: Blueprint) -> torch.optim.Optimizer:
+        from fairscale.optim import OSS
+
+        require_process_group(self.world)
+        groups = parameter_groups(blueprint.optim, self.parameters.items())
+        self._oss = OSS(groups, optim=lambda share: make_optimizer(blueprint.optim, share))
+        self._owners = {
+            parameter: rank
+            for rank, share in enumerate(self._oss.partition_parameters())
+            for group in share
+            for parameter in group["params"]
+        }
+        return self._oss.optim
+
+    def _wrap(self) -> Any:
+        from fairscale.nn.data_parallel import ShardedDataParallel
+
+        # With reduce buffers, the gradients of other ranks' parameters would never be freed.
+        return ShardedDataParallel(
+            self.model,
+            self._oss,
+            broadcast_buffers=False,
+            sync_models_at_startup=False,
+            reduce_buffer_size=0,
+        )
+
+    def _micro_step(self, last: bool) -> AbstractContextManager[Any]:
+        # Without no_sync, accumulation is silently wrong.
+        return nullcontext() if last else self.wrapped.no_sync()
+
+    def _clip(self) -> Tensor:
+        return self._oss.clip_grad_norm(self._grad_clip or math.inf)
+
+    def _update(self, lr: float, skip: Tensor) -> None:
+        update_unless(skip, self.optimizer, lr, through=self._oss)
+        self._oss.zero_grad()
+
+    def _whole_state(self, parameter: nn.Parameter) -> Iterator[tuple[str, Tensor]]:
+        state = self.optimizer.state.get(parameter) or zero_state(parameter)
+        for slot in keys.ADAM_SLOTS:
+            dist.broadcast(state[slot], self._owners[parameter])
+            yield slot, state[slot].cpu()

@@ -1,0 +1,118 @@
+"""FSDP2: parameters, gradients and optimizer state sharded, and a block gathered at a time."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
+from torch.distributed.tensor import DTensor
+
+from mindtrain.backends.contract import Blueprint
+from mindtrain.backends.devices import DTYPES
+from mindtrain.backends.native import TorchBackend
+from mindtrain.backends.process_group import require_process_group
+from mindtrain.backends.transforms import recompute_and_compile
+from mindtrain.errors import ConfigError
+from mindtrain.model.gpt import GPT
+from mindtrain.model.weights import empty_model
+from mindtrain.objectives.contract import Forward
+
+
+class FSDPBackend(TorchBackend):
+    def check(self) -> None:
+        self._refuse_sharding_switches(but=("offload", "hybrid_shard"))
+        self._refuse_mps()
+        if self.config.offload == "optimizer":
+            raise ConfigError(
+                "FSDP offloads parameters and optimizer together. Use --offload all, or "
+                "--backend deepspeed for the optimizer alone."
+            )
+        if self.world.size % self._shards or len(set(self.world.gather(self._shards))) > 1:
+            raise ConfigError("--hybrid-shard needs as many ranks on every node. Leave it out.")
+
+    @property
+    def _shards(self) -> int:
+        return self.world.node_size if self.config.hybrid_shard else self.world.size
+
+    def native_options(self, blueprint: Blueprint) -> dict[str, Any]:
+        replicas, count = self.world.size // self._shards, blueprint.accumulation
+        across = ", set_requires_all_reduce on the last" if replicas > 1 else ""
+        dtype = DTYPES[self.config.precision]
+        return super().native_options(blueprint) | {
+            "accumulation": f"{count} × reduce-scatter into the sharded .grad{across}",
+            "precision": f"MixedPrecisionPolicy(param_dtype={dtype}, reduce_dtype=torch.float32)",
+            "sharding": f"fully_shard per block, {replicas} replica(s) × {self._shards} shard(s)",
+            "offload": "CPUOffloadPolicy" if self.config.offload == "all" else "off",
+        }
+
+    def _build_model(self, blueprint: Blueprint) -> GPT:
+        require_process_group(self.world)
+        device, replicas = self.world.device, self.world.size // self._shards
+        shape = {"replicate": replicas} if replicas > 1 else {}
+        shape["shard"] = self._shards
+        mesh = init_device_mesh(device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
+        self._shard_mesh = mesh["shard"]
+        offloading = self.config.offload == "all"
+        offload = (
+            CPUOffloadPolicy(pin_memory=device.type == "cuda") if offloading else OffloadPolicy()
+        )
+        # Casting the blocks' inputs would round the RoPE table.
+        precision = MixedPrecisionPolicy(
+            DTYPES[self.config.precision], torch.float32, cast_forward_inputs=False
+        )
+
+        model = empty_model(blueprint.model)
+        recompute_and_compile(model, self.config)
+        for module in (*model.blocks, model):
+            fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload)
+        model.to_empty(device="cpu" if offloading else device)
+        for name, parameter in model.named_parameters():
+            self._fill(parameter.detach(), blueprint.weights(name, parameter.shape))
+        return model
+
+    def _micro_step(self, last: bool) -> AbstractContextManager[Any]:
+        # Turning off the reduce-scatter too would leave whole gradients on every rank.
+        if self._shards < self.world.size:
+            self.wrapped.set_requires_all_reduce(last)
+        return nullcontext()
+
+    def _precision(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def _local_gradients(self) -> list[Tensor]:
+        return [_local(gradient) for gradient in super()._local_gradients()]
+
+    def _global_norm(self, local_norm: Tensor) -> Tensor:
+        square = local_norm.square().to(self.world.device)
+        dist.all_reduce(square, group=self._shard_mesh.get_group())
+        return square.sqrt()
+
+    @contextmanager
+    def inference(self) -> Iterator[Forward]:
+        with super().inference() as model:
+            yield model
+        self.wrapped.reshard()  # the root stays gathered until a backward pass
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, DTensor):
+            tensor = tensor.to(self.world.device).full_tensor()  # type: ignore[attr-defined]
+        return tensor.cpu()
+
+    def _fill(self, tensor: Tensor, whole: Tensor) -> None:
+        if isinstance(tensor, DTensor):
+            rows, shard = -(-len(whole) // self._shards), self._shard_mesh.get_local_rank()
+            whole = whole[shard * rows : (shard + 1) * rows]
+        _local(tensor).copy_(whole)
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor

@@ -1,0 +1,34 @@
+"""What the launcher, if there is one, says of this process. Imports no torch."""
+
+import os
+import sys
+from dataclasses import dataclass
+
+_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+
+
+@dataclass(frozen=True)
+class Launch:
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    by_deepspeed: bool
+
+    @classmethod
+    def detect(cls) -> "Launch":
+        env = os.environ
+        size = int(env.get("WORLD_SIZE", 1)) if "RANK" in env else 1
+        return cls(
+            rank=int(env.get("RANK", 0)),
+            size=size,
+            local_rank=int(env.get("LOCAL_RANK", 0)),
+            local_size=int(env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE") or size),
+            by_deepspeed="CROSS_SIZE" in env and "TORCHELASTIC_RUN_ID" not in env,
+        )
+
+
+def prefer_expandable_segments() -> None:
+    """Against fragmentation in CUDA's allocator. Call it before torch is imported."""
+    if sys.platform == "linux" and not any(name in os.environ for name in _ALLOCATOR_VARIABLES):
+        os.environ[_ALLOCATOR_VARIABLES[0]] = "expandable_segments:True"

@@ -1,0 +1,58 @@
+"""Ending every rank soon after one has failed.
+
+A launcher ends the ranks on its own node. On other nodes, a rank inside an NCCL collective would
+wait for its timeout. So each rank has a thread that waits for the rank before it to say goodbye.
+"""
+
+import itertools
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from mindtrain.backends.world import World
+from mindtrain.errors import PeerError
+
+_GRACE_SECONDS = 10  # for this rank to fail by itself, with the better message
+_BROKEN_LINK = re.compile("Connection (closed|reset) by peer|Broken pipe")
+_tags = itertools.count()
+
+
+@contextmanager
+def lifeline(world: World, group: Any) -> Iterator[None]:
+    tag, left = next(_tags), threading.Event()
+    before, after = (world.rank - 1) % world.size, (world.rank + 1) % world.size
+
+    def watch() -> None:
+        succeeded = torch.zeros(1)
+        with suppress(RuntimeError):
+            dist.recv(succeeded, before, group=group, tag=tag)
+        if not succeeded and not left.wait(_GRACE_SECONDS):
+            print(f"rank {world.rank}: stopping, as rank {before} has failed.", file=sys.stderr)
+            os._exit(1)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    world.barrier()
+    succeeded = False
+    try:
+        yield
+        world.barrier()
+        succeeded = True
+    except RuntimeError as error:
+        if _BROKEN_LINK.search(str(error)):
+            raise PeerError(
+                "stopping, as another rank has failed. Its error is the cause."
+            ) from error
+        raise
+    finally:
+        left.set()
+        with suppress(RuntimeError):
+            dist.send(torch.tensor([float(succeeded)]), after, group=group, tag=tag)
+        watcher.join(timeout=None if succeeded else 1)

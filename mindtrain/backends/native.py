@@ -1,0 +1,130 @@
+"""What the backends that step a torch optimizer on .grad have in common."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mindtrain.backends.contract import Backend, Blueprint, StepResult
+from mindtrain.backends.devices import DTYPES
+from mindtrain.backends.loss_scale import LossScale
+from mindtrain.backends.transforms import evaluating, recompute_and_compile
+from mindtrain.checkpoint import keys
+from mindtrain.model.gpt import GPT
+from mindtrain.model.weights import load_model
+from mindtrain.objectives.contract import Forward
+from mindtrain.optim.optimizers import make_optimizer, parameter_groups, update_unless, zero_state
+
+
+class TorchBackend(Backend):
+    """Whole fp32 weights under autocast. A subclass overrides the steps that it distributes."""
+
+    def native_options(self, blueprint: Blueprint) -> dict[str, Any]:
+        precision, clip = self.config.precision, blueprint.optim.grad_clip
+        recomputing = self.config.grad_checkpointing != "none"
+        return {
+            "accumulation": f"{blueprint.accumulation} × backward() into .grad",
+            "precision": "float32" if precision == "fp32" else f"autocast({DTYPES[precision]})",
+            "clipping": f"clip_grad_norm_({clip})" if clip else "off",
+            "checkpointing": "torch's checkpoint(use_reentrant=False)" if recomputing else "off",
+        }
+
+    def setup(self, blueprint: Blueprint) -> None:
+        self.model = self._build_model(blueprint)
+        self.parameters = dict(self.model.named_parameters())
+        self.optimizer = self._build_optimizer(blueprint)
+        self._grad_clip = blueprint.optim.grad_clip
+        fp16 = self.config.precision == "fp16"
+        tokens = blueprint.micro_batch * blueprint.length * blueprint.accumulation
+        self._loss_scale = LossScale(self.world.device, tokens) if fp16 else None
+        self.wrapped = self._wrap()
+
+    def _build_model(self, blueprint: Blueprint) -> GPT:
+        model = load_model(blueprint.model, blueprint.weights, self.world.device)
+        recompute_and_compile(model, self.config)
+        return model
+
+    def _build_optimizer(self, blueprint: Blueprint) -> torch.optim.Optimizer:
+        groups = parameter_groups(blueprint.optim, self.parameters.items())
+        return make_optimizer(blueprint.optim, groups)
+
+    def _wrap(self) -> Any:
+        return self.model
+
+    def accumulate(self, loss_fn: Callable[[Forward], Tensor], last: bool) -> None:
+        with self._micro_step(last):
+            with self._precision():
+                loss = loss_fn(self.wrapped) * self.world.size  # the libraries average over ranks
+            (loss * self._loss_scale.scale if self._loss_scale else loss).backward()
+
+    def _micro_step(self, last: bool) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def _precision(self) -> AbstractContextManager[Any]:
+        if self.config.precision == "fp32":
+            return nullcontext()
+        dtype = DTYPES[self.config.precision]
+        return torch.autocast(self.world.device.type, dtype, cache_enabled=False)
+
+    def step(self, lr: float) -> StepResult:
+        if self._loss_scale:
+            self._loss_scale.unscale(self._local_gradients())
+        norm = self._clip()
+        finite = norm.isfinite()
+        self._update(lr, skip=~finite)
+        if self._loss_scale:
+            self._loss_scale.update(finite)
+        return StepResult(norm, finite)
+
+    def _local_gradients(self) -> list[Tensor]:
+        return [p.grad for p in self.parameters.values() if p.grad is not None]
+
+    def _clip(self) -> Tensor:
+        gradients = self._local_gradients()
+        norm = self._global_norm(nn.utils.get_total_norm(gradients))
+        if self._grad_clip:  # clip_grad_norm_'s own formula, on a norm that may span ranks
+            scale = (self._grad_clip / (norm + 1e-6)).clamp(max=1.0)
+            torch._foreach_mul_(gradients, scale.to(gradients[0].device))
+        return norm
+
+    def _global_norm(self, local_norm: Tensor) -> Tensor:
+        return local_norm
+
+    def _update(self, lr: float, skip: Tensor) -> None:
+        update_unless(skip, self.optimizer, lr)
+        self.optimizer.zero_grad()
+
+    @contextmanager
+    def inference(self) -> Iterator[Forward]:
+        with evaluating(self.model, self.config), self._precision():
+            yield self.model
+
+    def export_state(self) -> Iterator[tuple[str, Tensor]]:
+        for name, parameter in self.parameters.items():
+            yield keys.weight(name), self._whole(parameter.detach())
+            for slot, value in self._whole_state(parameter):
+                yield keys.optimizer(name, slot), value
+        if self._loss_scale:
+            yield keys.LOSS_SCALE, self._loss_scale.state()
+
+    def _whole_state(self, parameter: nn.Parameter) -> Iterator[tuple[str, Tensor]]:
+        state = self.optimizer.state[parameter] or zero_state(parameter)
+        return ((slot, self._whole(state[slot])) for slot in keys.ADAM_SLOTS)
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        return tensor.cpu()
+
+    def import_state(self, state: Mapping[str, Tensor]) -> None:
+        owned = {p for group in self.optimizer.param_groups for p in group["params"]}
+        for name, parameter in self.parameters.items():
+            if parameter in owned:
+                self.optimizer.state[parameter] = slots = zero_state(parameter)
+                for slot, value in slots.items():
+                    self._fill(value, state[keys.optimizer(name, slot)])
+        if self._loss_scale and keys.LOSS_SCALE in state:
+            self._loss_scale.restore(state[keys.LOSS_SCALE])
+
+    def _fill(self, tensor: Tensor, whole: Tensor) -> None:
+        tensor.copy_(whole)

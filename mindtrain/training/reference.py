@@ -1,0 +1,53 @@
+"""Plain single-device training in fp32. It shares no code with the backends that it checks."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, fields
+
+import torch
+from torch import Tensor
+
+from mindtrain.backends.contract import Blueprint
+from mindtrain.data.batch import Batch
+from mindtrain.model.weights import load_model
+from mindtrain.objectives.contract import Objective
+from mindtrain.optim.optimizers import parameter_groups
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    losses: list[float]
+    grad_norms: list[float]
+    weights: dict[str, Tensor]  # after the last step, on the CPU
+
+
+def train_plainly(
+    blueprint: Blueprint,
+    objective: Objective,
+    steps: Iterable[tuple[Batch, float]],
+    device: torch.device,
+) -> Trajectory:
+    """`steps`: each step's whole global batch, and its learning rate."""
+    model, optim = load_model(blueprint.model, blueprint.weights, device), blueprint.optim
+    groups = parameter_groups(optim, model.named_parameters())
+    optimizer = torch.optim.AdamW(groups, betas=(optim.beta1, optim.beta2), eps=optim.eps)
+    losses, norms = [], []
+    for batch, lr in steps:
+        counts, loss = objective.counts(batch), 0.0
+        for row in _rows(batch):  # one at a time, to fit wherever the run itself does
+            sums = objective.sums(model, row.to(device))
+            means = {term: sums[term] / max(count, 1) for term, count in counts.items()}
+            torch.stack([objective.weights[t] * mean for t, mean in means.items()]).sum().backward()
+            loss += means["loss"].item()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), optim.grad_clip or torch.inf)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss)
+        norms.append(norm.item())
+    return Trajectory(losses, norms, {n: p.detach().cpu() for n, p in model.named_parameters()})
+
+
+def _rows(batch: Batch) -> Iterator[Batch]:
+    columns = (getattr(batch, field.name).split(1) for field in fields(batch))
+    return (Batch(*row) for row in zip(*columns, strict=True))

@@ -1,0 +1,179 @@
+"""The cases that every backend must pass. As a program: runs one backend's, on each rank."""
+
+import dataclasses
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from mindtrain.backends.config import BackendConfig
+from mindtrain.backends.contract import Blueprint
+from mindtrain.backends.registry import open_backend
+from mindtrain.data.batch import Batch
+from mindtrain.errors import ConfigError
+from mindtrain.model.loss import loss_head
+from mindtrain.model.presets import from_preset
+from mindtrain.model.weights import initial_weight
+from mindtrain.objectives.language import LanguageModelling
+from mindtrain.optim.config import OptimConfig
+from mindtrain.training.step import train_step
+
+STEPS, ROWS, LENGTH, VOCABULARY, MICRO_BATCH = 10, 8, 12, 61, 2
+OPTIM = OptimConfig(lr=2e-3, grad_clip=0.1, weight_decay=0.3)
+SHAPE = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_layers": 4, "num_heads": 4}
+MODELS = {
+    "dense": from_preset("tiny", **SHAPE, ffn_size=48),
+    "untied": from_preset("gpt-406m", **SHAPE, ffn_size=48, max_positions=LENGTH),
+    "moe": from_preset("tiny-moe", **SHAPE, ffn_size=24, qk_norm=True),
+}
+BACKENDS = {
+    "ddp": {"name": "ddp"},
+    "fsdp": {"name": "fsdp"},
+    "fsdp-offload": {"name": "fsdp", "offload": "all"},
+    "fairscale": {"name": "fairscale"},
+    "zero1": {"name": "deepspeed", "zero_stage": 1},
+    "zero2": {"name": "deepspeed", "zero_stage": 2},
+    "zero3": {"name": "deepspeed", "zero_stage": 3},
+    "zero1-offload": {"name": "deepspeed", "zero_stage": 1, "offload": "optimizer"},
+    "zero2-offload": {"name": "deepspeed", "zero_stage": 2, "offload": "optimizer"},
+    "zero3-offload": {"name": "deepspeed", "zero_stage": 3, "offload": "all"},
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    precision: str = "fp32"
+    mode: str = "none"
+    compile: bool = False
+
+    def __str__(self):
+        return f"{self.model}-{self.precision}-{self.mode}" + "-compiled" * self.compile
+
+
+SUITES = {
+    "eager": [
+        Case("dense"),
+        Case("dense", mode="block"),
+        Case("untied"),
+        Case("moe"),
+        Case("moe", mode="block"),
+        Case("dense", "bf16"),
+        Case("untied", "bf16", "block"),
+        Case("moe", "bf16", "block"),
+        Case("dense", "fp16", "block"),
+        Case("moe", "fp16"),
+    ],
+    "compiled": [
+        Case("dense", compile=True),
+        Case("moe", mode="block", compile=True),
+        Case("dense", "bf16", "block", compile=True),
+    ],
+}
+
+
+def weights(name, shape):
+    return initial_weight(0, name, shape)
+
+
+def global_batch(step):
+    """Rows 0 to 3 go to the first of two ranks, two rows to a micro-batch."""
+    generator = torch.Generator().manual_seed(step)
+    ids = torch.randint(VOCABULARY, (ROWS, LENGTH), generator=generator)
+    lengths = torch.randint(1, LENGTH + 1, (ROWS,), generator=generator)
+    lengths[:2] = LENGTH
+    if step % 2:  # one token throughout, so that on the second rank most experts get nothing
+        ids[4:] = 7
+    if step % 3 == 0:  # a micro-batch with no target, now a rank's first and now its last
+        lengths[4 + step % 2 * 2 :][:2] = 0
+    targets = ((ids * 3 + 1) % 11).masked_fill(torch.arange(LENGTH) >= lengths[:, None], -100)
+    return Batch(ids, targets, lengths)
+
+
+def share(batch, world):
+    columns = (
+        c.chunk(world.size)[world.rank].split(MICRO_BATCH) for c in dataclasses.astuple(batch)
+    )
+    return [Batch(*parts) for parts in zip(*columns, strict=True)]
+
+
+def build(backend, model, source=weights):
+    accumulation = ROWS // MICRO_BATCH // backend.world.size
+    backend.setup(Blueprint(model, source, OPTIM, MICRO_BATCH, LENGTH, accumulation))
+
+
+def train(backend, objective, steps):
+    world = backend.world
+    outcomes = (
+        train_step(backend, objective, share(global_batch(s), world), OPTIM.lr) for s in steps
+    )
+    return [outcome.metrics(objective, world) for outcome in outcomes]
+
+
+def export(backend):
+    return {key: tensor.clone() for key, tensor in backend.export_state()}
+
+
+class Poisoned(LanguageModelling):
+    def sums(self, model, batch):
+        sums = super().sums(model, batch)
+        return sums | {"loss": sums["loss"] * torch.nan}
+
+
+def run_case(settings, case):
+    config = BackendConfig(
+        **settings,
+        precision=case.precision,
+        force_precision=True,
+        grad_checkpointing=case.mode,
+        compile=case.compile,
+    )
+    model, half = MODELS[case.model], STEPS // 2
+    objective, counters = LanguageModelling(model), torch._dynamo.utils.counters
+    counters.clear()
+    with open_backend(config) as backend:
+        build(backend, model)
+        records = train(backend, objective, range(half))
+        with backend.inference() as forward:
+            batch = global_batch(half)
+            nats = forward(batch.input_ids, head=loss_head(batch.targets))["loss"].item()
+        halfway = export(backend)
+        result = {"inference": nats / objective.counts(batch)["loss"]}
+        if case.precision != "fp16":  # where it would halve the scale, and so change the rounding
+            culprit = Poisoned(model) if backend.world.rank == backend.world.size - 1 else objective
+            outcome = train_step(backend, culprit, share(batch, backend.world), OPTIM.lr)
+            unchanged = all(value.equal(halfway[key]) for key, value in export(backend).items())
+            result["nan_skipped"] = all(backend.world.gather(unchanged and not outcome.applied))
+        records += train(backend, objective, range(half, STEPS))
+        final = export(backend)
+
+    with open_backend(config) as backend:
+        build(backend, model, lambda name, shape: halfway[f"model/{name}"].clone())
+        backend.import_state(halfway)
+        resumed = train(backend, objective, range(half, STEPS))
+        same_state = all(value.equal(final[key]) for key, value in export(backend).items())
+    return result | {
+        "records": records,
+        "state": final,
+        "resume_identical": same_state and resumed == records[half:],
+        "graph_breaks": list(counters["graph_break"]),
+    }
+
+
+def main(folder, suite, names):
+    for name in names:
+        for case in SUITES[suite]:
+            print(name, case, file=sys.stderr)
+            torch.compiler.reset()
+            try:
+                result = run_case(BACKENDS[name], case)
+            except ConfigError as error:
+                result = {"refused": str(error)}
+            if torch.distributed.get_rank() == 0:
+                torch.save(result, Path(folder) / f"{name}-{case}.pt")
+
+
+if __name__ == "__main__":
+    main(*json.loads(sys.argv[1]))

@@ -1,0 +1,106 @@
+"""Two ranks, accumulation and active clipping, against plain torch in one process."""
+
+import functools
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from mindtrain.model.weights import load_model
+from tests.backends import conformance
+from tests.backends.conformance import BACKENDS, MODELS, OPTIM, STEPS, SUITES, global_batch
+from tests.launching import torchrun
+
+pytestmark = pytest.mark.timeout(1500)
+
+
+@functools.cache
+def plain_training(name):
+    config = MODELS[name]
+    model = load_model(config, conformance.weights)
+    groups = [
+        {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": 0.3},
+        {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=OPTIM.lr, betas=(0.9, 0.95))
+    losses, norms = [], []
+    for batch in map(global_batch, range(STEPS)):
+        out = model(
+            batch.input_ids, lengths=batch.lengths, head=lambda *x: {"logits": F.linear(*x)}
+        )
+        loss = F.cross_entropy(out["logits"].transpose(1, 2), batch.targets)
+        balance = out.get("balance_loss", 0) / (batch.lengths > 0).sum()
+        (loss + config.balance_weight * balance).backward()
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), OPTIM.grad_clip).item())
+        losses.append(loss.item())
+        optimizer.step()
+        optimizer.zero_grad()
+    assert min(norms) > OPTIM.grad_clip
+    state = {f"model/{name}": p.detach() for name, p in model.named_parameters()}
+    for name, parameter in model.named_parameters():
+        state |= {f"optimizer/{name}.{k}": v for k, v in optimizer.state[parameter].items()}
+    return losses, norms, state
+
+
+def family_of(backend):
+    return BACKENDS[backend]["name"], "offload" in backend
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    """One launch for each family of backends."""
+    folder = tmp_path_factory.mktemp("conformance")
+
+    @functools.cache
+    def launch(suite, family):
+        names = [name for name in BACKENDS if family_of(name) == family]
+        job = torchrun(2, "tests.backends.conformance", json.dumps([str(folder), suite, names]))
+        try:
+            job.finish(timeout=1400)
+        except AssertionError as error:
+            return str(error)
+
+    def result(suite, backend, case):
+        failure = launch(suite, family_of(backend))
+        assert not failure, failure
+        return torch.load(folder / f"{backend}-{case}.pt", weights_only=True)
+
+    return result
+
+
+def cases():
+    for suite, members in SUITES.items():
+        for backend in BACKENDS:
+            marks = [pytest.mark.slow] if suite == "compiled" or "offload" in backend else []
+            for case in members:
+                yield pytest.param(suite, backend, case, id=f"{backend}-{case}", marks=marks)
+
+
+@pytest.mark.parametrize(("suite", "backend", "case"), list(cases()))
+def test_backend_follows_plain_training(results, suite, backend, case):
+    result = results(suite, backend, case)
+    if case.precision == "fp16" and backend.startswith("zero"):
+        assert "--precision bf16" in result["refused"]
+        return
+    losses, norms, state = plain_training(case.model)
+    tolerance = 1e-4 if case.precision == "fp32" else 2e-2
+    assert [r["loss"] for r in result["records"]] == pytest.approx(losses, abs=tolerance)
+    assert [r["grad_norm"] for r in result["records"]] == pytest.approx(norms, rel=tolerance)
+    assert result["inference"] == pytest.approx(losses[STEPS // 2], abs=tolerance)
+    assert result["resume_identical"]
+    assert case.precision == "fp16" or result["nan_skipped"]
+    assert result["graph_breaks"] == []
+    assert {value.dtype for value in result["state"].values()} == {torch.float32}
+    if case.precision == "fp32":
+        torch.testing.assert_close(result["state"], state, atol=1e-4, rtol=0)
+    else:  # master weights that went through 16 bits would survive the trip
+        master = result["state"]["model/embedding"]
+        assert not master.equal(master.bfloat16().float())
+
+
+def test_the_second_rank_really_starves_an_expert():
+    model, batch = load_model(MODELS["moe"], conformance.weights), global_batch(1)
+    load = model(batch.input_ids[4:], head=lambda *_: {})["expert_load"]
+    assert (load == 0).any(dim=1).all()
+    assert (global_batch(3).targets[6:] == -100).all()

@@ -1,0 +1,163 @@
+import json
+import time
+
+import pytest
+
+from tests.launching import Job, free_port, torchrun
+from tests.support import ROOT, SMALL, assert_identical_runs, flags, records, series
+
+RECIPE = {"model": "tiny-moe", "train_steps": 6, "grad_clip": 0.5}
+
+
+@pytest.fixture
+def line(corpus, tmp_path):
+    def words(name="run", **settings):
+        base = SMALL | RECIPE | {"data": corpus, "out_dir": tmp_path / name, "batch_size": 2}
+        return flags(**base | settings)
+
+    return words
+
+
+def assert_follows(run, reference):
+    assert series(run, "loss") == pytest.approx(series(reference, "loss"), abs=1e-4)
+    assert series(run, "grad_norm") == pytest.approx(series(reference, "grad_norm"), rel=1e-4)
+    assert series(run, "tokens") == series(reference, "tokens")
+    for key in ("val_loss", "val_bpb"):
+        assert series(run, key)[-1] == pytest.approx(series(reference, key)[-1], abs=1e-4)
+
+
+def fits(ranks, *lines, **job):
+    lines = [list(map(str, words)) for words in lines]
+    return torchrun(ranks, "tests.backends.fits", json.dumps(lines), **job).finish()
+
+
+def test_one_run_passes_through_every_backend(fit):
+    # Several held-out rows and a short one, which neither two ranks nor three divide evenly.
+    recipe = RECIPE | {"train_steps": 14, "batch_size": 2, "grad_accum": 4}
+    recipe["data.val_fraction"] = 0.065
+    unbroken, run = fit("unbroken", **recipe), fit(**recipe, stop_after=2)
+
+    def leg(stop, **settings):
+        return ["fit", *flags(resume=run, stop_after=stop, **settings)]
+
+    _, said = fits(
+        2,
+        leg(4, backend="deepspeed", zero_stage=3),
+        leg(6, backend="fsdp"),
+        leg(8, backend="fairscale"),
+        leg(10, backend="deepspeed", zero_stage=2),
+    )
+    assert said.count("global batch of 8 rows: batch size 2, accumulation 2, on 2") == 1
+    _, said = fits(3, leg(12, backend="ddp"))
+    assert "accumulation 2 × devices 3 - 4 filler row(s)" in said
+    held_out_on_three = series(run, "val_loss")[-1]
+    fit(**recipe, resume=True, backend="single")
+
+    assert_follows(run, unbroken)
+    expected = series(fit("twelve", **recipe, stop_after=12), "val_loss")[-1]
+    assert held_out_on_three == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_resuming_on_the_same_backend_is_bit_identical(line, tmp_path, ranks):
+    backends = {name: {"backend": name} for name in ("ddp", "fsdp", "fairscale")}
+    backends |= {f"zero{stage}": {"zero_stage": stage} for stage in (1, 2, 3)}
+    lines = []
+    for name, backend in backends.items():
+        settings = backend | {"dropout": 0.1, "grad_accum": 2}
+        lines += [
+            ["fit", *line(f"{name}-unbroken", **settings)],
+            ["fit", *line(name, **settings, stop_after=3)],
+            ["fit", "--resume", tmp_path / name],
+        ]
+    fits(ranks, *lines)
+    for name in backends:
+        assert_identical_runs(tmp_path / name, tmp_path / f"{name}-unbroken")
+
+
+def test_torchrun_prepares_once_and_logs_once(line, fit, tmp_path):
+    words = ["--config", "2xh100.yaml", *line(grad_accum=2, warmup_steps=0, min_lr=3e-4), "--json"]
+    words += flags(compile=False, precision="fp32")
+    env = {"MINDTRAIN_CACHE": str(tmp_path / "cache")}
+    out, said = torchrun(2, "mindtrain", "fit", *words, env=env).finish()
+    assert json.loads(out)["step"] == 6
+    assert [said.count(text) for text in ("Training a tokenizer", "step 1/6", "Done.")] == [1, 1, 1]
+    assert json.loads((tmp_path / "run/native_options.json").read_text())["backend"] == "ddp"
+    assert_follows(tmp_path / "run", fit("single", **RECIPE))
+
+
+def test_the_deepspeed_launcher_chooses_deepspeed(line, fit, tmp_path):
+    place = ["--master_addr", "127.0.0.1", "--master_port", free_port(), "--num_gpus", 2]
+    extra = {"gradient_clipping": "auto", "zero_optimization": {"reduce_bucket_size": 1e3}}
+    words = line(global_batch=8, deepspeed_config=json.dumps(extra))
+    Job("deepspeed", *place, "--module", "mindtrain", "fit", *words).finish()
+    native = json.loads((tmp_path / "run/native_options.json").read_text())["config"]
+    assert (native["gradient_accumulation_steps"], native["gradient_clipping"]) == (2, 0.5)
+    assert native["zero_optimization"]["reduce_bucket_size"] == 1000
+    assert_follows(tmp_path / "run", fit("single", **RECIPE))
+
+
+@pytest.mark.slow
+def test_two_nodes_with_hybrid_sharding(line, fit, tmp_path):
+    env = {"NODES": "2", "RANKS": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    words = [ROOT / "launch/nodes.sh", *line(batch_size=1, grad_accum=2, hybrid_shard=True)]
+    with Job(*words, env=env | {"NODE_RANK": "1"}) as second:
+        assert "2 replica(s) × 2 shard(s)" in Job(*words, env=env | {"NODE_RANK": "0"}).finish()[1]
+        second.finish()
+    assert_follows(tmp_path / "run", fit("single", **RECIPE))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("script", "devices"), [("single", 1), ("torchrun", 2), ("deepspeed", 2)])
+def test_launch_scripts(line, tmp_path, script, devices):
+    env = {"RANKS": "2", "MASTER_PORT": str(free_port())}
+    Job(ROOT / f"launch/{script}.sh", *line(), env=env, cwd=tmp_path).finish()
+    assert series(tmp_path / "run", "tokens")[0] == 64 * devices
+
+
+def test_a_killed_rank_is_restarted_to_the_unbroken_result(line, tmp_path):
+    settings = {"dropout": 0.1, "checkpoint_every": 2}
+    fits(2, ["fit", *line("unbroken", **settings)])
+    words = ["tests.backends.failing_rank", "fit", *line(**settings), "--resume"]
+    _, said = torchrun(2, *words, options=["--max-restarts=1"], env={"FAULT": "kill"}).finish()
+    assert "after step 2" in said
+    assert_identical_runs(tmp_path / "run", tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [{"FAULT": "raise"}, pytest.param({"FAULT": "kill", "STUCK": "1"}, marks=pytest.mark.slow)],
+)
+def test_a_failed_rank_ends_the_other_node_too(line, tmp_path, fault):
+    port = free_port()
+
+    def node(rank):
+        words = [1, "tests.backends.failing_rank", "fit", *line()]
+        return torchrun(*words, options=["--nnodes=2", f"--node_rank={rank}"], port=port, env=fault)
+
+    with node(0) as survivor:
+        _, cause = node(1).finish(succeeds=False)
+        began = time.monotonic()
+        _, said = survivor.finish(timeout=60, succeeds=False)
+    assert time.monotonic() - began < 60
+    assert "rank 0: " in said
+    assert "has failed" in said
+    assert fault["FAULT"] == "kill" or ("rank 1: failed:" in cause and "planted in step 3" in cause)
+    assert len(records(tmp_path / "run")) == 2
+
+
+def test_verify_passes_and_catches_a_doubled_gradient(line):
+    words = ["verify", *line(grad_accum=2, dropout=0.1), "--json"]
+    out, _ = fits(
+        2,
+        words,
+        [*words, *flags(backend="fsdp", amp="fp16", force_precision=1, grad_checkpointing=1)],
+        [*words, *flags(zero_stage=3, amp="bf16", force_precision=1)],
+        ["DOUBLE", *words],
+    )
+    *sound, doubled = map(json.loads, out.splitlines())
+    assert [result["ok"] for result in sound] == [True] * 3
+    assert not doubled["ok"]
+    assert doubled["grad_norm_difference"] == pytest.approx(1, abs=1e-2)
+    assert doubled["loss_difference"] < 1e-4  # Adam hides it everywhere else

@@ -1,0 +1,67 @@
+"""Real ranks on 127.0.0.1, each launch with a timeout."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from tests.support import ROOT
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Job:
+    """A launcher and all that it starts. Leaving the `with` block ends what is left of them."""
+
+    def __init__(self, *words, env=None, cwd=None):
+        self._out, self._err = (tempfile.TemporaryFile("w+") for _ in range(2))  # noqa: SIM115
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        base = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": loopback, "PATH": path}
+        self.process = subprocess.Popen(
+            list(map(str, words)),
+            stdout=self._out,
+            stderr=self._err,
+            env=os.environ | base | {"CUDA_VISIBLE_DEVICES": ""} | (env or {}),
+            cwd=cwd,
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self.process.poll() is None:
+            for process in [*self.children(), self.process]:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            self.process.wait()
+
+    def children(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def finish(self, timeout=300, succeeds=True):
+        """Standard output and standard error."""
+        with self, suppress(subprocess.TimeoutExpired):
+            self.process.wait(timeout)
+            timeout = None
+        for file in (self._out, self._err):
+            file.seek(0)
+        out, err = self._out.read(), self._err.read()
+        assert timeout is None, f"timed out:\n{err[-6000:]}"
+        assert (self.process.returncode == 0) == succeeds, f"{out[-1000:]}\n{err[-6000:]}"
+        return out, err
+
+
+def torchrun(ranks, module, *words, options=(), port=None, **job):
+    place = ["--master_addr=127.0.0.1", f"--master_port={port or free_port()}"]
+    launcher = [sys.executable, "-m", "torch.distributed.run", *place, *options]
+    return Job(*launcher, f"--nproc_per_node={ranks}", "-m", module, *words, **job)
