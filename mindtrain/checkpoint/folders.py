@@ -33,6 +33,8 @@ def choose_run_folder(config: CheckpointConfig, default_name: str) -> Path:
         source = Path(config.resume or "")
         if (source / CHECKPOINTS).is_dir():
             return source
+        if source.name == CHECKPOINTS:
+            return source.parent
         if source.resolve().parent.name == CHECKPOINTS:
             return source.resolve().parents[1]
     name = config.run_name or default_name
@@ -41,6 +43,10 @@ def choose_run_folder(config: CheckpointConfig, default_name: str) -> Path:
     newest = max((int(match[1] or 1) for match in matches if match), default=0)
     number = max(newest, 1) if config.resume == LATEST else newest + 1
     return _DEFAULT_PARENT / (name if number == 1 else f"{name}-{number}")
+
+
+def resumable_runs() -> list[Path]:
+    return sorted(run for run in _DEFAULT_PARENT.glob("*") if saved_steps(run))
 
 
 def candidates(path: Path) -> list[Path]:

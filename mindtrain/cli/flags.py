@@ -83,6 +83,8 @@ class Flags:
         own, settings = {}, []
         for entry in self._given:
             if field := self._own.get(normalise(entry.name)):
+                if field.name == "config" and "config" in own:
+                    raise ConfigError("Give --config once, and the rest as flags.")
                 is_text = field.type is str and not entry.value  # an empty prompt
                 own[field.name] = "" if is_text else convert(field, entry.value, entry.name)
             else:

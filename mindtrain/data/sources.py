@@ -11,6 +11,7 @@ from mindtrain.data.paths import expand_home, suggest_path
 from mindtrain.data.readers import READERS, is_supported
 from mindtrain.errors import DataError, did_you_mean
 
+_RUN_MARK = "native_options.json"  # a run folder's metrics.jsonl is not training data
 _FORMATS = ", ".join(READERS)
 
 
@@ -83,6 +84,8 @@ def _usable_files(
     for entry in entries:
         if any(part.startswith(".") and part not in spelled_out for part in entry.parts):
             sources.left_out["hidden"].append(entry)
+        elif (entry / _RUN_MARK).exists() or (entry.parent / _RUN_MARK).exists():
+            sources.left_out["a run's own"].append(entry)
         elif entry.is_dir():
             if (real := entry.resolve()) not in visited:  # links can form a loop
                 visited.add(real)

@@ -44,6 +44,8 @@ def update_unless(
     through: torch.optim.Optimizer | None = None,
 ) -> None:
     """`through` is a library's wrapper around the optimizer."""
+    if skip.device.type == "mps" and skip:  # before torch 2.13, its kernel ignores found_inf
+        return
     outer = through or optimizer
     for group in outer.param_groups:
         group["lr"] = lr

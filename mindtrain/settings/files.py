@@ -1,6 +1,7 @@
 """Config files: finding them, and reading them with their line numbers."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from mindtrain.settings.layer import Entry, Layer, make_layer
 from mindtrain.settings.names import KEYS, is_json, normalise
 from mindtrain.settings.text import MAX_DEPTH, read_text
 from mindtrain.training.config import CONFIG_VERSION, Config
+
+_LOOK_ALIKE_AFTER_KEY = re.compile(r"(?m)^( *[A-Za-z0-9_.-]+)(?::[\xa0\u3000]|：)")
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -41,7 +44,7 @@ def find_config(name: str | Path) -> Path:
 def read_config(path: Path) -> Layer:
     root = _parse(path)
     if root is None:
-        return {}
+        raise ConfigError(f"{path} has no settings. Fill it in, or leave out --config.")
     if not isinstance(root, yaml.MappingNode):
         raise ConfigError(f"{_origin(path, root)}expected `key: value` lines.")
     entries: dict[str, Entry] = {}
@@ -62,7 +65,8 @@ def read_config(path: Path) -> Layer:
 
 def _parse(path: Path) -> yaml.Node | None:
     """Nodes, not values: YAML's own guesses (`off` a boolean, `1e-4` a string) are often wrong."""
-    text = read_text(path)
+    # Pasted from a page or typed with a Chinese keyboard, these look like what YAML needs.
+    text = _LOOK_ALIKE_AFTER_KEY.sub(r"\1: ", read_text(path))
     try:
         depth = 0
         for event in yaml.parse(text, yaml.SafeLoader):

@@ -33,7 +33,10 @@ def make_layer(entries: Iterable[Entry]) -> Layer:
             raise ConfigError(f"{entry.origin}{entry.name} is not a setting.{_suggestion(name)}")
         field = FIELDS[KEYS[name]]
         value = anchored(field, convert(field, entry.value, f"{entry.origin}{entry.name}"))
-        if name == "amp":
+        if name == "use_wandb":
+            if value != "none":
+                raise ConfigError("There is no Weights & Biases tracker yet. Use --tracker mlflow.")
+        elif name == "amp":
             amp = value
         else:
             layer[KEYS[name]] = value

@@ -56,7 +56,7 @@ SHORT_NAMES = {
     "checkpoint.resume": ("resume", "from_resume"),
     "checkpoint.init_from": ("init_from",),
     "tracking.log_every": ("log_every", "log_interval"),
-    "tracking.tracker": ("tracker",),
+    "tracking.tracker": ("tracker", "use_wandb"),
 }
 
 KEYS = {key: key for key in FIELDS} | {

@@ -6,14 +6,22 @@ from pathlib import Path
 
 from mindtrain.backends.config import SHARDING_SWITCHES
 from mindtrain.checkpoint.config import LATEST, CheckpointConfig
-from mindtrain.checkpoint.folders import candidates, choose_run_folder, saved_steps
+from mindtrain.checkpoint.folders import (
+    CONFIG,
+    candidates,
+    choose_run_folder,
+    resumable_runs,
+    saved_steps,
+)
 from mindtrain.checkpoint.manifest import DamagedCheckpointError, Manifest
 from mindtrain.console import say
+from mindtrain.errors import ConfigError
 from mindtrain.model.config import FREE_SETTINGS, ModelConfig
 from mindtrain.model.presets import from_preset
 from mindtrain.settings.files import find_config, read_config
 from mindtrain.settings.layer import Layer
 from mindtrain.training.config import Config, flatten
+from mindtrain.training.run_folder import has_saved_config
 
 # Setting the first sets aside what a lower layer said of the others.
 _REPLACES = {
@@ -22,6 +30,7 @@ _REPLACES = {
     "train.grad_accum": ("train.global_batch",),
     "train.global_batch": ("train.grad_accum",),
 }
+_NAME_A_RUN = ("checkpoint.out_dir", "checkpoint.run_name", "model.preset", "data.paths")
 _FREE_KEYS = {f"model.{name}" for name in FREE_SETTINGS} - {"model.preset"}
 
 
@@ -33,9 +42,6 @@ def resolve(config_file: str | Path | None, flags: Layer) -> Config:
         file = name | read_config(path)
     given = _stack(file, flags)
     if resumed := _resumed_settings(given):
-        # Its tokenizer is in the checkpoint, and the file that it came from may be gone.
-        if not Path(resumed["data.tokenizer"] or "").exists():
-            del resumed["data.tokenizer"]
         if resumed["backend.name"] == "single":  # so that a launcher is all that it takes
             del resumed["backend.name"]
         return _build(_stack(resumed, _without_other_model(file, flags), flags))
@@ -82,7 +88,13 @@ def _resumed_settings(given: Layer) -> Layer:
     if checkpoint.resume != LATEST:
         return _saved_settings(Path(checkpoint.resume)) if checkpoint.resume else {}
     run = choose_run_folder(checkpoint, given.get("model.preset", ModelConfig.preset))
-    return _saved_settings(run) | {"checkpoint.out_dir": str(run)} if saved_steps(run) else {}
+    if saved_steps(run):
+        return _saved_settings(run) | {"checkpoint.out_dir": str(run)}
+    if has_saved_config(run):  # stopped before its first checkpoint
+        return read_config(run / CONFIG) | {"checkpoint.out_dir": str(run)}
+    if given.keys().isdisjoint(_NAME_A_RUN) and (runs := resumable_runs()):
+        raise ConfigError(f"Say which run: --resume {' or '.join(map(str, runs[-5:]))}.")
+    return {}
 
 
 def _saved_settings(path: Path) -> Layer:

@@ -70,7 +70,7 @@ def _convert_one(field: Field, kind: Any, raw: Any, where: str) -> Any:
         return _SWITCHES[field.name][0 if _BOOLEANS[word] else 1]
     if word in _BOOLEANS and kind is bool:
         return _BOOLEANS[word]
-    if get_origin(kind) is Literal:
+    if get_origin(kind) is Literal or field.name == "preset":
         return _SYNONYMS.get(word, word)
     if kind is str:
         return os.path.expanduser(text) if field.metadata["path"] else text  # noqa: PTH111

@@ -1,6 +1,8 @@
 """A whole run, from its config to its last checkpoint."""
 
 import shlex
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from mindtrain.backends.registry import open_backend
@@ -12,16 +14,17 @@ from mindtrain.training.config import Config, flatten
 from mindtrain.training.loop import train
 from mindtrain.training.recorder import Recorder
 from mindtrain.training.run import assemble
-from mindtrain.training.run_folder import RunFolder
+from mindtrain.training.run_folder import claim_run_folder
 from mindtrain.training.summary import summary
 
 
 def fit(config: Config) -> dict[str, Any]:
     """Returns the run folder and the latest value of each metric."""
-    check_sources(config.data)
-    with open_backend(config.backend) as backend:
+    # A resumed run needs only the checkpoint's copy of its tokenizer.
+    check_sources(replace(config.data, tokenizer=None) if config.checkpoint.resume else config.data)
+    with open_backend(config.backend) as backend, ExitStack() as held:
         world = backend.world
-        folder = world.on_first_rank(lambda: RunFolder.choose(config))
+        folder = world.on_first_rank(lambda: held.enter_context(claim_run_folder(config)))
         result = {"out_dir": str(folder.path)}
         run = assemble(config, backend, folder.resume_from)
         if run.start.step >= run.last_step:
@@ -29,7 +32,8 @@ def fit(config: Config) -> dict[str, Any]:
                 f"{folder.resume_from} is already at step {run.start.step}: nothing to do. "
                 "Raise --train-steps, --epochs or --stop-after to go on."
             )
-            return result | {k: v for r in read_records(folder.path) for k, v in r.items()}
+            latest = {k: v for record in read_records(folder.history) for k, v in record.items()}
+            return {"out_dir": str(folder.history)} | latest
         say(summary(run, folder.path))
         run.allocate()
         native = {"backend": backend.config.name, **backend.native_options(run.blueprint)}

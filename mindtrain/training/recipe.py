@@ -9,7 +9,10 @@ from mindtrain.training.config import Config, flatten
 # With another value, the saved data position would mean nothing.
 _FIXED_ON_RESUME = ("data.max_seq_len", "train.seed")
 _RECIPE = ("model.", "optim.", "train.steps", "train.epochs", "train.global_batch")
-_START_ANEW = "Undo that, or start a new run from these weights with --init-from."
+_START_ANEW = (
+    "Flags and --config win over the saved settings: leave them out, or start a new run from "
+    "these weights with --init-from."
+)
 
 
 def check_initialisation(config: Config, source: Checkpoint) -> None:

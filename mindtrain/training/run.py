@@ -71,6 +71,7 @@ def assemble(config: Config, backend: Backend, resume_from: Path | None = None) 
         recipe.check_resume(config, resumed)
     elif source:
         recipe.check_initialisation(config, source)
+        config = config.changed("checkpoint", init_from=str(source.folder))  # its run may go on
     data = world.first_rank_first(lambda: prepare(config.data, tokenizer))
     if len(set(world.gather((data.train.fingerprint, data.val.fingerprint)))) > 1:
         raise DataError("The ranks have read different data. Give every node the same files.")
@@ -93,7 +94,10 @@ def assemble(config: Config, backend: Backend, resume_from: Path | None = None) 
 
 def _choose_tokenizer(config: Config, source: Checkpoint | None) -> Tokenizer:
     if source:
-        return source.tokenizer(config.data.tokenizer)
+        given = config.data.tokenizer
+        # The checkpoint has its own copy of a file that has since gone, or of a hub's.
+        is_own = given == source.manifest.settings["data"]["tokenizer"]
+        return source.tokenizer(None if is_own and not Path(given or "").exists() else given)
     return obtain_tokenizer(config.data, config.model.vocab_size)
 
 

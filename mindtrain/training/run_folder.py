@@ -2,11 +2,16 @@
 
 import itertools
 import json
-import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
+from mindtrain.checkpoint import manifest
 from mindtrain.checkpoint.config import LATEST
 from mindtrain.checkpoint.folders import (
     CHECKPOINTS,
@@ -23,6 +28,7 @@ from mindtrain.tracking.metrics_file import METRICS, restart_records
 from mindtrain.training.config import SAVED_CONFIG_HEADER, Config
 
 NATIVE_OPTIONS = "native_options.json"
+_LOCK = ".mindtrain-run"
 
 
 @dataclass(frozen=True)
@@ -30,36 +36,13 @@ class RunFolder:
     path: Path
     resume_from: Path | None
 
-    @classmethod
-    def choose(cls, config: Config) -> "RunFolder":
-        """Checks everything and changes nothing."""
-        resume = config.checkpoint.resume
-        path = choose_run_folder(config.checkpoint, config.model.preset)
-        _require_writable(path)
-        source = None
-        if resume == LATEST and not saved_steps(path):
-            say(f"There is no checkpoint in {path} to resume: starting from the beginning.")
-        elif resume:
-            choices = candidates(path if resume == LATEST else Path(resume))
-            source = newest_sound(choices, weights_only=False)
-        continuing = resume == LATEST or (source and _run_of(source) == path.resolve())
-        if (path / CONFIG).exists() and not _is_saved_config(path / CONFIG):
-            raise CheckpointError(
-                f"{path} has a {CONFIG} of its own, which a run would replace. "
-                "Choose another --out-dir."
-            )
-        if not continuing and any(
-            (path / name).exists() for name in (CONFIG, METRICS, CHECKPOINTS)
-        ):
-            raise CheckpointError(
-                f"{path} already holds a run. Go on with it by a bare --resume, or choose another "
-                "--out-dir."
-            )
-        return cls(path, source)
+    @property
+    def history(self) -> Path:
+        """The run whose records this one continues."""
+        return (_run_of(self.resume_from) if self.resume_from else None) or self.path
 
     def begin(self, config: Config, step: int, native_options: dict[str, Any]) -> None:
         """Leaves the folder as if the run had just reached `step`."""
-        self.path.mkdir(parents=True, exist_ok=True)
         for later in saved_steps(self.path):
             if later > step:
                 _set_aside(step_folder(self.path, later))
@@ -67,8 +50,80 @@ class RunFolder:
         partial.write_text(config.to_yaml(), encoding="utf-8")
         partial.replace(self.path / CONFIG)
         (self.path / NATIVE_OPTIONS).write_text(json.dumps(native_options, indent=2) + "\n")
-        history = _run_of(self.resume_from) if self.resume_from else None
-        restart_records(self.path, history or self.path, step)
+        restart_records(self.path, self.history, step)
+
+
+@contextmanager
+def claim_run_folder(config: Config) -> Iterator[RunFolder]:
+    """Keeps other runs out. A run that ends before it has begun leaves nothing behind."""
+    path, created = _make_folder(config)
+    lock = FileLock(path / _LOCK, timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise CheckpointError(
+            f"Another run is using {path}. Stop it first, or choose another --out-dir."
+        ) from None
+    try:
+        yield _examine(path, config.checkpoint.resume)
+    finally:
+        lock.release()
+        if created and not (path / CONFIG).exists():
+            with suppress(OSError):
+                (path / _LOCK).unlink(missing_ok=True)
+                for folder in created:
+                    folder.rmdir()
+
+
+def _make_folder(config: Config) -> tuple[Path, list[Path]]:
+    """The folder, and those that had to be created for it, innermost first."""
+    must_be_new = not (config.checkpoint.out_dir or config.checkpoint.resume)
+    while True:
+        path = choose_run_folder(config.checkpoint, config.model.preset)
+        missing = [folder for folder in (path, *path.parents) if not folder.exists()]
+        _refuse_foreign_files(path)
+        try:
+            path.mkdir(parents=True, exist_ok=not must_be_new)
+            return path, missing
+        except OSError as error:
+            if not (must_be_new and path.is_dir()):  # else another run has just taken the name
+                raise CheckpointError(
+                    f"Cannot make the folder {path}: {error.strerror}. Choose another --out-dir."
+                ) from None
+
+
+def _refuse_foreign_files(path: Path) -> None:
+    if (path / manifest.FILE_NAME).exists():
+        raise CheckpointError(
+            f"{path} is a checkpoint, not a run folder. Choose another --out-dir."
+        )
+    for name in (CONFIG, METRICS):
+        if (path / name).exists() and not (has_saved_config(path) or saved_steps(path)):
+            raise CheckpointError(
+                f"{path} has a {name} of its own, which a run would replace. "
+                "Choose another --out-dir."
+            )
+
+
+def _examine(path: Path, resume: str | None) -> RunFolder:
+    source = None
+    if resume == LATEST and not saved_steps(path):
+        say(f"There is no checkpoint in {path} to resume: starting from the beginning.")
+    elif resume:
+        choices = candidates(path if resume == LATEST else Path(resume))
+        source = newest_sound(choices, weights_only=False)
+    continuing = resume == LATEST or (source and _run_of(source) == path.resolve())
+    if not continuing and any((path / name).exists() for name in (CONFIG, METRICS, CHECKPOINTS)):
+        raise CheckpointError(
+            f"{path} already holds a run. Go on with it by a bare --resume, or choose another "
+            "--out-dir."
+        )
+    return RunFolder(path, source)
+
+
+def has_saved_config(run: Path) -> bool:
+    mark = SAVED_CONFIG_HEADER.split(".")[0].encode()
+    return (run / CONFIG).is_file() and mark in (run / CONFIG).read_bytes()
 
 
 def _run_of(checkpoint: Path) -> Path | None:
@@ -76,20 +131,10 @@ def _run_of(checkpoint: Path) -> Path | None:
     return parent.parent.resolve() if parent.name == CHECKPOINTS else None
 
 
-def _is_saved_config(path: Path) -> bool:
-    return SAVED_CONFIG_HEADER.split(".")[0].encode() in path.read_bytes()
-
-
-def _require_writable(path: Path) -> None:
-    existing = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise CheckpointError(
-            f"{existing} is not a folder that can be written to. Choose another --out-dir."
-        )
-
-
 def _set_aside(checkpoint: Path) -> None:
     names = (checkpoint.with_name(f"set-aside-{n}-{checkpoint.name}") for n in itertools.count(1))
     target = next(name for name in names if not name.exists())
     checkpoint.rename(target)
+    with suppress(FileNotFoundError):  # its records are about to leave the run's file
+        shutil.copy(checkpoint.parents[1] / METRICS, target)
     say(f"{checkpoint.name} is later than the step resumed from: kept as {target}.")

@@ -98,3 +98,35 @@ def test_the_saved_config_repeats_the_run(fit, tmp_path):
     run = fit(model="tiny-moe", dropout=0.1, batch_size=2, grad_accum=2, seed=3)
     mindtrain.fit({"config": run / "config.yaml", "out_dir": tmp_path / "again"})
     assert_identical_runs(run, tmp_path / "again")
+
+
+def test_a_run_stopped_before_its_first_checkpoint_restarts_with_its_own_settings(fit):
+    unbroken, run = fit("unbroken", seed=4), fit(seed=4)
+    shutil.rmtree(run / "checkpoints")
+    mindtrain.fit({"resume": True, "out_dir": run})
+    assert_identical_runs(run, unbroken)
+
+
+def test_a_bare_resume_overwrites_no_foreign_file(fit, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/metrics.jsonl").write_text("mine")
+    with pytest.raises(MindtrainError, match="of its own"):
+        fit(resume=True)
+    assert [p.read_text() for p in (tmp_path / "run").iterdir()] == ["mine"]
+
+
+def test_a_bare_resume_that_names_no_run_lists_them(fit, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    fit("runs/mine")
+    with pytest.raises(MindtrainError, match="--resume runs/mine"):
+        mindtrain.fit({"resume": True})
+
+
+def test_a_run_inside_its_data_folder_resumes_without_its_tokenizer_file(fit, tmp_path, trained):
+    (tmp_path / "data").mkdir()
+    write_corpus(tmp_path / "data/corpus.jsonl")
+    tokenizer = shutil.copy(last_checkpoint(trained) / "tokenizer.model", tmp_path / "t.model")
+    run = fit("data/run", data=tmp_path / "data", tokenizer=tokenizer, stop_after=2)
+    tokenizer.unlink()
+    assert mindtrain.fit({"resume": run})["step"] == 4
+    assert "t.model" in (run / "config.yaml").read_text()
