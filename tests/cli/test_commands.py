@@ -10,7 +10,7 @@ from mindtrain.cli.main import COMMANDS
 from tests.support import ROOT, SMALL, command, flags, records, series
 
 CONFIGS = sorted(path.name for path in (ROOT / "configs").glob("*.yaml"))
-SHRUNK = {"hidden_size": 32, "num_layers": 1, "vocab_size": 320, "max_seq_len": 16}
+SHRUNK = {"hidden_size": 64, "num_layers": 1, "vocab_size": 320, "max_seq_len": 16}
 
 
 @pytest.fixture(autouse=True)
