@@ -5,6 +5,8 @@ multiply in fp32, as the hardware would, so a trainer keeps its real casts and t
 Both sides of a comparison get them, and the report says so. mindtrain itself never uses them.
 """
 
+import warnings
+
 import torch
 
 _BLOCK = 512  # rows and inner columns at a time, to keep the fp32 copies out of the peak memory
@@ -41,5 +43,6 @@ def _override(name, replacement):
 
 
 def install() -> None:
-    _override("mm", _product)
-    _override("mm.out", _product)
+    with warnings.catch_warnings(action="ignore"):  # that a kernel is being overridden
+        _override("mm", _product)
+        _override("mm.out", _product)

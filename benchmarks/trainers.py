@@ -1,5 +1,6 @@
-"""Trains one case in this process, and prints its speed. Run by the other benchmarks."""
+"""Trains one case in this process, and prints its speed and memory. Run by the other benchmarks."""
 
+import importlib
 import json
 import statistics
 import sys
@@ -7,10 +8,12 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
 import torch
 
 import mindtrain
 from benchmarks import bf16_stand_in
+from mindtrain.backends.memory import peak_memory
 from mindtrain.model.presets import from_preset
 
 WARM_UP_STEPS = 2
@@ -61,9 +64,22 @@ def train_transformers(case: dict) -> list[float]:
     return speeds
 
 
+# Memory is counted from after these. Any torch optimizer imports the compiler's front end.
+IMPORTS = {
+    train_mindtrain: ("torch._dynamo", "mindtrain.training.fit"),
+    train_transformers: ("torch._dynamo", "transformers.models.llama.modeling_llama"),
+}
+
 if __name__ == "__main__":
     case = json.loads(sys.argv[1])
     train = {"mindtrain": train_mindtrain, "transformers": train_transformers}[case.pop("trainer")]
     if case["precision"] == "bf16" and bf16_stand_in.is_needed():
         bf16_stand_in.install()
-    print(json.dumps({"tokens_per_s": statistics.median(train(case)[WARM_UP_STEPS:])}))
+    for module in (*IMPORTS[train], *["torchao.optim"] * (case.get("optimizer") == "adamw8bit")):
+        importlib.import_module(module)
+    cuda = torch.cuda.is_available()
+    before = 0 if cuda else psutil.Process().memory_info().rss
+    speeds = train(case)
+    peak = peak_memory(torch.device("cuda" if cuda else "cpu"))["peak_memory_bytes"] - before
+    speed = statistics.median(speeds[WARM_UP_STEPS:] or speeds[-1:])
+    print(json.dumps({"tokens_per_s": speed, "peak_bytes": peak}))

@@ -22,3 +22,5 @@ backend:
   compile: true
 checkpoint:
   every: 1000
+memory:
+  budget: auto  # smaller micro-batches, then recomputation, only if the device needs them

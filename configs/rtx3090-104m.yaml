@@ -15,3 +15,5 @@ backend:
   precision: bf16
   tf32: true
   compile: true
+memory:
+  budget: auto  # smaller micro-batches, then recomputation, only if the device needs them

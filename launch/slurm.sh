@@ -6,8 +6,10 @@
 #SBATCH --exclusive
 #SBATCH --requeue
 # From the checkout, after launch/setup.sh:
-#   sbatch launch/slurm.sh --config fsdp.yaml --data ... --out-dir ...
+#   sbatch launch/slurm.sh --config fsdp.yaml --data ...
 set -euo pipefail
 hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
 export NODES=$SLURM_JOB_NUM_NODES MASTER_ADDR=${hosts%%$'\n'*}
-srun bash -c 'NODE_RANK=$SLURM_NODEID exec launch/nodes.sh "$@"' node --resume "$@"
+# A requeued job keeps its id, and so finds its own run.
+srun --kill-on-bad-exit=1 bash -c 'NODE_RANK=$SLURM_NODEID exec launch/nodes.sh "$@"' node \
+  --resume --out-dir "runs/job-$SLURM_JOB_ID" "$@"

@@ -27,11 +27,12 @@ class Job:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         base = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": loopback, "PATH": path}
+        hidden = {} if os.environ.get("MINDTRAIN_TEST_GPUS") else {"CUDA_VISIBLE_DEVICES": ""}
         self.process = subprocess.Popen(
             list(map(str, words)),
             stdout=self._out,
             stderr=self._err,
-            env=os.environ | base | {"CUDA_VISIBLE_DEVICES": ""} | (env or {}),
+            env=os.environ | base | hidden | (env or {}),
             cwd=cwd,
         )
 

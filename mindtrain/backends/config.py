@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from mindtrain.errors import ConfigError
 from mindtrain.fields import check_fields, setting
 
 BACKENDS = {
@@ -12,6 +13,8 @@ BACKENDS = {
     "deepspeed": "mindtrain.backends.deepspeed:DeepSpeedBackend",
     "fairscale": "mindtrain.backends.fairscale:FairscaleBackend",
 }
+
+Mode = Literal["none", "selective", "ffn", "attention", "block", "segments"]
 
 
 @dataclass(frozen=True)
@@ -24,8 +27,14 @@ class BackendConfig:
     force_precision: bool = setting(False, "keep bf16 or fp16 where it is emulated, and so slow")
     tf32: bool = setting(False, "TensorFloat-32 for fp32 matrix products on CUDA")
     compile: bool = setting(False, "compile each block")
-    grad_checkpointing: Literal["none", "block"] = setting(
+    grad_checkpointing: Mode = setting(
         "none", "what the backward pass recomputes instead of keeping"
+    )
+    recompute_layers: int | None = setting(
+        None, "recompute only the first so many blocks; default: all", at_least=1
+    )
+    recompute_segments: int | None = setting(
+        None, "groups of blocks for `segments`; default: layers // 4, and at least 2", at_least=1
     )
     zero_stage: int | None = setting(
         None, "DeepSpeed's; default: 2, or 3 with --offload all", at_least=0, at_most=3
@@ -40,6 +49,10 @@ class BackendConfig:
 
     def __post_init__(self) -> None:
         check_fields(self, "backend")
+        if self.recompute_layers and self.grad_checkpointing == "none":
+            raise ConfigError("--recompute-layers needs a mode. Add --grad-checkpointing.")
+        if self.recompute_segments and self.grad_checkpointing != "segments":
+            raise ConfigError("--recompute-segments needs --grad-checkpointing segments.")
 
 
 # What each sharding switch needs, as flags, for the backends that refuse it.

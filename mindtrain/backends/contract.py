@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from mindtrain.backends.config import SHARDING_SWITCHES, BackendConfig
+from mindtrain.backends.footprint import Footprint
 from mindtrain.backends.world import World
 from mindtrain.errors import ConfigError
 from mindtrain.model.config import ModelConfig
@@ -52,13 +53,24 @@ class Backend(ABC):
                 flag = "--" + name.replace("_", "-")
                 raise ConfigError(f"--backend {self.config.name} has no {flag}. Use {cure}.")
 
+    def _refuse_8bit_state(self, blueprint: Blueprint) -> None:
+        if blueprint.optim.name == "adamw8bit":
+            raise ConfigError(
+                f"--backend {self.config.name} shards or offloads fp32 optimizer state, and cannot "
+                "take adamw8bit's. Use --optimizer adamw, or adamw8bit on one device or with ddp."
+            )
+
     def _refuse_mps(self) -> None:
         if self.world.device.type == "mps":
             raise ConfigError(f"--backend {self.config.name} cannot use MPS. Use --backend single.")
 
     @abstractmethod
     def native_options(self, blueprint: Blueprint) -> dict[str, Any]:
-        """The library's own settings that the switches become."""
+        """The library's own settings that the switches become. Refuses as `check` does."""
+
+    @abstractmethod
+    def footprint(self, blueprint: Blueprint) -> Footprint:
+        """For the planner. Like `native_options`, it needs no `setup` and no other rank."""
 
     @abstractmethod
     def setup(self, blueprint: Blueprint) -> None:
@@ -67,6 +79,10 @@ class Backend(ABC):
     @abstractmethod
     def accumulate(self, loss_fn: Callable[[Forward], Tensor], last: bool) -> None:
         """Forward and backward of one micro-batch. Gradients add up over calls and ranks."""
+
+    def abandon_step(self) -> bool:
+        """After a failed `accumulate`: whether the gradients are cleared, for another try."""
+        return False
 
     @abstractmethod
     def step(self, lr: float) -> StepResult:

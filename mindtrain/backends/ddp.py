@@ -1,6 +1,7 @@
 """DistributedDataParallel: a whole model on each rank."""
 
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from mindtrain.backends.contract import Blueprint
+from mindtrain.backends.footprint import Footprint
 from mindtrain.backends.native import TorchBackend
 from mindtrain.backends.process_group import require_process_group
 from mindtrain.backends.transforms import eagerly
@@ -26,6 +28,10 @@ class DDPBackend(TorchBackend):
             "accumulation": f"no_sync() on {count - 1} of {count} micro-steps",
             "sharding": "none: DistributedDataParallel(gradient_as_bucket_view=True)",
         }
+
+    def footprint(self, blueprint: Blueprint) -> Footprint:
+        whole = super().footprint(blueprint)
+        return replace(whole, persistent_gradients=whole.gradients)
 
     def _wrap(self) -> Any:
         require_process_group(self.world)

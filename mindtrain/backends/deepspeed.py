@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from typing import Any
@@ -13,6 +14,8 @@ from torch import Tensor
 from mindtrain.backends.contract import Backend, Blueprint, StepResult
 from mindtrain.backends.deepspeed_config import engine_config, zero_stage
 from mindtrain.backends.deepspeed_state import ZeroState
+from mindtrain.backends.devices import DTYPES
+from mindtrain.backends.footprint import Footprint, Sizes
 from mindtrain.backends.process_group import require_process_group
 from mindtrain.backends.transforms import evaluating, recompute_and_compile
 from mindtrain.backends.zero3_views import WeightViews
@@ -47,15 +50,17 @@ class DeepSpeedBackend(Backend):
 
     @property
     def _uses_own_checkpoint(self) -> bool:
-        return self._stage < 3 and not self.config.compile
+        selective = self.config.grad_checkpointing == "selective"
+        return self._stage < 3 and not (self.config.compile or selective)
 
     def native_options(self, blueprint: Blueprint) -> dict[str, Any]:
+        self._refuse_8bit_state(blueprint)
         if self.config.grad_checkpointing == "none":
             checkpointing = "off"
         elif self._uses_own_checkpoint:
             checkpointing = "deepspeed.checkpointing.non_reentrant_checkpoint"
         else:
-            checkpointing = "torch's, as DeepSpeed's fails on stage 3 and cannot be compiled"
+            checkpointing = "torch's, as DeepSpeed's cannot do stage 3, compiling or selective"
         config = self._engine_config(blueprint)
         zero = config["zero_optimization"]
         offloaded = [
@@ -70,6 +75,35 @@ class DeepSpeedBackend(Backend):
             "offload": " and ".join(offloaded) + " = cpu" if offloaded else "off",
             "config": config,
         }
+
+    def footprint(self, blueprint: Blueprint) -> Footprint:
+        sizes, width = Sizes.of(blueprint.model), DTYPES[self.config.precision].itemsize
+        stage, offload, shard = self._stage, self.config.offload, sizes.total / self.world.size
+        bucket = self._engine_config(blueprint)["zero_optimization"]["reduce_bucket_size"]
+        weights = width * (shard if stage == 3 else sizes.total)
+        gradients, persistent = 4 * shard, 4 * shard if stage == 3 else 0
+        if stage == 1 and offload == "none":  # in bf16, beside an fp32 sum
+            gradients = (4 if width == 4 else 6) * sizes.total
+            persistent = 0 if width == 4 else gradients
+        buffers = 2 * 4 * bucket + (width * (sizes.root + 3 * sizes.block) if stage == 3 else 0)
+        # A tensor above the bucket's size is reduced by itself, through an fp32 copy.
+        late = max(buffers + (width + 4) * sizes.largest, 4 * shard if stage < 3 else 0)
+        on_host = {"none": 0, "optimizer": 16 * shard, "all": 16 * shard + weights}[offload]
+        if offload != "none":
+            # Below stage 3, the fp32 sum of bf16 gradients stays on the device.
+            persistent = 4 * shard if stage < 3 and width == 2 else 0
+            gradients = persistent + (width * sizes.total if stage == 1 else 0)
+            late = buffers + (width + 4) * sizes.largest
+        return Footprint(
+            weights=0 if offload == "all" else weights,
+            gradients=gradients,
+            optimizer=12 * shard if offload == "none" else 0,  # with the master weights
+            persistent_gradients=persistent,
+            buffers=buffers,
+            late_buffers=late,
+            host=on_host,
+            casts_weights=True,
+        )
 
     def _engine_config(self, blueprint: Blueprint) -> dict[str, Any]:
         cuda = self.world.device.type == "cuda"
@@ -103,6 +137,7 @@ class DeepSpeedBackend(Backend):
             os.environ["LOCAL_RANK"] = str(self.world.device.index or 0)
         with redirect_stdout(sys.stderr):  # its logger keeps the stream that it finds
             import deepspeed
+        warnings.filterwarnings("ignore", "`torch.distributed.*` is deprecated", FutureWarning)
         deepspeed.utils.logger.setLevel(logging.ERROR)
         # On a CPU it would spend a minute compiling an operator that training does not use.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False

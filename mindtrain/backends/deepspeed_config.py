@@ -70,12 +70,15 @@ def _from_switches(config: BackendConfig, blueprint: Blueprint, ranks: int) -> J
             "bf16_optimizer_states": False,
         },
         "fp16": {"enabled": False},
+        "prescale_gradients": False,
+        "gradient_predivide_factor": 1.0,
         "data_types": {"grad_accum_dtype": "fp32"},
         "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler
         "zero_optimization": {
             "stage": zero_stage(config),
             "offload_optimizer": {"device": "none" if config.offload == "none" else "cpu"},
             "offload_param": {"device": "cpu" if config.offload == "all" else "none"},
+            "compute_grad_norm": True,
             "memory_efficient_linear": False,  # it patches torch for good: see zero3_views.py
         },
     }

@@ -1,17 +1,13 @@
-"""All that depends on the kind of device: choosing it, what it can do, and its memory."""
+"""The kind of device: choosing it, and what it can do."""
 
 import dataclasses
-import gc
 import importlib.util
 import os
-import re
 import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
-import psutil
 import torch
 
 from mindtrain.backends.config import BackendConfig
@@ -42,7 +38,8 @@ def choose_device(name: str, launch: Launch | None = None) -> torch.device:
     if kind == "cuda" and ranks > 1 and (number or ranks > present[kind]):
         raise ConfigError(
             f"Each of this node's {ranks} ranks needs a GPU of its own, and there are "
-            f"{present[kind]}. Leave out --device, and choose GPUs by CUDA_VISIBLE_DEVICES."
+            f"{present[kind]}. Leave out --device, and choose GPUs by CUDA_VISIBLE_DEVICES "
+            "(with the deepspeed launcher, in place of --num_gpus)."
         )
     index = int(number or (local_rank if kind == "cuda" else 0))
     if index >= present[kind]:
@@ -110,29 +107,3 @@ def exact_fp32() -> Iterator[None]:
         yield
     finally:
         torch.set_float32_matmul_precision(before)
-
-
-def release_cached_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
-
-
-def peak_memory(device: torch.device) -> dict[str, int]:
-    """On CUDA, allocated and reserved. Elsewhere the process's resident set."""
-    if device.type == "cuda":
-        return {
-            "peak_memory_bytes": torch.cuda.max_memory_allocated(device),
-            "peak_reserved_bytes": torch.cuda.max_memory_reserved(device),
-        }
-    if device.type == "mps":
-        return {"peak_memory_bytes": torch.mps.driver_allocated_memory()}
-    return {"peak_memory_bytes": _peak_resident_bytes()}
-
-
-def _peak_resident_bytes() -> int:
-    if sys.platform == "linux":  # getrusage would include the parent's peak
-        status = Path("/proc/self/status").read_text()
-        if match := re.search(r"VmHWM:\s*(\d+) kB", status):
-            return int(match[1]) * 1024
-    memory = psutil.Process().memory_info()
-    return getattr(memory, "peak_wset", memory.rss)

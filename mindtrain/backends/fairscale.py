@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from mindtrain.backends.contract import Blueprint
+from mindtrain.backends.footprint import Footprint, Sizes
 from mindtrain.backends.native import TorchBackend
 from mindtrain.backends.process_group import require_process_group
 from mindtrain.checkpoint import keys
@@ -24,6 +25,7 @@ class FairscaleBackend(TorchBackend):
         require_extra("fairscale", "--backend fairscale")
 
     def native_options(self, blueprint: Blueprint) -> dict[str, Any]:
+        self._refuse_8bit_state(blueprint)
         count, clip = blueprint.accumulation, blueprint.optim.grad_clip
         options = super().native_options(blueprint)
         if self.config.grad_checkpointing != "none":
@@ -33,6 +35,14 @@ class FairscaleBackend(TorchBackend):
             "clipping": f"OSS.clip_grad_norm({clip})" if clip else "off",
             "sharding": "OSS with ShardedDataParallel",
         }
+
+    def footprint(self, blueprint: Blueprint) -> Footprint:
+        sizes, shares = Sizes.of(blueprint.model), [0] * self.world.size
+        for size in sizes.each:  # as OSS deals them out
+            shares[shares.index(min(shares))] += size
+        reduced_at_once = blueprint.accumulation == 1
+        gradients = max(shares) + sizes.largest if reduced_at_once else sizes.total
+        return Footprint(4 * sizes.total, 4 * min(gradients, sizes.total), 8 * max(shares))
 
     def _build_optimizer(self, blueprint: Blueprint) -> torch.optim.Optimizer:
         from fairscale.optim import OSS

@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 
 from mindtrain.backends.contract import Blueprint
 from mindtrain.backends.devices import DTYPES
+from mindtrain.backends.footprint import Footprint, Sizes
 from mindtrain.backends.native import TorchBackend
 from mindtrain.backends.process_group import require_process_group
 from mindtrain.backends.transforms import recompute_and_compile
@@ -44,6 +45,7 @@ class FSDPBackend(TorchBackend):
         return self.world.node_size if self.config.hybrid_shard else self.world.size
 
     def native_options(self, blueprint: Blueprint) -> dict[str, Any]:
+        self._refuse_8bit_state(blueprint)
         replicas, count = self.world.size // self._shards, blueprint.accumulation
         across = ", set_requires_all_reduce on the last" if replicas > 1 else ""
         dtype = DTYPES[self.config.precision]
@@ -53,6 +55,22 @@ class FSDPBackend(TorchBackend):
             "sharding": f"fully_shard per block, {replicas} replica(s) × {self._shards} shard(s)",
             "offload": "CPUOffloadPolicy" if self.config.offload == "all" else "off",
         }
+
+    def footprint(self, blueprint: Blueprint) -> Footprint:
+        sizes, width = Sizes.of(blueprint.model), DTYPES[self.config.precision].itemsize
+        shard = 4 * sizes.total / self._shards
+        offloading = self.config.offload == "all" and self.world.device.type != "cpu"
+        resident = 0 if offloading else shard
+        return Footprint(
+            weights=resident,
+            gradients=resident,
+            optimizer=2 * resident,
+            # The root; this block, its gradient and the next; the last one's reduce-scatter.
+            buffers=width * (sizes.root + 3 * sizes.block) + 4 * sizes.block,
+            late_buffers=(width + 4) * sizes.root + 4 * sizes.block,
+            host=4 * shard if offloading else 0,
+            casts_weights=True,
+        )
 
     def _build_model(self, blueprint: Blueprint) -> GPT:
         require_process_group(self.world)

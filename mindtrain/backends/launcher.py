@@ -27,6 +27,17 @@ class Launch:
             by_deepspeed="CROSS_SIZE" in env and "TORCHELASTIC_RUN_ID" not in env,
         )
 
+    @property
+    def program(self) -> str:
+        """How to start mindtrain this way again."""
+        if self.size == 1:
+            return "mindtrain"
+        if self.local_size < self.size:
+            return "(on each node, under the same launcher) mindtrain"
+        if self.by_deepspeed:
+            return f"deepspeed --num_gpus {self.size} --module mindtrain"
+        return f"torchrun --nproc_per_node {self.size} -m mindtrain"
+
 
 def prefer_expandable_segments() -> None:
     """Against fragmentation in CUDA's allocator. Call it before torch is imported."""

@@ -1,7 +1,8 @@
 """Ending every rank soon after one has failed.
 
 A launcher ends the ranks on its own node. On other nodes, a rank inside an NCCL collective would
-wait for its timeout. So each rank has a thread that waits for the rank before it to say goodbye.
+wait for its timeout. So each rank has a thread that waits for the rank before it to say goodbye,
+and passes news of a failure on round the ring at once.
 """
 
 import itertools
@@ -21,6 +22,7 @@ from mindtrain.errors import PeerError
 
 _GRACE_SECONDS = 10  # for this rank to fail by itself, with the better message
 _BROKEN_LINK = re.compile("Connection (closed|reset) by peer|Broken pipe")
+_NOBODY = -1
 _tags = itertools.count()
 
 
@@ -29,12 +31,24 @@ def lifeline(world: World, group: Any) -> Iterator[None]:
     tag, left = next(_tags), threading.Event()
     before, after = (world.rank - 1) % world.size, (world.rank + 1) % world.size
 
+    only_once = threading.Lock()
+
+    def tell_next(failed_rank: int) -> None:
+        if only_once.acquire(blocking=False):
+            with suppress(RuntimeError):
+                dist.send(torch.tensor([failed_rank]), after, group=group, tag=tag)
+
     def watch() -> None:
-        succeeded = torch.zeros(1)
+        failed = torch.tensor([before])  # stays so if the link breaks
         with suppress(RuntimeError):
-            dist.recv(succeeded, before, group=group, tag=tag)
-        if not succeeded and not left.wait(_GRACE_SECONDS):
-            print(f"rank {world.rank}: stopping, as rank {before} has failed.", file=sys.stderr)
+            dist.recv(failed, before, group=group, tag=tag)
+        if failed == _NOBODY:
+            return
+        tell_next(int(failed))
+        if not left.wait(_GRACE_SECONDS):
+            print(
+                f"rank {world.rank}: stopping, as rank {int(failed)} has failed.", file=sys.stderr
+            )
             os._exit(1)
 
     watcher = threading.Thread(target=watch, daemon=True)
@@ -53,6 +67,5 @@ def lifeline(world: World, group: Any) -> Iterator[None]:
         raise
     finally:
         left.set()
-        with suppress(RuntimeError):
-            dist.send(torch.tensor([float(succeeded)]), after, group=group, tag=tag)
+        tell_next(_NOBODY if succeeded else world.rank)
         watcher.join(timeout=None if succeeded else 1)

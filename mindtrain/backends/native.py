@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,27 +10,43 @@ from torch import Tensor, nn
 
 from mindtrain.backends.contract import Backend, Blueprint, StepResult
 from mindtrain.backends.devices import DTYPES
+from mindtrain.backends.footprint import Footprint, Sizes
 from mindtrain.backends.loss_scale import LossScale
 from mindtrain.backends.transforms import evaluating, recompute_and_compile
 from mindtrain.checkpoint import keys
+from mindtrain.errors import require_extra
 from mindtrain.model.gpt import GPT
 from mindtrain.model.weights import load_model
 from mindtrain.objectives.contract import Forward
-from mindtrain.optim.optimizers import make_optimizer, parameter_groups, update_unless, zero_state
+from mindtrain.optim.eight_bit import AdamW8bit
+from mindtrain.optim.optimizers import (
+    allocate_state,
+    make_optimizer,
+    parameter_groups,
+    state_bytes,
+    update_unless,
+)
 
 
 class TorchBackend(Backend):
     """Whole fp32 weights under autocast. A subclass overrides the steps that it distributes."""
 
     def native_options(self, blueprint: Blueprint) -> dict[str, Any]:
+        if blueprint.optim.name == "adamw8bit":
+            require_extra("torchao", "--optimizer adamw8bit", extra="adamw8bit")
         precision, clip = self.config.precision, blueprint.optim.grad_clip
         recomputing = self.config.grad_checkpointing != "none"
         return {
             "accumulation": f"{blueprint.accumulation} × backward() into .grad",
             "precision": "float32" if precision == "fp32" else f"autocast({DTYPES[precision]})",
-            "clipping": f"clip_grad_norm_({clip})" if clip else "off",
+            "clipping": f"global norm, at {clip}" if clip else "off",
             "checkpointing": "torch's checkpoint(use_reentrant=False)" if recomputing else "off",
         }
+
+    def footprint(self, blueprint: Blueprint) -> Footprint:
+        sizes = Sizes.of(blueprint.model)
+        state, temporaries = state_bytes(blueprint.optim, sizes.each)
+        return Footprint(4 * sizes.total, 4 * sizes.total, state, late_buffers=temporaries)
 
     def setup(self, blueprint: Blueprint) -> None:
         self.model = self._build_model(blueprint)
@@ -40,6 +57,7 @@ class TorchBackend(Backend):
         tokens = blueprint.micro_batch * blueprint.length * blueprint.accumulation
         self._loss_scale = LossScale(self.world.device, tokens) if fp16 else None
         self.wrapped = self._wrap()
+        allocate_state(self.optimizer)
 
     def _build_model(self, blueprint: Blueprint) -> GPT:
         model = load_model(blueprint.model, blueprint.weights, self.world.device)
@@ -48,7 +66,7 @@ class TorchBackend(Backend):
 
     def _build_optimizer(self, blueprint: Blueprint) -> torch.optim.Optimizer:
         groups = parameter_groups(blueprint.optim, self.parameters.items())
-        return make_optimizer(blueprint.optim, groups)
+        return make_optimizer(blueprint.optim, groups, self.config.compile)
 
     def _wrap(self) -> Any:
         return self.model
@@ -110,21 +128,26 @@ class TorchBackend(Backend):
             yield keys.LOSS_SCALE, self._loss_scale.state()
 
     def _whole_state(self, parameter: nn.Parameter) -> Iterator[tuple[str, Tensor]]:
-        state = self.optimizer.state[parameter] or zero_state(parameter)
+        if isinstance(self.optimizer, AdamW8bit):
+            return iter(self.optimizer.export(parameter).items())
+        state = self.optimizer.state[parameter]
         return ((slot, self._whole(state[slot])) for slot in keys.ADAM_SLOTS)
 
     def _whole(self, tensor: Tensor) -> Tensor:
         return tensor.cpu()
 
     def import_state(self, state: Mapping[str, Tensor]) -> None:
-        owned = {p for group in self.optimizer.param_groups for p in group["params"]}
         for name, parameter in self.parameters.items():
-            if parameter in owned:
-                self.optimizer.state[parameter] = slots = zero_state(parameter)
-                for slot, value in slots.items():
-                    self._fill(value, state[keys.optimizer(name, slot)])
+            if isinstance(self.optimizer, AdamW8bit):
+                self.optimizer.restore(parameter, partial(_read_slot, state, name))
+            for slot, value in self.optimizer.state.get(parameter, {}).items():
+                self._fill(value, state[keys.optimizer(name, slot)])
         if self._loss_scale and keys.LOSS_SCALE in state:
             self._loss_scale.restore(state[keys.LOSS_SCALE])
 
     def _fill(self, tensor: Tensor, whole: Tensor) -> None:
         tensor.copy_(whole)
+
+
+def _read_slot(state: Mapping[str, Tensor], name: str, slot: str) -> Tensor | None:
+    return state.get(keys.optimizer(name, slot))

@@ -9,14 +9,20 @@ from torch import nn
 
 from mindtrain.backends.config import BackendConfig
 from mindtrain.model.gpt import GPT
-from mindtrain.model.recompute import apply_recomputation
+from mindtrain.model.recompute import Recomputation, apply_recomputation
+
+
+def recomputation_of(config: BackendConfig) -> Recomputation:
+    return Recomputation(
+        config.grad_checkpointing, config.recompute_layers, config.recompute_segments
+    )
 
 
 def recompute_and_compile(
     model: GPT, config: BackendConfig, checkpoint: Callable[..., Any] | None = None
 ) -> None:
     """`checkpoint(function, *args)` is a library's own, in place of torch's."""
-    apply_recomputation(model, config.grad_checkpointing, checkpoint)
+    apply_recomputation(model, recomputation_of(config), checkpoint)
     if config.compile:
         # All blocks share one graph, and the hooks that backends put on a block stay outside it.
         for block in model.blocks:

@@ -21,6 +21,7 @@ COMMANDS = {
     "fit": "Train a model: tokenizer, shards, training and checkpoints.",
     "prepare": "Tokenize the data, and report on it.",
     "tokenizer": "Train a SentencePiece tokenizer.",
+    "plan": "Predict the memory and time of a fit, without a GPU or a model.",
     "verify": "Check that these settings train as a plain single device does.",
     "eval": "Measure a model's loss on a text.",
     "generate": "Continue a prompt.",
@@ -51,7 +52,9 @@ def _reporting_errors(words: list[str], launch: Launch) -> int:
     try:
         return _dispatch(words, launch)
     except MindtrainError as error:
-        if launch.rank == 0 or not error.on_every_rank:
+        # The ranks of a node have the same settings, and so the same mistakes in them.
+        repeated = launch.local_rank > 0 and isinstance(error, ConfigError)
+        if launch.rank == 0 or not (error.on_every_rank or repeated):
             _complain(f"error: {error}", launch)
         return 2 if isinstance(error, ConfigError) else 1
     except BrokenPipeError:

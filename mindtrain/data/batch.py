@@ -16,3 +16,7 @@ class Batch:
 
     def to(self, device: torch.device) -> "Batch":
         return Batch(*(getattr(self, f.name).to(device, non_blocking=True) for f in fields(self)))
+
+    def split(self, rows: int) -> list["Batch"]:
+        columns = (getattr(self, field.name).split(rows) for field in fields(self))
+        return [Batch(*parts) for parts in zip(*columns, strict=True)]

@@ -34,7 +34,7 @@ def _gradients(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sums: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     results = _empty_gradients(grad, q, k, v, out, log_sums)
-    count = max(1, _SCORES // (q.shape[1] * _QUERIES * q.shape[2]))
+    count = _rows_at_a_time(q)
     inputs = (grad, q, k, v, out, log_sums[..., None])
     with torch.autocast("cpu", enabled=False):
         for start in range(0, len(q), count):
@@ -54,6 +54,16 @@ def _empty_gradients(
         return x.new_empty(x.transpose(1, 2).shape).transpose(1, 2)
 
     return like(q), like(k), like(v)
+
+
+def _rows_at_a_time(q: Tensor) -> int:
+    return min(len(q), max(1, _SCORES // (q.shape[1] * _QUERIES * q.shape[2])))
+
+
+def workspace_bytes(q: Tensor, k: Tensor) -> int:
+    """About what the backward pass holds beside its inputs and results, for the planner."""
+    scores = q.shape[1] * min(_QUERIES, q.shape[2]) * q.shape[2]
+    return 4 * _rows_at_a_time(q) * (4 * (q.numel() + k.numel()) // len(q) + 3 * scores)
 
 
 def _by_kv_head(x: Tensor, kv_heads: int) -> Tensor:

@@ -1,16 +1,78 @@
 """Activation checkpointing, applied to a model from outside. No parameter is renamed."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch.utils.checkpoint
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 
 from mindtrain.model.gpt import GPT
+from mindtrain.model.mlp import up_width
+from mindtrain.model.ops import ATTENTION, MATRIX_PRODUCTS, op_name
+
+# checkpoint(function, *args): non-reentrant, and restoring the random state.
+Checkpointer = Callable[..., Any]
 
 
-def apply_recomputation(model: GPT, mode: str, checkpoint: Callable[..., Any] | None) -> None:
-    checkpoint = checkpoint or partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
-    if mode == "block":
-        for block in model.blocks:
-            block.forward = partial(checkpoint, block.forward)
+@dataclass(frozen=True)
+class Recomputation:
+    mode: str = "none"
+    layers: int | None = None  # only the first so many
+    segments: int | None = None
+
+
+def apply_recomputation(model: GPT, what: Recomputation, own: Checkpointer | None = None) -> None:
+    """`own` is a library's checkpoint, to use in place of torch's."""
+    run = own or partial(checkpoint, use_reentrant=False)
+    if what.mode == "selective":
+        width, shared = model.config.ffn_width, model.config.shared_experts
+        widths = (up_width(model.config, width), up_width(model.config, width * shared))
+        contexts = partial(create_selective_checkpoint_contexts, partial(_keep_costly, widths))
+        run = partial(checkpoint, use_reentrant=False, context_fn=contexts)
+    if what.mode == "segments":
+        # Stopping early would leave a block between its backend's two hooks.
+        _recompute_segments(model, what, own or partial(run, early_stop=False))
+    elif what.mode != "none":
+        for block in list(model.blocks)[: what.layers]:
+            part = getattr(block, what.mode) if what.mode in ("attention", "ffn") else block
+            part.forward = partial(run, part.forward)
+
+
+def _keep_costly(widths: tuple[int, ...], ctx: Any, op: Any, *args: Any, **_: Any) -> Any:
+    """Attention and the FFN's first product are three quarters of what a block would redo."""
+    name = op_name(op)
+    widening = name in MATRIX_PRODUCTS and args[MATRIX_PRODUCTS[name] + 1].shape[-1] in widths
+    keep = widening or name in ATTENTION
+    return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def segment_layers(total: int, what: Recomputation) -> list[range]:
+    """The recomputed groups. Of a whole model's, the last is needed at once, and so is kept."""
+    count = min(total, what.layers or total)
+    groups = min(count, what.segments or max(2, count // 4))
+    bounds = [-(-count * group // groups) for group in range(groups + 1)]
+    ranges = [range(bounds[group], bounds[group + 1]) for group in range(groups)]
+    return ranges[:-1] if count == total and groups > 1 else ranges
+
+
+def _recompute_segments(model: GPT, what: Recomputation, run: Checkpointer) -> None:
+    plain, segments = model.run_blocks, segment_layers(len(model.blocks), what)
+
+    def run_blocks(layers: range, x: Tensor, *context: Any) -> tuple[Tensor, list[Tensor]]:
+        if not torch.is_grad_enabled():
+            return plain(layers, x, *context)
+        routings = []
+        for segment in segments:
+            x, routing = run(partial(plain, segment), x, *context)
+            routings += routing
+        x, routing = plain(range(segments[-1].stop, layers.stop), x, *context)
+        return x, routings + routing
+
+    model.run_blocks = run_blocks  # type: ignore[method-assign, assignment]

@@ -9,7 +9,7 @@ from mindtrain.fields import check_fields, setting
 
 @dataclass(frozen=True)
 class OptimConfig:
-    name: Literal["adamw"] = setting("adamw", "the optimizer")
+    name: Literal["adamw", "adamw8bit"] = setting("adamw", "adamw8bit keeps its moments in 8 bits")
     lr: float = setting(5e-4, "peak learning rate", above=0)
     min_lr: float | None = setting(None, "final learning rate; default: lr / 10", at_least=0)
     warmup_steps: int | None = setting(None, "default: 5% of the run, up to 2,000", at_least=0)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mindtrain.optim import eight_bit
 from mindtrain.optim.config import OptimConfig
 
 Groups = list[dict[str, Any]]
@@ -23,9 +24,29 @@ def parameter_groups(config: OptimConfig, named: Iterable[tuple[str, nn.Paramete
     ]
 
 
-def make_optimizer(config: OptimConfig, groups: Groups) -> torch.optim.Optimizer:
+def make_optimizer(
+    config: OptimConfig, groups: Groups, compiled: bool = False
+) -> torch.optim.Optimizer:
+    if config.name == "adamw8bit":
+        return eight_bit.AdamW8bit(groups, config, compiled)
     betas = (config.beta1, config.beta2)
     return torch.optim.AdamW(groups, lr=config.lr, betas=betas, eps=config.eps, fused=True)
+
+
+def state_bytes(config: OptimConfig, sizes: Iterable[int]) -> tuple[int, int]:
+    """For parameters of these sizes: the state, and the temporaries of an update."""
+    if config.name == "adamw":
+        return 8 * sum(sizes), 0
+    pieces = [piece for size in sizes for piece in eight_bit.piece_sizes(size)]
+    state = (8 * n if n < eight_bit.SMALLEST else 2 * n + 8 * n // eight_bit.BLOCK for n in pieces)
+    return sum(state), eight_bit.TEMPORARY_BYTES * max(pieces)
+
+
+def allocate_state(optimizer: torch.optim.Optimizer) -> None:
+    """At once, so that the first step needs as much memory as any other."""
+    if not isinstance(optimizer, eight_bit.AdamW8bit):
+        for group in optimizer.param_groups:
+            optimizer.state.update({p: zero_state(p) for p in group["params"]})
 
 
 def zero_state(parameter: Tensor) -> dict[str, Tensor]:
@@ -50,5 +71,7 @@ def update_unless(
     for group in outer.param_groups:
         group["lr"] = lr
     # A fused optimizer reads this on the device, and skips the update without a host sync.
-    optimizer.found_inf = skip.float()  # type: ignore[attr-defined]
+    # With offload it is moved here, as the optimizer's own copy would not wait for the value.
+    home = next(p.device for group in optimizer.param_groups for p in group["params"])
+    optimizer.found_inf = skip.float().to(home)  # type: ignore[attr-defined]
     outer.step()

@@ -28,6 +28,7 @@ _REPLACES = {
     "train.steps": ("train.epochs",),
     "train.epochs": ("train.steps",),
     "train.grad_accum": ("train.global_batch",),
+    "backend.grad_checkpointing": ("backend.recompute_layers", "backend.recompute_segments"),
     "train.global_batch": ("train.grad_accum",),
 }
 _NAME_A_RUN = ("checkpoint.out_dir", "checkpoint.run_name", "model.preset", "data.paths")
@@ -42,7 +43,8 @@ def resolve(config_file: str | Path | None, flags: Layer) -> Config:
         file = name | read_config(path)
     given = _stack(file, flags)
     if resumed := _resumed_settings(given):
-        if resumed["backend.name"] == "single":  # so that a launcher is all that it takes
+        resumed.pop("backend.device", None)  # it may be another machine now
+        if resumed.get("backend.name") == "single":  # so that a launcher is all that it takes
             del resumed["backend.name"]
         return _build(_stack(resumed, _without_other_model(file, flags), flags))
     if source := given.get("checkpoint.init_from"):

@@ -23,6 +23,7 @@ _SWITCHES = {
     "precision": ("bf16", "fp32"),
     "grad_checkpointing": ("block", "none"),
     "resume": (LATEST, None),
+    "budget": ("auto", None),
     "offload": ("optimizer", "none"),
     "tracker": ("mlflow", "none"),
 }

@@ -30,3 +30,13 @@ def evaluation_line(record: Record) -> str:
         f"perplexity {record['val_perplexity']:,.1f}  {record['val_bpb']:.3f} bits per byte  "
         f"peak memory {memory}"
     )
+
+
+def memory_line(record: Record, tensor_bytes: int, peak_bytes: int) -> str:
+    measured = format_bytes(record["peak_memory_bytes"])
+    if "peak_reserved_bytes" in record:
+        return (
+            f"memory: predicted {format_bytes(tensor_bytes)} of tensors, measured {measured} "
+            f"({format_bytes(record['peak_reserved_bytes'])} reserved)"
+        )
+    return f"memory: predicted {format_bytes(peak_bytes)}, measured {measured} for the process"

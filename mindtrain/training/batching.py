@@ -6,17 +6,24 @@ from mindtrain.checkpoint.manifest import Manifest, Position
 from mindtrain.console import say
 from mindtrain.training.config import Config, TrainConfig
 
+_DEFAULT_BATCH_SIZE = 8
+
 
 def settle_global_batch(config: Config, devices: int, resumed: Manifest | None = None) -> Config:
     """Fixes the global batch. A resumed run keeps its own, unless another is given outright."""
     train = config.train
-    implied = train.batch_size * (train.grad_accum or 1) * devices
+    asked = train.batch_size or _DEFAULT_BATCH_SIZE
+    implied = asked * (train.grad_accum or 1) * devices
     saved = resumed.settings["train"]["global_batch"] if resumed else None
     rows = train.global_batch or saved or implied
     moved = resumed is not None and resumed.devices != devices and rows == saved
-    batch_size = min(train.batch_size, math.ceil(rows / devices))
+    batch_size = min(asked, math.ceil(rows / devices))
     config = config.changed("train", batch_size=batch_size, grad_accum=None, global_batch=rows)
-    if (train.grad_accum and rows != implied) or batch_size != train.batch_size or moved:
+    if (
+        (train.grad_accum and rows != implied)
+        or batch_size != (train.batch_size or batch_size)
+        or moved
+    ):
         say(
             f"Keeping the global batch of {rows} rows: batch size {batch_size}, accumulation "
             f"{accumulation(config.train, devices)}, on {devices} device(s). "
@@ -30,8 +37,13 @@ def global_batch(train: TrainConfig) -> int:
     return train.global_batch
 
 
+def micro_batch(train: TrainConfig) -> int:
+    assert train.batch_size, "settle_global_batch comes first"
+    return train.batch_size
+
+
 def accumulation(train: TrainConfig, devices: int) -> int:
-    return math.ceil(global_batch(train) / (train.batch_size * devices))
+    return math.ceil(global_batch(train) / (micro_batch(train) * devices))
 
 
 def total_steps(train: TrainConfig, rows: int, start: Position) -> int:

@@ -13,6 +13,7 @@ from mindtrain.errors import ConfigError
 from mindtrain.fields import check_fields, setting
 from mindtrain.model.config import ModelConfig
 from mindtrain.optim.config import OptimConfig
+from mindtrain.planning.config import MemoryConfig
 from mindtrain.tracking.config import TrackingConfig
 
 CONFIG_VERSION = 1
@@ -25,7 +26,11 @@ _NOT_SAVED = ("checkpoint.out_dir", "checkpoint.resume", "train.stop_after")
 
 @dataclass(frozen=True)
 class TrainConfig:
-    batch_size: int = setting(8, "rows per device and micro-step", at_least=1)
+    batch_size: int | None = setting(
+        None,
+        "rows per device and micro-step; default: 8. Under a budget, the most to use",
+        at_least=1,
+    )
     grad_accum: int | None = setting(None, "micro-steps per step; default: 1", at_least=1)
     global_batch: int | None = setting(None, "rows per step, in place of grad_accum", at_least=1)
     steps: int | None = setting(None, "length of the run, in optimizer steps", at_least=1)
@@ -53,6 +58,7 @@ class Config:
     train: TrainConfig = field(default_factory=TrainConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     backend: BackendConfig = field(default_factory=BackendConfig)
+    memory: MemoryConfig = field(default_factory=MemoryConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     tracking: TrackingConfig = field(default_factory=TrackingConfig)
 
@@ -61,6 +67,12 @@ class Config:
             raise ConfigError(
                 f"--max-seq-len {self.data.max_seq_len} is past this model's "
                 f"{self.model.max_positions} positions. Lower it, or raise --model.max_positions."
+            )
+
+        if (self.backend.recompute_layers or 0) > self.model.num_layers:
+            raise ConfigError(
+                f"--recompute-layers {self.backend.recompute_layers} is more than the model's "
+                f"{self.model.num_layers} layers. Leave it out for all of them."
             )
 
     def changed(self, section: str, **values: Any) -> "Config":

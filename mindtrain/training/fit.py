@@ -5,14 +5,17 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+from mindtrain.backends.launcher import Launch
 from mindtrain.backends.registry import open_backend
 from mindtrain.console import say
 from mindtrain.data.prepare import check_sources
+from mindtrain.planning import report
 from mindtrain.tracking.metrics_file import read_records
 from mindtrain.tracking.trackers import Tracker, open_tracker
 from mindtrain.training.config import Config, flatten
 from mindtrain.training.loop import train
 from mindtrain.training.recorder import Recorder
+from mindtrain.training.recovery import explaining_out_of_memory
 from mindtrain.training.run import assemble
 from mindtrain.training.run_folder import claim_run_folder
 from mindtrain.training.summary import summary
@@ -35,8 +38,11 @@ def fit(config: Config) -> dict[str, Any]:
             latest = {k: v for record in read_records(folder.history) for k, v in record.items()}
             return {"out_dir": str(folder.history)} | latest
         say(summary(run, folder.path))
+        if config.memory.report and world.rank == 0:
+            say(f"\n{report.itemised(run.plan)}\n\n{report.modes_table(run.plan)}\n")
+        held.enter_context(explaining_out_of_memory(run))
         run.allocate()
-        native = {"backend": backend.config.name, **backend.native_options(run.blueprint)}
+        native = {"backend": run.backend.config.name, **run.backend.native_options(run.blueprint)}
         world.on_first_rank(lambda: folder.begin(run.config, run.start.step, native))
         params = flatten(run.config.saved_settings())
         tracker = (
@@ -54,5 +60,6 @@ def fit(config: Config) -> dict[str, Any]:
     if status == "FINISHED":
         say(f'Done. Try it: mindtrain generate --checkpoint {where} --prompt "The"')
     else:
-        say(f"Stopped after step {position.step}. To go on: mindtrain fit --resume {where}")
+        program = Launch.detect().program
+        say(f"Stopped after step {position.step}. To go on: {program} fit --resume {where}")
     return result | recorder.latest

@@ -8,30 +8,28 @@ import torch
 from mindtrain.checkpoint.manifest import Position
 from mindtrain.console import progress
 from mindtrain.optim.schedule import learning_rate
-from mindtrain.seeds import derive_seed
 from mindtrain.training.batching import global_batch
 from mindtrain.training.recorder import Recorder
+from mindtrain.training.recovery import Stepper
 from mindtrain.training.run import Run
-from mindtrain.training.step import train_step
 
 
 def train(run: Run, recorder: Recorder) -> Position:
     """Between records, nothing here waits for the device."""
     config, world, position = run.config, run.backend.world, run.start
+    stepper = Stepper(run)
     skipped = torch.tensor(position.skipped_steps, device=world.device)
 
     def show(share_done: float) -> None:
         report(position.step + share_done, recorder.note)
 
     with (
-        closing(run.batches(world, config.train.batch_size)) as batches,
+        closing(run.batches(world, stepper.micro_batch)) as batches,
         progress("training", run.last_step, position.step) as report,
     ):
         for step in range(position.step + 1, run.last_step + 1):
-            # Dropout is a function of the step, so a resume needs no generator state.
-            torch.manual_seed(derive_seed(config.train.seed, "dropout", step, world.rank))
             lr = learning_rate(config.optim, step, run.total_steps)
-            outcome = train_step(run.backend, run.objective, next(batches), lr, show)
+            outcome = stepper.take(step, next(batches), lr, show)
             skipped += (~outcome.applied).to(world.device)
             position = replace(
                 position,
@@ -46,8 +44,10 @@ def train(run: Run, recorder: Recorder) -> Position:
             if first or evaluating or saving or _due(step, config.tracking.log_every):
                 position = replace(position, skipped_steps=int(skipped))
                 recorder.log(position, outcome, lr)
+            if first:
+                recorder.compare_memory()
             if evaluating:
-                recorder.evaluate(position)
+                recorder.evaluate(position, stepper.micro_batch)
             if saving:
                 recorder.save(position)
     return position

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from pathlib import Path
 
-from mindtrain.backends.devices import peak_memory
+from mindtrain.backends.memory import peak_memory
 from mindtrain.checkpoint.manifest import Manifest, Position
 from mindtrain.checkpoint.writing import remove_old_checkpoints, save_checkpoint
 from mindtrain.console import say
@@ -42,11 +42,18 @@ class Recorder:
         self.note = lines.progress_note(record, left)
         self._write(record, lines.training_line(record, self._run.total_steps, left))
 
-    def evaluate(self, position: Position) -> None:
+    def compare_memory(self) -> None:
+        """After the first step, which has all that later ones do."""
+        if self._world.rank == 0:
+            began, plan = time.perf_counter(), self._run.plan
+            say(lines.memory_line(self.latest, plan.tensor_bytes, plan.peak_bytes))
+            self._logged_time += time.perf_counter() - began
+
+    def evaluate(self, position: Position, micro_batch: int) -> None:
         run, train, began = self._run, self._run.config.train, time.perf_counter()
         with run.backend.inference() as model:
             scores = held_out_scores(
-                model, run.data.val, run.tokenizer, self._world, train.batch_size, train.eval_rows
+                model, run.data.val, run.tokenizer, self._world, micro_batch, train.eval_rows
             )
         record = {f"val_{name}": scores[name] for name in ("loss", "perplexity", "bpb")}
         record = {"step": position.step, **record, **self._peak_memory()}

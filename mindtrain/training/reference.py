@@ -1,7 +1,7 @@
 """Plain single-device training in fp32. It shares no code with the backends that it checks."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, fields
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -33,7 +33,7 @@ def train_plainly(
     losses, norms = [], []
     for batch, lr in steps:
         counts, loss = objective.counts(batch), 0.0
-        for row in _rows(batch):  # one at a time, to fit wherever the run itself does
+        for row in batch.split(1):  # one at a time, to fit wherever the run itself does
             sums = objective.sums(model, row.to(device))
             means = {term: sums[term] / max(count, 1) for term, count in counts.items()}
             torch.stack([objective.weights[t] * mean for t, mean in means.items()]).sum().backward()
@@ -46,8 +46,3 @@ def train_plainly(
         losses.append(loss)
         norms.append(norm.item())
     return Trajectory(losses, norms, {n: p.detach().cpu() for n, p in model.named_parameters()})
-
-
-def _rows(batch: Batch) -> Iterator[Batch]:
-    columns = (getattr(batch, field.name).split(1) for field in fields(batch))
-    return (Batch(*row) for row in zip(*columns, strict=True))

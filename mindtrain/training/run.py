@@ -19,7 +19,8 @@ from mindtrain.model.config import pad_to_tile
 from mindtrain.model.weights import initial_weight
 from mindtrain.objectives.contract import Objective
 from mindtrain.objectives.language import LanguageModelling
-from mindtrain.training import batching, recipe
+from mindtrain.planning.plan import Plan
+from mindtrain.training import batching, memory, recipe
 from mindtrain.training.config import Config
 
 
@@ -38,6 +39,10 @@ class Run:
     @property
     def last_step(self) -> int:
         return min(self.total_steps, self.config.train.stop_after or self.total_steps)
+
+    @property
+    def plan(self) -> Plan:
+        return memory.plan_of(self.config, self.backend.config, self.backend.world)
 
     def allocate(self) -> None:
         self.backend.setup(self.blueprint)
@@ -64,14 +69,24 @@ def assemble(config: Config, backend: Backend, resume_from: Path | None = None) 
     resumed = Checkpoint(resume_from) if resume_from else None
     source = resumed or (Checkpoint.find(init_from) if init_from else None)
 
-    tokenizer = world.first_rank_first(lambda: _choose_tokenizer(config, source))
-    config = _fit_vocabulary(config, tokenizer, source)
+    def choose_tokenizer() -> Tokenizer:
+        return world.first_rank_first(lambda: _choose_tokenizer(config, source))
+
+    # One that must be trained can wait until the settings are known to be sound, and to fit.
+    tokenizer = choose_tokenizer() if source or config.data.tokenizer else None
+    if tokenizer:
+        config = fit_vocabulary(config, tokenizer, source)
+    any_batch_size = config.train.batch_size is None
     config = batching.settle_global_batch(config, world.size, resumed.manifest if resumed else None)
     if resumed:
         recipe.check_resume(config, resumed)
     elif source:
         recipe.check_initialisation(config, source)
         config = config.changed("checkpoint", init_from=str(source.folder))  # its run may go on
+    backend.native_options(memory.plan_of(config, backend.config, world).blueprint)  # may refuse
+    config, backend = memory.apply_budget(config, backend, any_batch_size)
+
+    tokenizer = tokenizer or choose_tokenizer()
     data = world.first_rank_first(lambda: prepare(config.data, tokenizer))
     if len(set(world.gather((data.train.fingerprint, data.val.fingerprint)))) > 1:
         raise DataError("The ranks have read different data. Give every node the same files.")
@@ -83,7 +98,7 @@ def assemble(config: Config, backend: Backend, resume_from: Path | None = None) 
         model=config.model,
         weights=source.weight if source else partial(initial_weight, config.train.seed),
         optim=config.optim,
-        micro_batch=config.train.batch_size,
+        micro_batch=batching.micro_batch(config.train),
         length=config.data.max_seq_len,
         accumulation=batching.accumulation(config.train, world.size),
     )
@@ -101,7 +116,7 @@ def _choose_tokenizer(config: Config, source: Checkpoint | None) -> Tokenizer:
     return obtain_tokenizer(config.data, config.model.vocab_size)
 
 
-def _fit_vocabulary(config: Config, tokenizer: Tokenizer, source: Checkpoint | None) -> Config:
+def fit_vocabulary(config: Config, tokenizer: Tokenizer, source: Checkpoint | None) -> Config:
     """A tokenizer that the user brings decides the model's vocabulary."""
     size, needed = config.model.vocab_size, tokenizer.vocab_size
     if not config.data.tokenizer or needed <= size <= pad_to_tile(needed):

@@ -36,6 +36,17 @@ def train_step(
     lr: float,
     on_micro_step: Callable[[float], None] = lambda share_done: None,
 ) -> Outcome:
+    counts, sums = accumulate_step(backend, objective, batches, on_micro_step)
+    return Outcome(counts, sums, *backend.step(lr))
+
+
+def accumulate_step(
+    backend: Backend,
+    objective: Objective,
+    batches: Sequence[Batch],
+    on_micro_step: Callable[[float], None],
+) -> tuple[dict[str, int], dict[str, Tensor]]:
+    """Leaves the step's gradient with the backend. Returns the counts and this rank's sums."""
     terms = list(objective.weights)
     local = [[counts[term] for term in terms] for counts in map(objective.counts, batches)]
     totals = backend.world.sum(torch.tensor(local).sum(dim=0))
@@ -52,4 +63,4 @@ def train_step(
     for done, batch in enumerate(batches, 1):
         backend.accumulate(partial(share_of_loss, batch), last=done == len(batches))
         on_micro_step(done / len(batches))
-    return Outcome(counts, sums, *backend.step(lr))
+    return counts, sums

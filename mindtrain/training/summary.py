@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
+from mindtrain.backends.contract import Backend, Blueprint
 from mindtrain.backends.devices import describe_device
+from mindtrain.model.config import ModelConfig
 from mindtrain.model.weights import count_parameters
 from mindtrain.optim.schedule import warmup_steps
 from mindtrain.training.batching import global_batch
@@ -14,16 +16,14 @@ def summary(run: Run, folder: Path | None = None) -> str:
     model, optim, rows = config.model, config.optim, global_batch(config.train)
     length = config.data.max_seq_len
     micro, accumulation = run.blueprint.micro_batch, run.blueprint.accumulation
-    experts = f", {model.experts_per_token} of {model.num_experts} experts" if model.use_moe else ""
     slots = micro * accumulation * world.size
     filler = f" - {slots - rows} filler row(s)" if slots > rows else ""
     epochs = (run.start.cursor + (run.total_steps - run.start.step) * rows) / len(run.data.train)
     warmup = warmup_steps(optim, run.total_steps)
     switches = [real.precision, *["TF32"] * real.tf32, *["compiled"] * real.compile]
-    native = run.backend.native_options(run.blueprint)
+    first = f" on the first {real.recompute_layers} blocks" if real.recompute_layers else ""
     lines = {
-        "model": f"{model.preset}: {count_parameters(model):,} parameters, {model.num_layers} "
-        f"layers of width {model.hidden_size}{experts}, vocabulary {model.vocab_size:,}",
+        "model": describe_model(model),
         "data": f"{run.data.train.tokens:,} tokens to train on, {run.data.val.tokens:,} held out",
         "batch": f"batch {micro} × length {length} × accumulation {accumulation} × devices "
         f"{world.size}{filler} = {rows * length:,} tokens a step",
@@ -31,9 +31,8 @@ def summary(run: Run, folder: Path | None = None) -> str:
         f"{optim.lr:g}, {optim.schedule} after {warmup} warm-up steps"
         + (", so it never reaches that rate" if warmup > run.total_steps else ""),
         "device": f"{describe_device(world.device)}, {', '.join(switches)}, "
-        f"checkpointing {real.grad_checkpointing}",
-        "backend": real.name
-        + "".join(f"\n{'':<9}{k}: {v}" for k, v in native.items() if isinstance(v, str)),
+        f"checkpointing {real.grad_checkpointing}{first}",
+        "backend": describe_backend(run.backend, run.blueprint),
     }
     if folder:
         lines["folder"] = str(folder)
@@ -42,3 +41,17 @@ def summary(run: Run, folder: Path | None = None) -> str:
     elif config.checkpoint.init_from:
         lines["weights"] = f"from {config.checkpoint.init_from}"
     return "\n".join(f"{label:<9}{text}" for label, text in lines.items())
+
+
+def describe_model(model: ModelConfig) -> str:
+    experts = f", {model.experts_per_token} of {model.num_experts} experts" if model.use_moe else ""
+    return (
+        f"{model.preset}: {count_parameters(model):,} parameters, {model.num_layers} layers of "
+        f"width {model.hidden_size}{experts}, vocabulary {model.vocab_size:,}"
+    )
+
+
+def describe_backend(backend: Backend, blueprint: Blueprint) -> str:
+    options = backend.native_options(blueprint).items()
+    lines = (f"{'':<9}{switch}: {text}" for switch, text in options if isinstance(text, str))
+    return "\n".join((backend.config.name, *lines))

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from mindtrain.backends.devices import exact_fp32, release_cached_memory
+from mindtrain.backends.devices import exact_fp32
+from mindtrain.backends.memory import release_cached_memory
 from mindtrain.backends.registry import open_backend
 from mindtrain.backends.world import World
 from mindtrain.checkpoint import keys
@@ -34,6 +35,7 @@ def verify(config: Config, steps: int) -> dict[str, Any]:
         say("Dropout is off here: its masks depend on how a batch is divided.")
     with open_backend(config.backend) as backend:
         run, world = assemble(config.changed("model", dropout=0.0), backend), backend.world
+        backend = run.backend
         say(summary(run))
         # Early warm-up steps would move the weights by no more than their own rounding.
         rates = [

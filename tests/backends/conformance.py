@@ -1,6 +1,5 @@
 """The cases that every backend must pass. As a program: runs one backend's, on each rank."""
 
-import dataclasses
 import json
 import sys
 from dataclasses import dataclass
@@ -66,7 +65,14 @@ SUITES = {
         Case("dense", "fp16", "block"),
         Case("moe", "fp16"),
     ],
+    "modes": [
+        *(Case("moe", mode=mode) for mode in ("selective", "ffn", "attention", "segments")),
+        Case("untied", "bf16", "selective"),
+        Case("dense", "bf16", "segments"),
+    ],
     "compiled": [
+        Case("dense", mode="selective", compile=True),
+        Case("dense", mode="segments", compile=True),
         Case("dense", compile=True),
         Case("moe", mode="block", compile=True),
         Case("dense", "bf16", "block", compile=True),
@@ -93,10 +99,7 @@ def global_batch(step):
 
 
 def share(batch, world):
-    columns = (
-        c.chunk(world.size)[world.rank].split(MICRO_BATCH) for c in dataclasses.astuple(batch)
-    )
-    return [Batch(*parts) for parts in zip(*columns, strict=True)]
+    return batch.split(ROWS // world.size)[world.rank].split(MICRO_BATCH)
 
 
 def build(backend, model, source=weights):
@@ -138,7 +141,8 @@ def run_case(settings, case):
         records = train(backend, objective, range(half))
         with backend.inference() as forward:
             batch = global_batch(half)
-            nats = forward(batch.input_ids, head=loss_head(batch.targets))["loss"].item()
+            placed = batch.to(backend.world.device)
+            nats = forward(placed.input_ids, head=loss_head(placed.targets))["loss"].item()
         halfway = export(backend)
         result = {"inference": nats / objective.counts(batch)["loss"]}
         if case.precision != "fp16":  # where it would halve the scale, and so change the rounding

@@ -72,7 +72,7 @@ def results(tmp_path_factory):
 def cases():
     for suite, members in SUITES.items():
         for backend in BACKENDS:
-            marks = [pytest.mark.slow] if suite == "compiled" or "offload" in backend else []
+            marks = [pytest.mark.slow] if suite != "eager" or "offload" in backend else []
             for case in members:
                 yield pytest.param(suite, backend, case, id=f"{backend}-{case}", marks=marks)
 
@@ -94,6 +94,8 @@ def test_backend_follows_plain_training(results, suite, backend, case):
     assert {value.dtype for value in result["state"].values()} == {torch.float32}
     if case.precision == "fp32":
         torch.testing.assert_close(result["state"], state, atol=1e-4, rtol=0)
+        for key, expected in state.items():  # second moments are far below any absolute limit
+            assert (result["state"][key] - expected).norm() <= 1e-3 * expected.norm(), key
     else:  # master weights that went through 16 bits would survive the trip
         master = result["state"]["model/embedding"]
         assert not master.equal(master.bfloat16().float())

@@ -90,7 +90,7 @@ def test_reduced_precision_follows_fp32(fit, model, precision):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["tiny", "tiny-moe"])
-@pytest.mark.parametrize("mode", ["none", "block"])
+@pytest.mark.parametrize("mode", ["none", "selective", "ffn", "attention", "block", "segments"])
 def test_all_blocks_compile_to_one_graph_that_follows_eager(fit, model, mode):
     torch.compiler.reset()
     counters = torch._dynamo.utils.counters

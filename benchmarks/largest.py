@@ -1,0 +1,44 @@
+"""The largest model that the planner fits on one card: python -m benchmarks.largest"""
+
+import bisect
+
+import torch
+
+from mindtrain.backends.config import BackendConfig
+from mindtrain.backends.world import World
+from mindtrain.model.presets import from_preset
+from mindtrain.model.weights import count_parameters
+from mindtrain.optim.config import OptimConfig
+from mindtrain.planning.cards import find_card
+from mindtrain.planning.plan import Plan
+
+# llama-1b, made narrower and shallower or wider and deeper.
+FAMILY = [
+    from_preset("llama-1b", hidden_size=width, num_heads=width // 64, num_layers=round(width / 93))
+    for width in range(1024, 8193, 256)
+]
+WAYS = {
+    "AdamW": ("adamw", "none"),
+    "`--optimizer adamw8bit`": ("adamw8bit", "none"),
+    "`--offload optimizer`": ("adamw", "optimizer"),
+}
+
+
+def largest(card: str, optimizer: str, offload: str) -> str:
+    settings = BackendConfig(
+        precision="bf16", compile=True, grad_checkpointing="block", offload=offload
+    )
+    world, optim = World(torch.device("cuda")), OptimConfig(name=optimizer)
+    plans = [Plan(model, optim, settings, world, 2048, 64, 1) for model in FAMILY]
+    plan = plans[bisect.bisect(plans, False, key=lambda p: not p.fits(find_card(card).memory)) - 1]
+    host = f", {plan.footprint.host / 2**30:.0f} GiB of host memory" if plan.footprint.host else ""
+    shape = f"{plan.model.hidden_size} × {plan.model.num_layers}"
+    return f"{count_parameters(plan.model) / 1e9:.2f}B ({shape}){host}"
+
+
+if __name__ == "__main__":
+    print("| with | 12 GB | 24 GB | 80 GB |\n| --- | --- | --- | --- |")
+    for name, way in WAYS.items():
+        print(
+            f"| {name} | {' | '.join(largest(card, *way) for card in ('3060', '3090', 'h100'))} |"
+        )

@@ -1,0 +1,33 @@
+"""Peak memory beside transformers, each case in a fresh process: python -m benchmarks.memory"""
+
+from benchmarks.harness import in_fresh_process, machine
+
+SHAPE = {"model": "minimind2-small", "batch_size": 16, "max_seq_len": 512, "precision": "bf16"}
+# Without it, glibc keeps freed tensors, and resident memory says little about what is in use.
+RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "65536"}
+BLOCK = {"grad_checkpointing": True}
+THEIRS = {"plain": {}, "checkpointing": BLOCK, "checkpointing, compiled": BLOCK | {"compile": True}}
+OURS = {"block": (BLOCK, 0.8), "block, adamw8bit": (BLOCK | {"optimizer": "adamw8bit"}, 0.65)}
+
+
+def peak_mib(trainer: str, settings: dict) -> float:
+    case = SHAPE | {"trainer": trainer, "train_steps": 2, "compile": False} | settings
+    return in_fresh_process("benchmarks.trainers", case, RETURN_FREED_MEMORY)["peak_bytes"] / 2**20
+
+
+def main() -> None:
+    print(machine(), SHAPE, "MiB: allocated on CUDA, else resident above imports", sep="\n")
+    # Fills the data cache, so that training a tokenizer is no part of any case.
+    peak_mib("mindtrain", {"batch_size": 1, "train_steps": 1, "num_layers": 1})
+    theirs = []
+    for name, settings in THEIRS.items():
+        theirs.append(peak_mib("transformers", settings))
+        print(f"transformers, {name:<24}{theirs[-1]:>6,.0f}", flush=True)
+    for name, (settings, target) in OURS.items():
+        ours = peak_mib("mindtrain", settings)
+        ratio = f"{ours / min(theirs):.2f} of their best (target: {target} or less)"
+        print(f"mindtrain, {name:<27}{ours:>6,.0f}  {ratio}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

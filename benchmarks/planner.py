@@ -1,0 +1,123 @@
+"""The plan beside the live tensors of real fits: python -m benchmarks.planner [GROUP...]"""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+from unittest.mock import patch
+
+from benchmarks import bf16_stand_in
+from benchmarks.harness import in_fresh_process, machine
+from benchmarks.live_tensors import counting_environment, start_counting
+from mindtrain.cli.main import main as command
+from mindtrain.training.recorder import Recorder
+
+SMALL = "--model minimind2-small --num-layers 6"
+MODES = ("none", "selective", "ffn", "attention", "block", "segments")
+# Rows × length × accumulation, and flags. Large presets are cut in depth to keep this short.
+EAGER = [
+    "16x128x1 --model tiny",
+    "4x1024x2 --model tiny --grad-checkpointing",
+    "2x128x1 --model tiny --precision fp16",
+    "16x256x2 --model tiny-moe",
+    "16x256x1 --model tiny-moe --amp --grad-checkpointing selective",
+    "1x128x1 --model minimind2-small",
+    "1x256x2 --model minimind2-small --amp",
+    "1x2048x1 --model minimind2-small --num-layers 2 --dropout 0.1",
+    *(f"2x512x1 {SMALL} --amp --grad-checkpointing {mode}" for mode in MODES),
+    f"2x256x2 {SMALL} --grad-checkpointing --recompute-layers 2",
+    f"1x128x1 {SMALL} --optimizer adamw8bit",
+    "2x512x1 --model minimind2 --num-layers 2 --amp",
+    "1x512x1 --model minimind2-moe --num-layers 2 --amp --grad-checkpointing ffn",
+    "2x512x1 --model minimind3 --num-layers 2",
+    "2x512x1 --model minimind3-moe --num-layers 1 --amp",
+    "1x512x1 --model gpt2-124m --num-layers 1 --grad-checkpointing selective",
+    "1x1024x1 --model gpt-406m --num-layers 2 --vocab-size 6400",
+    "1x256x1 --model llama-1b --num-layers 1 --vocab-size 6400 --amp",
+]
+COMPILED = [
+    f"2x512x1 {SMALL} --compile --amp",
+    f"2x512x1 {SMALL} --compile --amp --grad-checkpointing",
+    f"2x512x1 {SMALL} --compile --amp --grad-checkpointing selective",
+    "16x256x2 --model tiny-moe --compile",
+]
+SHARDED = [
+    f"1x256x{accumulation} {SMALL} {flags}"
+    for accumulation, flags in [
+        (1, "--backend ddp --amp"),
+        (1, "--backend fairscale"),
+        (2, "--backend fairscale --amp"),
+        (2, "--backend fsdp --amp"),
+        (1, "--backend fsdp --grad-checkpointing"),
+        (1, "--backend fsdp --amp --offload all"),
+        (1, "--zero-stage 1"),
+        (2, "--zero-stage 1 --amp"),
+        (2, "--zero-stage 2 --amp"),
+        (1, "--zero-stage 2 --grad-checkpointing"),
+        (1, "--zero-stage 2 --amp --offload optimizer"),
+        (2, "--zero-stage 3 --amp"),
+        (1, "--zero-stage 3 --grad-checkpointing"),
+    ]
+]
+GROUPS = {"eager": (EAGER, 0, 0.05), "compiled": (COMPILED, 0, 0.15), "sharded": (SHARDED, 2, 0.15)}
+
+
+def measure(case: str, folder: str) -> dict:
+    """Two steps, an evaluation and a save, through the real command."""
+    shape, *flags = case.split()
+    for flag, size in zip(
+        ("--batch-size", "--max-seq-len", "--grad-accum"), shape.split("x"), strict=True
+    ):
+        flags += [flag, size]
+    flags += ["--train-steps=2", "--tracker=none", "--force-precision", f"--out-dir={folder}"]
+    flags += [
+        "--train.eval_rows",
+        str(int(shape.split("x")[0]) * int(os.environ.get("WORLD_SIZE", 1))),
+    ]
+    peaks, evaluate, read = {}, Recorder.evaluate, start_counting()
+
+    def after_training(recorder, *args):
+        peaks.update(training=read(), predicted=recorder._run.plan.tensor_bytes)
+        evaluate(recorder, *args)
+
+    with patch.object(Recorder, "evaluate", after_training):
+        assert command(["fit", *flags]) == 0
+    peaks["afterwards"] = read()
+    if "WORLD_SIZE" in os.environ:
+        read = start_counting()
+        assert command(["fit", "--resume", folder, "--train-steps=4"]) == 0
+        peaks["resumed"] = read()
+    if os.environ.get("RANK", "0") == "0":
+        shutil.rmtree(folder)
+    return peaks
+
+
+def main(groups: list[str]) -> None:
+    print(f"{machine()}\nMiB predicted, measured, error, in evaluation and saving, when resumed")
+    for group in groups:
+        cases, ranks, target = GROUPS[group]
+        with counting_environment() as env, tempfile.TemporaryDirectory() as folder:
+            work = {"cases": cases, "folder": folder}
+            results = in_fresh_process("benchmarks.planner", work, env, ranks)
+        errors = [result["predicted"] / result["training"] - 1 for result in results]
+        for case, result, error in zip(cases, results, errors, strict=True):
+            mib = {name: size / 2**20 for name, size in result.items()}
+            later = "".join(f"{mib.get(name, 0):6.0f}" for name in ("afterwards", "resumed"))
+            print(f"{mib['predicted']:6.0f}{mib['training']:6.0f}{error:+8.1%}{later}  {case}")
+        worst = max(map(abs, errors))
+        print(
+            f"{group}: {len(cases)} runs, largest error {worst:.1%} (target: {target:.0%})",
+            flush=True,
+        )
+
+
+if __name__ == "__main__" and "".join(sys.argv[1:]).startswith("{"):
+    work = json.loads(sys.argv[1])
+    if bf16_stand_in.is_needed():
+        bf16_stand_in.install()
+    results = [measure(case, f"{work['folder']}/{i}") for i, case in enumerate(work["cases"])]
+    if os.environ.get("RANK", "0") == "0":
+        print(json.dumps(results))
+elif __name__ == "__main__":
+    main(sys.argv[1:] or list(GROUPS))

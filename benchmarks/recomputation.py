@@ -1,0 +1,98 @@
+"""What each mode saves and costs: python -m benchmarks.recomputation [--chart docs/memory.png]"""
+
+import argparse
+import json
+import statistics
+import sys
+import time
+from functools import partial
+
+import torch
+
+from benchmarks import bf16_stand_in
+from benchmarks.harness import in_fresh_process, machine
+from benchmarks.live_tensors import counting_environment, start_counting
+from mindtrain.backends.config import BackendConfig
+from mindtrain.backends.contract import Blueprint
+from mindtrain.backends.registry import open_backend
+from mindtrain.data.batch import Batch
+from mindtrain.model.presets import from_preset
+from mindtrain.model.weights import initial_weight
+from mindtrain.objectives.language import LanguageModelling
+from mindtrain.optim.config import OptimConfig
+from mindtrain.training.step import train_step
+
+MODEL, LENGTH = from_preset("minimind2-small"), 512
+MODES = {
+    mode: {"grad_checkpointing": mode}
+    for mode in ("none", "selective", "ffn", "attention", "block", "segments")
+} | {"ffn, first 7": {"grad_checkpointing": "ffn", "recompute_layers": 7}}
+
+
+def one_step(settings: dict, rows: int) -> tuple[float, int]:
+    read = start_counting()
+    with open_backend(BackendConfig(**settings, precision="bf16", force_precision=True)) as backend:
+        backend.setup(Blueprint(MODEL, partial(initial_weight, 0), OptimConfig(), rows, LENGTH, 1))
+        ids = torch.randint(MODEL.vocab_size, (rows, LENGTH))
+        batches = [Batch(ids, ids, torch.full((rows,), LENGTH))]
+        began = time.perf_counter()
+        train_step(backend, LanguageModelling(MODEL), batches, 1e-4).grad_norm.item()
+        return time.perf_counter() - began, read()
+
+
+def measure(rows: int, rounds: int) -> dict:
+    """The modes take turns in one process, so that a machine's drift falls on all alike."""
+    if bf16_stand_in.is_needed():
+        bf16_stand_in.install()
+    one_step(MODES["selective"], 1)
+    turns = [{name: one_step(mode, rows) for name, mode in MODES.items()} for _ in range(rounds)]
+    return {name: [turn[name] for turn in turns] for name in MODES}
+
+
+def draw(points: dict, rows: int, path: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6.4, 3.8), dpi=110, layout="tight")
+    axes = figure.subplots()
+    for name, (extra, mib) in points.items():
+        axes.plot(100 * extra, mib, "o", color="tab:blue")
+        below = name in ("ffn, first 7",)
+        axes.annotate(
+            name, (100 * extra, mib), (-20, -14) if below else (6, 4), textcoords="offset points"
+        )
+    axes.set(xlabel="extra time per step (%)", ylabel="peak of live tensors (MiB)", ylim=(0, None))
+    device = "a GPU" if torch.cuda.is_available() else "a CPU"
+    axes.set_title(f"minimind2-small, {rows} × {LENGTH}, bf16, measured on {device}")
+    axes.margins(x=0.12)
+    axes.grid(alpha=0.3)
+    figure.savefig(path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=16)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--chart")
+    options = parser.parse_args()
+    with counting_environment() as env:
+        case = {"rows": options.rows, "rounds": options.rounds}
+        results = in_fresh_process("benchmarks.recomputation", case, env)
+    print(f"{machine()}\nminimind2-small, {options.rows} × {LENGTH}, bf16, not compiled")
+    medians = {name: statistics.median(s for s, _ in turns) for name, turns in results.items()}
+    points = {}
+    for name, turns in results.items():
+        extra, peak = medians[name] / medians["none"] - 1, turns[-1][1]
+        points[name] = extra, peak / 2**20
+        saved, seconds = 1 - peak / results["none"][-1][1], [round(s, 2) for s, _ in turns]
+        print(
+            f"{name:<14}{peak / 2**20:7,.0f} MiB  saves {saved:5.1%}  time {extra:+6.1%}  {seconds}"
+        )
+    print("targets: one mode saves 44% for at most +15%; block costs at most +35%")
+    if options.chart:
+        draw(points, options.rows, options.chart)
+
+
+if __name__ == "__main__" and "".join(sys.argv[1:]).startswith("{"):
+    print(json.dumps(measure(**json.loads(sys.argv[1]))))
+elif __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""A device's memory: what is free, what was used, and running out."""
+
+import ctypes
+import gc
+import platform
+import re
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from mindtrain.backends.world import World
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_M_MMAP_THRESHOLD = -3
+_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|_STATUS_ALLOC_FAILED")
+
+
+def free_memory(world: World) -> int:
+    """What one rank can still use."""
+    if world.device.type == "cuda":
+        return torch.cuda.mem_get_info(world.device)[0] + torch.cuda.memory_reserved(world.device)
+    if world.device.type == "mps":
+        return torch.mps.recommended_max_memory()
+    free = psutil.virtual_memory().available
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):
+            free = min(free, int(Path(path).read_text()))
+    return free // world.node_size
+
+
+def hold_memory_under(device: torch.device, budget: int, predicted: int, runtime: int) -> None:
+    """Left alone, an allocator keeps freed memory, and can grow well past what is in use."""
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, (budget - runtime) / total), device)
+    elif device.type == "cpu" and predicted > budget / 2 and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**16)  # freed tensors go back to the system
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def release_cached_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def peak_memory(device: torch.device) -> dict[str, int]:
+    """On CUDA, allocated and reserved. Elsewhere the process's resident set."""
+    if device.type == "cuda":
+        return {
+            "peak_memory_bytes": torch.cuda.max_memory_allocated(device),
+            "peak_reserved_bytes": torch.cuda.max_memory_reserved(device),
+        }
+    if device.type == "mps":
+        return {"peak_memory_bytes": torch.mps.driver_allocated_memory()}
+    return {"peak_memory_bytes": _peak_resident_bytes()}
+
+
+def _peak_resident_bytes() -> int:
+    if sys.platform == "linux":  # getrusage would include the parent's peak
+        status = Path("/proc/self/status").read_text()
+        if match := re.search(r"VmHWM:\s*(\d+) kB", status):
+            return int(match[1]) * 1024
+    memory = psutil.Process().memory_info()
+    return getattr(memory, "peak_wset", memory.rss)

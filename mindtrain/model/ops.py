@@ -1,0 +1,16 @@
+"""The operators that cost real compute, by name, on every device."""
+
+from typing import Any
+
+# Each with the position of its first factor among its arguments.
+MATRIX_PRODUCTS = {"mm": 0, "bmm": 0, "grouped_mm": 0, "addmm": 1, "addmm_": 1}
+ATTENTION = (
+    "_scaled_dot_product_flash_attention",
+    "_scaled_dot_product_efficient_attention",
+    "_scaled_dot_product_cudnn_attention",
+    "_scaled_dot_product_flash_attention_for_cpu",
+)
+
+
+def op_name(op: Any) -> str:
+    return op.__name__.partition(".")[0]

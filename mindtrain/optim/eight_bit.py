@@ -1,0 +1,103 @@
+"""AdamW with both moments in 8 bits, by torchao."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mindtrain.optim.config import OptimConfig
+
+BLOCK = 256  # values that share a scale
+PIECE = 2**20  # values updated at a time, which bounds the temporaries of an uncompiled update
+SMALLEST = 4096  # a smaller tensor keeps fp32 moments
+TEMPORARY_BYTES = 48  # per value of a piece
+_MOMENTS = {"exp_avg": True, "exp_avg_sq": False}  # whether each is signed
+
+
+def piece_sizes(count: int) -> list[int]:
+    whole = count - count % BLOCK if count >= SMALLEST else 0
+    sizes = [PIECE] * (whole // PIECE) + [whole % PIECE, count - whole]
+    return [size for size in sizes if size]
+
+
+class AdamW8bit(torch.optim.Optimizer):
+    def __init__(self, groups: list[dict[str, Any]], config: OptimConfig, compiled: bool) -> None:
+        import torchao.optim
+
+        super().__init__(groups, {"lr": config.lr})
+        self.found_inf = torch.tensor(0.0)
+        self._compiled = compiled
+        self._pieces = {p: _split(p.detach()) for group in groups for p in group["params"]}
+        inner_groups = [
+            {
+                "params": [piece for p in group["params"] for piece in self._pieces[p]],
+                "weight_decay": group["weight_decay"],
+            }
+            for group in groups
+        ]
+        betas = (config.beta1, config.beta2)
+        self._inner = torchao.optim.AdamW8bit(inner_groups, config.lr, betas, config.eps)
+        for pieces in self._pieces.values():
+            self._inner.state.update({piece: _zero_state(piece) for piece in pieces})
+
+    def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
+        if self.found_inf:  # the one read from the device: torchao cannot skip by itself
+            return
+        for outer, inner in zip(self.param_groups, self._inner.param_groups, strict=True):
+            inner["lr"].fill_(outer["lr"])
+        for parameter, pieces in self._pieces.items():
+            for piece, gradient in zip(pieces, _split(parameter.grad), strict=True):
+                piece.grad = gradient
+        with nullcontext() if self._compiled else torch.compiler.set_stance("force_eager"):
+            self._inner.step()
+        self._inner.zero_grad()
+
+    def export(self, parameter: Tensor) -> dict[str, Tensor]:
+        """fp32 moments that any AdamW can take, and the scales that give the same codes back."""
+        states = [self._inner.state[piece] for piece in self._pieces[parameter]]
+        exported = {"step": states[0]["step"]}
+        for slot in _MOMENTS:
+            moments = [state[slot] for state in states]
+            whole = torch.empty(parameter.shape)
+            for part, moment in zip(_split(whole), moments, strict=True):
+                part.copy_(moment.dequantize() if hasattr(moment, "codes") else moment)
+            exported[slot] = whole
+            if scales := [moment.scale.cpu() for moment in moments if hasattr(moment, "codes")]:
+                exported[f"{slot}_scale"] = torch.cat(scales)
+        return exported
+
+    def restore(self, parameter: Tensor, read: Callable[[str], Tensor | None]) -> None:
+        from torchao.optim.quant_utils import quantize_8bit_with_qmap
+
+        states = [self._inner.state[piece] for piece in self._pieces[parameter]]
+        step = read("step")
+        for slot in _MOMENTS:
+            scales = read(f"{slot}_scale")
+            for index, (state, part) in enumerate(zip(states, _split(read(slot)), strict=True)):
+                moment, part = state[slot], part.to(parameter.device)
+                state["step"].copy_(step)
+                if scales is None or not hasattr(moment, "codes"):
+                    moment.copy_(part)
+                    continue
+                first = index * PIECE // BLOCK
+                moment.scale.copy_(scales[first : first + len(moment.scale)])
+                unit = part.view(-1, BLOCK) / moment.scale.clamp(min=1e-12)[:, None]
+                moment.codes.copy_(quantize_8bit_with_qmap(unit.flatten(), moment.qmap))
+
+
+def _split(tensor: Tensor | None) -> tuple[Tensor, ...]:
+    assert tensor is not None
+    return tuple(part.detach() for part in tensor.view(-1).split(piece_sizes(tensor.numel())))
+
+
+def _zero_state(piece: Tensor) -> dict[str, Tensor]:
+    from torchao.optim.subclass_8bit import OptimState8bit
+
+    def zeros(signed: bool) -> Tensor:
+        if len(piece) < SMALLEST:
+            return torch.zeros_like(piece)
+        return OptimState8bit.zeros(piece.shape, signed, BLOCK, piece.device, dtype=piece.dtype)
+
+    return {"step": torch.tensor(0.0)} | {slot: zeros(signed) for slot, signed in _MOMENTS.items()}

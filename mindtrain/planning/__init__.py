@@ -1,0 +1,1 @@
+"""Predicting memory, and finding settings that fit."""

@@ -1,0 +1,38 @@
+"""The cards that can be planned for, with their makers' dense peak rates."""
+
+from dataclasses import dataclass
+
+from mindtrain.errors import ConfigError, did_you_mean
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    gibibytes: int
+    half_teraflops: float  # bf16 or fp16, accumulating in fp32
+    single_teraflops: float
+
+    @property
+    def memory(self) -> int:
+        return int(self.gibibytes * 2**30 * _USABLE)
+
+
+_USABLE = 0.98  # the driver keeps the rest
+CARDS = (
+    Card("RTX 3060", 12, 25.5, 12.7),
+    Card("RTX 3090", 24, 71, 35.6),
+    Card("RTX 4090", 24, 165, 82.6),
+    Card("A100", 80, 312, 19.5),
+    Card("H100", 80, 989, 67),
+)
+
+
+def find_card(name: str) -> Card:
+    cards = {card.name.split()[-1].lower(): card for card in CARDS}
+    key = name.lower().removeprefix("rtx").strip(" -_")
+    if key not in cards:
+        raise ConfigError(
+            f"There is no card {name}.{did_you_mean(key, cards)} The cards are "
+            f"{', '.join(cards)}; for another, add --memory-budget with its size."
+        )
+    return cards[key]

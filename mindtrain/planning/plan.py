@@ -1,0 +1,125 @@
+"""The peak memory of one device: a traced micro-step on top of its backend's footprint."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+from mindtrain.backends.config import BackendConfig
+from mindtrain.backends.contract import Backend, Blueprint
+from mindtrain.backends.devices import DTYPES
+from mindtrain.backends.footprint import Footprint
+from mindtrain.backends.registry import make_backend
+from mindtrain.backends.transforms import recomputation_of
+from mindtrain.backends.world import World
+from mindtrain.model.config import ModelConfig
+from mindtrain.model.weights import initial_weight
+from mindtrain.optim.config import OptimConfig
+from mindtrain.planning.trace import MicroStep, Moment, Trace, trace
+
+MIB = 2**20
+# What a process holds beside its tensors. CUDA's figures are assumed, and the CPU's measured.
+_RUNTIME = {"cuda": 600 * MIB, "cpu": 450 * MIB, "mps": 450 * MIB}
+_NCCL, _CPU_COMPILER, _CPU_DEEPSPEED = 500 * MIB, 250 * MIB, 100 * MIB
+FRAGMENTATION = 0.05
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: ModelConfig
+    optim: OptimConfig
+    settings: BackendConfig
+    world: World  # stands for the real one, and runs no collective
+    length: int
+    global_batch: int
+    micro_batch: int
+
+    def with_settings(self, **changes: Any) -> "Plan":
+        return dataclasses.replace(self, settings=dataclasses.replace(self.settings, **changes))
+
+    def with_micro_batch(self, rows: int) -> "Plan":
+        return dataclasses.replace(self, micro_batch=rows)
+
+    @property
+    def accumulation(self) -> int:
+        return math.ceil(self.global_batch / (self.micro_batch * self.world.size))
+
+    @cached_property
+    def backend(self) -> Backend:
+        return make_backend(self.settings, self.world)
+
+    @property
+    def blueprint(self) -> Blueprint:
+        weights, shape = partial(initial_weight, 0), (self.micro_batch, self.length)
+        return Blueprint(self.model, weights, self.optim, *shape, self.accumulation)
+
+    @cached_property
+    def footprint(self) -> Footprint:
+        return self.backend.footprint(self.blueprint)
+
+    @property
+    def traced(self) -> Trace:
+        step = MicroStep(
+            model=self.model,
+            rows=self.micro_batch,
+            length=self.length,
+            dtype=DTYPES[self.settings.precision],
+            casts_weights=self.footprint.casts_weights,
+            recomputation=recomputation_of(self.settings),
+            compiled=self.settings.compile,
+            device_type=self.world.device.type,
+        )
+        return trace(step)
+
+    @cached_property
+    def items(self) -> dict[str, int]:
+        """The tensors that are alive at the peak."""
+        moments, buffers = self.traced.moments, self.footprint.buffers
+        during = (self._items_at(m, m.finished / moments[-1].finished, buffers) for m in moments)
+        return max(*during, self._after_backward, key=lambda items: sum(items.values()))
+
+    @property
+    def _after_backward(self) -> dict[str, int]:
+        return self._items_at(Moment(0, 0, 0), 1.0, self.footprint.late_buffers)
+
+    def _items_at(self, moment: Moment, finished: float, buffers: float) -> dict[str, int]:
+        held = self.footprint
+        share = 1.0 if self.accumulation > 1 else finished
+        items = {
+            "weights": held.weights,
+            "gradients": held.persistent_gradients * (1 - share) + held.gradients * share,
+            "optimizer": held.optimizer,
+            "activations": moment.activations,
+            "loss_head": moment.loss_head,
+            "buffers": buffers,
+            "offloaded": held.host if self.world.device.type == "cpu" else 0,
+        }
+        return {name: round(size) for name, size in items.items()}
+
+    @property
+    def tensor_bytes(self) -> int:
+        return sum(self.items.values())
+
+    @property
+    def runtime_bytes(self) -> int:
+        kind = self.world.device.type
+        if kind == "cuda":
+            return _RUNTIME[kind] + _NCCL * (self.world.size > 1)
+        deepspeed = self.backend.config.name == "deepspeed"
+        return _RUNTIME[kind] + _CPU_COMPILER * self.settings.compile + _CPU_DEEPSPEED * deepspeed
+
+    @property
+    def peak_bytes(self) -> int:
+        return self._with_allowance(self.tensor_bytes)
+
+    @property
+    def floor_bytes(self) -> int:
+        """What no micro-batch or recomputation can go below. It needs no trace."""
+        return self._with_allowance(sum(self._after_backward.values()))
+
+    def _with_allowance(self, tensors: int) -> int:
+        return round(tensors * (1 + FRAGMENTATION)) + self.runtime_bytes
+
+    def fits(self, budget: int) -> bool:
+        return self.floor_bytes <= budget and self.peak_bytes <= budget

@@ -1,0 +1,132 @@
+"""A plan as the user reads it."""
+
+import dataclasses
+from typing import Any, get_args
+
+import torch
+
+from mindtrain.backends.config import Mode
+from mindtrain.console import format_bytes, format_duration
+from mindtrain.model.weights import count_parameters
+from mindtrain.planning.cards import CARDS, Card
+from mindtrain.planning.plan import FRAGMENTATION, Plan
+
+_UTILISATION = {False: 0.3, True: 0.4}  # assumed, by whether the blocks are compiled
+_LABELS = {"loss_head": "loss head", "buffers": "communication buffers"}
+
+
+def chosen_flags(plan: Plan) -> str:
+    settings = plan.backend.config
+    flags = f"--batch-size {plan.micro_batch} --grad-accum {plan.accumulation}"
+    flags += f" --grad-checkpointing {settings.grad_checkpointing}"
+    if settings.recompute_layers:
+        flags += f" --recompute-layers {settings.recompute_layers}"
+    if settings.name != "single":
+        flags += f" --backend {settings.name}"
+    return flags + (f" --zero-stage {settings.zero_stage}" if settings.zero_stage else "")
+
+
+def itemised(plan: Plan) -> str:
+    cuda = plan.world.device.type == "cuda"
+    runtime = "CUDA's context and libraries" if cuda else "Python and libraries"
+    sizes = {_LABELS.get(k, k): v for k, v in plan.items.items() if v or k != "offloaded"}
+    sizes |= {"allowance": plan.peak_bytes - plan.tensor_bytes, "peak": plan.peak_bytes}
+    notes = {
+        "activations": "modelled from the trace, as if pointwise operators fused"
+        if plan.settings.compile
+        else "traced",
+        "loss head": "traced",
+        "communication buffers": "modelled" if plan.items["buffers"] else "",
+        "allowance": f"{format_bytes(plan.runtime_bytes)} for {runtime}, "
+        f"{FRAGMENTATION:.0%} for fragmentation",
+    }
+    if plan.items["gradients"] < round(plan.footprint.gradients):
+        notes["gradients"] = f"so far; {format_bytes(plan.footprint.gradients)} by the update"
+    lines = [
+        f"Memory per {plan.world.device.type} device at the peak, in {plan.settings.precision}:"
+    ]
+    lines += [
+        f"  {k:<22}{format_bytes(v):>11}  {notes.get(k, '')}".rstrip() for k, v in sizes.items()
+    ]
+    if plan.footprint.host and cuda:
+        lines.append(f"  and {format_bytes(plan.footprint.host)} of host memory for each device")
+    return "\n".join(lines)
+
+
+def modes(plan: Plan) -> dict[str, dict[str, float]]:
+    plans = {
+        mode: plan.with_settings(
+            grad_checkpointing=mode, recompute_layers=None, recompute_segments=None
+        )
+        for mode in get_args(Mode)
+    }
+    return {
+        mode: {
+            "peak_bytes": other.peak_bytes,
+            "saved": 1 - other.peak_bytes / plans["none"].peak_bytes,
+            "extra_compute": other.traced.flops / plans["none"].traced.flops - 1,
+        }
+        for mode, other in plans.items()
+    }
+
+
+def modes_table(plan: Plan) -> str:
+    header = f"{'--grad-checkpointing':<24}{'peak':>11}{'saved':>8}{'extra compute':>15}"
+    rows = (
+        f"  {mode:<22}{format_bytes(m['peak_bytes']):>11}"
+        f"{m['saved']:>8.0%}{m['extra_compute']:>15.0%}"
+        for mode, m in modes(plan).items()
+    )
+    return "\n".join((header, *rows))
+
+
+def on_cuda(plan: Plan, **settings: Any) -> Plan:
+    world = dataclasses.replace(plan.world, device=torch.device("cuda"))
+    return dataclasses.replace(plan, world=world).with_settings(**settings)
+
+
+def seconds_per_step(plan: Plan, card: Card) -> float:
+    peak = card.single_teraflops if plan.settings.precision == "fp32" else card.half_teraflops
+    return (
+        plan.traced.flops * plan.accumulation / (peak * 1e12 * _UTILISATION[plan.settings.compile])
+    )
+
+
+def cards_table(plan: Plan, steps: int | None) -> str:
+    tokens = plan.global_batch * plan.length
+    span = f"{steps:,} steps" if steps else "1B tokens"
+    lines = [
+        f"On {plan.world.size} GPU(s) in {plan.settings.precision}, these settings need "
+        f"{format_bytes(plan.peak_bytes)} each.\nTimes are predicted, at "
+        f"{_UTILISATION[plan.settings.compile]:.0%} of the card's peak rate, "
+        "without communication or offload:"
+    ]
+    for card in CARDS:
+        seconds = seconds_per_step(plan, card)
+        verdict = "fits" if plan.peak_bytes <= card.memory else "does not fit"
+        lines.append(
+            f"  {card.name:<9}{card.gibibytes:>3} GB  {verdict:<13}"
+            f"{tokens / seconds:>11,.0f} tokens/s"
+            f"{format_duration(seconds * (steps or 1e9 / tokens)):>10} for {span}"
+        )
+    return "\n".join(lines)
+
+
+def as_record(plan: Plan) -> dict[str, Any]:
+    settings = plan.backend.config
+    return {
+        "parameters": count_parameters(plan.model),
+        "peak_bytes": plan.peak_bytes,
+        "tensor_bytes": plan.tensor_bytes,
+        "items": plan.items | {"allowance": plan.peak_bytes - plan.tensor_bytes},
+        "device": plan.world.device.type,
+        "world_size": plan.world.size,
+        "backend": settings.name,
+        "precision": settings.precision,
+        "global_batch": plan.global_batch,
+        "batch_size": plan.micro_batch,
+        "grad_accum": plan.accumulation,
+        "grad_checkpointing": settings.grad_checkpointing,
+        "recompute_layers": settings.recompute_layers,
+        "native_options": plan.backend.native_options(plan.blueprint),
+    }

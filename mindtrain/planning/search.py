@@ -1,0 +1,132 @@
+"""The cheapest settings that fit a budget: the least sharding, then the least recomputation."""
+
+import bisect
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from mindtrain.backends.config import SHARDING_SWITCHES, BackendConfig
+from mindtrain.console import format_bytes
+from mindtrain.errors import ConfigError
+from mindtrain.planning.plan import Plan
+
+# By their extra compute. The others save less than one of these for about as much.
+_MODES = ("none", "selective", "ffn", "block")
+_SHARDINGS = (
+    {"name": "deepspeed", "zero_stage": 1},
+    {"name": "deepspeed", "zero_stage": 2},
+    {"name": "fsdp"},
+)
+_MOST_FILLER = 0.1
+_SHORTEST_SUGGESTION = 128
+
+
+class DoesNotFit(ConfigError):
+    pass
+
+
+def fit_budget(asked: Plan, budget: int, may_shard: bool) -> Plan:
+    """`asked` has the largest micro-batch to consider. The recipe never changes."""
+    if asked.fits(budget):
+        return asked
+    for sharded in _shardings(asked, may_shard):
+        if _leanest(sharded).fits(budget):
+            lean = _least_recomputation(sharded.with_micro_batch(1), budget)
+            choices = [lean.with_micro_batch(rows) for rows in _micro_batches(asked)]
+            return _first_that_fits(choices, budget)
+    raise DoesNotFit(_refusal(asked, budget, may_shard))
+
+
+def _shardings(asked: Plan, may_shard: bool) -> Iterator[Plan]:
+    yield asked
+    chosen = any(getattr(asked.settings, s) != getattr(BackendConfig, s) for s in SHARDING_SWITCHES)
+    if may_shard and asked.world.size > 1 and not chosen:
+        yield from filter(_is_possible, (asked.with_settings(**s) for s in _SHARDINGS))
+
+
+def _is_possible(plan: Plan) -> bool:
+    with suppress(ConfigError):
+        plan.backend.native_options(plan.blueprint)
+        return True
+    return False
+
+
+def _leanest(plan: Plan) -> Plan:
+    return _in_mode(plan.with_micro_batch(1), "block")
+
+
+def _in_mode(plan: Plan, mode: str, layers: int | None = None) -> Plan:
+    return plan.with_settings(
+        grad_checkpointing=mode, recompute_layers=layers, recompute_segments=None
+    )
+
+
+def _least_recomputation(plan: Plan, budget: int) -> Plan:
+    """At least what was asked for."""
+    if plan.fits(budget):
+        return plan
+    asked, layers = plan.settings.grad_checkpointing, plan.model.num_layers
+    stronger = _MODES[max(1, _MODES.index(asked) if asked in _MODES else len(_MODES) - 1) :]
+    mode = next(mode for mode in stronger if _in_mode(plan, mode).fits(budget))
+    return _first_that_fits([_in_mode(plan, mode, k) for k in (*range(1, layers), None)], budget)
+
+
+def _micro_batches(asked: Plan) -> list[int]:
+    """Largest first, and only those that divide a rank's rows about evenly."""
+    rows = math.ceil(asked.global_batch / asked.world.size)
+    sizes = range(asked.micro_batch, 0, -1)
+    return [
+        size
+        for size in sizes
+        if size == asked.micro_batch
+        or (
+            -rows % size <= _MOST_FILLER * rows and math.ceil(rows / math.ceil(rows / size)) == size
+        )
+    ]
+
+
+def _first_that_fits(plans: Sequence[Plan], budget: int) -> Plan:
+    """They shrink as they go, and the last one fits."""
+    return plans[bisect.bisect_left(plans, True, hi=len(plans) - 1, key=lambda p: p.fits(budget))]
+
+
+def _refusal(asked: Plan, budget: int, may_shard: bool) -> str:
+    best = min(map(_leanest, _shardings(asked, may_shard)), key=lambda plan: plan.floor_bytes)
+    cures = [
+        f"--memory-budget {math.ceil(best.peak_bytes / 2**30 * 10) / 10}GiB, if the device has it"
+    ]
+    cures += [f"{flags} ({format_bytes(p.peak_bytes)})" for flags, p in _alternatives(best, budget)]
+    return (
+        f"Nothing fits {format_bytes(budget)}: a row at a time with every block recomputed needs "
+        f"{format_bytes(best.peak_bytes)}. These would fit:\n  " + "\n  ".join(cures)
+    )
+
+
+def _alternatives(lean: Plan, budget: int) -> Iterator[tuple[str, Plan]]:
+    """Changes that are the user's to make. Of each kind, the mildest that is enough."""
+    replace, unsharded = dataclasses.replace, lean.with_settings(name="auto", zero_stage=None)
+    eight_bit = replace(unsharded, optim=replace(lean.optim, name="adamw8bit"))
+    lengths = [lean.length >> n for n in (1, 2, 3) if lean.length >> n >= _SHORTEST_SUGGESTION]
+
+    def on(devices: int) -> Plan:
+        world = replace(lean.world, size=devices, node_size=devices)
+        return replace(unsharded.with_settings(name="fsdp"), world=world)
+
+    kinds: list[dict[str, Plan]] = [
+        {
+            "--precision bf16": lean.with_settings(precision="bf16"),
+            "--optimizer adamw8bit": eight_bit,
+            "--optimizer adamw8bit --precision bf16": eight_bit.with_settings(precision="bf16"),
+        },
+        {
+            f"--backend auto --offload {what}": unsharded.with_settings(offload=what)
+            for what in ("optimizer", "all")
+        },
+        {f"--max-seq-len {length}": replace(lean, length=length) for length in lengths},
+        {f"--backend fsdp on {n} devices": on(n) for n in (2, 4, 8, 16, 64) if n > lean.world.size},
+    ]
+    for kind in kinds:
+        enough = ((f, plan) for f, plan in kind.items() if _is_possible(plan) and plan.fits(budget))
+        if found := next(enough, None):
+            yield found

@@ -1,0 +1,164 @@
+"""One micro-step of the real model, objective and recomputation, on tensors that have no memory.
+
+The tensors are fake CPU ones. Fake CUDA ones abort a CPU build of torch, and meta ones know no
+autocast; the operators here keep for the backward pass what CUDA's do.
+"""
+
+import functools
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from mindtrain.data.batch import Batch
+from mindtrain.model import loss
+from mindtrain.model.config import ModelConfig
+from mindtrain.model.gpt import GPT, Head
+from mindtrain.model.recompute import Recomputation, apply_recomputation
+from mindtrain.model.weights import load_model
+from mindtrain.objectives.language import LanguageModelling
+from mindtrain.planning.tracker import Tracker
+
+
+@dataclass(frozen=True)
+class MicroStep:
+    model: ModelConfig
+    rows: int
+    length: int
+    dtype: torch.dtype
+    casts_weights: bool
+    recomputation: Recomputation
+    compiled: bool
+    device_type: str
+
+
+class Moment(NamedTuple):
+    activations: int
+    loss_head: int
+    finished: int  # parameters whose gradient is complete
+
+
+@dataclass(frozen=True)
+class Trace:
+    moments: list[Moment]  # the peak between one finished gradient and the next
+    flops: float
+
+
+@functools.lru_cache(maxsize=256)
+def trace(step: MicroStep) -> Trace:
+    what, extra = step.recomputation, step.model.num_layers - 2
+    if extra <= 3 or what.layers or what.mode == "segments":
+        return _trace_every_block(step)
+    # With all blocks alike, each figure is linear in their number, and the peak is at an end.
+    two, three = (trace(replace(step, model=replace(step.model, num_layers=n))) for n in (2, 3))
+    per_block = len(three.moments) - len(two.moments)
+    tail = 1 + per_block + 1 + (step.model.positions == "learned")  # the first block, the tables
+    head = len(two.moments) - tail + 1
+    pairs = zip(
+        two.moments[:head] + two.moments[-tail:],
+        three.moments[:head] + three.moments[-tail:],
+        strict=True,
+    )
+    moments = [Moment(*(a + (b - a) * extra for a, b in zip(*pair, strict=True))) for pair in pairs]
+    return Trace(moments, two.flops + (three.flops - two.flops) * extra)
+
+
+def _trace_every_block(step: MicroStep) -> Trace:
+    tracker = Tracker(step.device_type, torch.Size((step.model.vocab_size, step.model.hidden_size)))
+    with FakeTensorMode(), _loss_chunks_of(step.device_type), _without_collector():
+        stored = step.dtype if step.casts_weights else torch.float32
+        model = load_model(step.model, lambda name, shape: torch.empty(shape, dtype=stored))
+        _instrument(model, tracker)
+        apply_recomputation(model, step.recomputation)
+        objective = LanguageModelling(step.model)
+
+        def forward(*inputs: Any, head: Head, **options: Any) -> Any:
+            return model(*inputs, head=functools.partial(_watched, head, tracker), **options)
+
+        with tracker:
+            ids = torch.zeros(step.rows, step.length, dtype=torch.long)
+            batch = Batch(ids, ids.clone(), torch.zeros(step.rows, dtype=torch.long))
+            casting = stored != step.dtype
+            with torch.autocast(
+                "cpu", step.dtype if casting else None, casting, cache_enabled=False
+            ):
+                sums = objective.sums(forward, batch)
+            torch.stack([sums[term] for term in objective.weights]).sum().backward()
+    return Trace(_moments(tracker, step.compiled), tracker.flops)
+
+
+def _watched(head: Head, tracker: Tracker, *inputs: Any) -> dict[str, Tensor]:
+    tracker.in_head = True
+    results = head(*inputs)
+    tracker.in_head = False
+    return results
+
+
+def _instrument(model: GPT, tracker: Tracker) -> None:
+    def hand_over(parameter: Tensor) -> None:  # from here on it is the backend's to account for
+        parameter.grad = None
+        tracker.events.append(parameter.numel())
+
+    def enter_half(module: nn.Module, inputs: Any) -> None:
+        tracker.materialise(inputs[0])
+        tracker.in_block = True
+
+    def set_in_block(value: bool, *_: Any) -> None:
+        tracker.in_block = value
+
+    def leave_blocks(module: nn.Module, inputs: Any) -> None:
+        tracker.materialise(inputs[0])
+        tracker.in_block = False
+        inputs[0].register_hook(lambda gradient: set_in_block(True))
+
+    def enter_blocks(module: nn.Module, inputs: Any) -> None:
+        inputs[0].register_hook(lambda gradient: set_in_block(False))
+
+    for parameter in model.parameters():
+        tracker.ignore(parameter)
+        parameter.register_post_accumulate_grad_hook(hand_over)
+    for block in model.blocks:
+        for half in block.children():
+            half.register_forward_pre_hook(enter_half)
+    model.blocks[0].register_forward_pre_hook(enter_blocks)
+    model.norm.register_forward_pre_hook(leave_blocks)
+
+
+def _moments(tracker: Tracker, compiled: bool) -> list[Moment]:
+    peaks = [Moment(0, 0, 0)]
+    live, finished = [0, 0], 0
+    for event in tracker.events:
+        if isinstance(event, int):
+            finished += event
+            peaks.append(Moment(live[0], live[1], finished))
+        elif not (compiled and event[0].fusable):
+            live[event[0].in_head] += event[0].size * event[1]
+            if sum(live) > peaks[-1].activations + peaks[-1].loss_head:
+                peaks[-1] = Moment(live[0], live[1], finished)
+    return peaks
+
+
+@contextmanager
+def _loss_chunks_of(device_type: str) -> Iterator[None]:
+    own, loss.CHUNK_LOGITS["cpu"] = loss.CHUNK_LOGITS["cpu"], loss.CHUNK_LOGITS[device_type]
+    try:
+        yield
+    finally:
+        loss.CHUNK_LOGITS["cpu"] = own
+
+
+@contextmanager
+def _without_collector() -> Iterator[None]:
+    """So that a trace is the same each time, and quicker."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -1,0 +1,64 @@
+"""What `fit` would do, without data, devices or a model."""
+
+from typing import Any
+
+import torch
+
+from mindtrain.backends.devices import adapt_to_device, choose_device
+from mindtrain.backends.memory import free_memory
+from mindtrain.backends.world import World
+from mindtrain.console import format_bytes
+from mindtrain.data.tokenizer import load_tokenizer
+from mindtrain.planning import report
+from mindtrain.planning.cards import find_card
+from mindtrain.training import batching, memory
+from mindtrain.training.config import Config
+from mindtrain.training.run import fit_vocabulary
+from mindtrain.training.summary import describe_backend, describe_model
+
+
+def preview(
+    config: Config, devices: int, node_size: int | None, card_name: str | None
+) -> tuple[dict[str, Any], str]:
+    """For a named card, else for this machine: the plan as a record, and as text."""
+    card = find_card(card_name) if card_name else None
+    device = torch.device("cuda") if card else choose_device(config.backend.device)
+    world = World(device, size=devices, node_size=node_size or min(devices, 8))
+    settings = config.backend if card else adapt_to_device(config.backend, device)
+    if config.data.tokenizer and not (config.checkpoint.init_from or config.checkpoint.resume):
+        config = fit_vocabulary(config, load_tokenizer(config.data.tokenizer), None)
+    any_batch_size = config.train.batch_size is None
+    config = batching.settle_global_batch(config, devices)
+
+    plan = memory.plan_of(config, settings, world)
+    native = describe_backend(plan.backend, plan.blueprint)  # refuses what cannot be right
+    free = card.memory if card else free_memory(world)
+    budget = config.memory.budget_bytes(free)
+    if budget is not None:
+        plan = memory.choose(config, plan, budget, any_batch_size)
+        native = describe_backend(plan.backend, plan.blueprint)
+    limit = min(budget or free, free) if card else budget or free
+    place = card.name if card else f"this machine's {device.type}"
+    fits = plan.peak_bytes <= limit
+    verdict = f"It {'fits' if fits else 'does NOT fit'} {format_bytes(limit)} on {place}."
+    if not fits:
+        verdict += " --memory-budget auto chooses settings that do."
+    elif not card and device.type != "cuda":
+        verdict += " To plan for a GPU, add --card 3090."
+
+    asked = {"precision": config.backend.precision, "compile": config.backend.compile}
+    on_gpu = plan if device.type == "cuda" else report.on_cuda(plan, **asked)
+    sections = (
+        f"model    {describe_model(config.model)}\n"
+        f"batch    {report.chosen_flags(plan)}, at length {plan.length}\nbackend  {native}",
+        report.itemised(plan),
+        report.modes_table(plan),
+        report.cards_table(on_gpu, config.train.steps),
+        verdict,
+    )
+    record = report.as_record(plan) | {
+        "fits": fits,
+        "limit_bytes": limit,
+        "modes": report.modes(plan),
+    }
+    return record, "\n\n".join(sections)

@@ -1,0 +1,58 @@
+import functools
+from functools import partial
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from mindtrain.model.loss import loss_head
+from mindtrain.model.presets import from_preset
+from mindtrain.model.recompute import Recomputation, apply_recomputation, segment_layers
+from mindtrain.model.weights import initial_weight, load_model
+
+MODES = ["selective", "ffn", "attention", "block", "segments"]
+
+
+@functools.cache
+def backward_pass(preset, what):
+    """Losses, gradients, and the arithmetic of the whole pass."""
+    config = from_preset(
+        preset, vocab_size=64, hidden_size=48, num_layers=4, dropout=0.2, ffn_size=160
+    )
+    model = load_model(config, partial(initial_weight, 0))
+    apply_recomputation(model, what)
+    torch.manual_seed(0)
+    ids = torch.randint(64, (3, 16))
+    with FlopCounterMode(display=False) as counter:
+        sums = model(ids, head=loss_head(ids), lengths=torch.tensor([16, 9, 0]))
+        (sums["loss"] / 48 + sums.get("balance_loss", 0)).backward()
+    return sums, {name: p.grad for name, p in model.named_parameters()}, counter.get_total_flops()
+
+
+@pytest.mark.parametrize("preset", ["tiny", "tiny-moe", "gpt2-124m"])
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("layers", [None, 3])
+def test_every_mode_gives_the_loss_and_gradients_of_none(preset, mode, layers):
+    actual = backward_pass(preset, Recomputation(mode, layers))[:2]
+    torch.testing.assert_close(
+        actual, backward_pass(preset, Recomputation())[:2], atol=1e-6, rtol=1e-5
+    )
+
+
+def test_each_mode_redoes_its_own_part_of_the_first_blocks():
+    def redone(mode, layers=None):
+        flops = backward_pass("tiny", Recomputation(mode, layers))[2]
+        return (flops - backward_pass("tiny", Recomputation())[2]) / (2 * 48 * 48)
+
+    qkv, out, up, down = 96, 48, 320, 160  # widths; with dropout, `down` is needed for its mask
+    assert redone("ffn") == 4 * up
+    assert redone("attention") == 4 * qkv
+    assert redone("selective") == 4 * (qkv + out + down)
+    assert redone("block") == 4 * (qkv + out + up + down)
+    assert redone("block", 1) == redone("block") / 4
+    assert redone("segments") == redone("block") / 2
+
+
+def test_segments_default_to_a_quarter_of_the_layers_and_keep_the_last():
+    assert segment_layers(16, Recomputation()) == [range(4), range(4, 8), range(8, 12)]
+    assert segment_layers(16, Recomputation(layers=5, segments=2)) == [range(3), range(3, 5)]

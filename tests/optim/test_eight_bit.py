@@ -1,0 +1,47 @@
+import pytest
+import torch
+
+from mindtrain import MindtrainError
+from mindtrain.optim import eight_bit
+from mindtrain.optim.config import OptimConfig
+from mindtrain.optim.optimizers import make_optimizer, update_unless
+from tests.support import assert_identical_runs, series
+
+RECIPE = {"hidden_size": 64, "vocab_size": 321, "train_steps": 8}
+
+
+def test_it_follows_torchs_adamw_across_pieces_and_skips_when_told(monkeypatch):
+    monkeypatch.setattr(eight_bit, "PIECE", 8192)
+    torch.manual_seed(0)
+    start = torch.randn(101, 203)  # whole pieces, a short one, and a remainder
+    ours, theirs = start.clone().requires_grad_(), start.clone().requires_grad_()
+    optimizer = make_optimizer(
+        OptimConfig(name="adamw8bit"), [{"params": [ours], "weight_decay": 0.5}]
+    )
+    reference = torch.optim.AdamW([theirs], lr=0.01, betas=(0.9, 0.95), weight_decay=0.5)
+    for _ in range(20):
+        ours.grad = theirs.grad = torch.randn(101, 203) + 0.5
+        update_unless(torch.tensor(True), optimizer, 0.01)
+        update_unless(torch.tensor(False), optimizer, 0.01)
+        reference.step()
+    assert 0 < (ours - theirs).norm() / (theirs - start).norm() < 0.03
+
+
+@pytest.mark.parametrize("backend", ["single", "ddp"])
+def test_its_state_survives_a_checkpoint_bit_for_bit(fit, backend, monkeypatch):
+    monkeypatch.setattr(eight_bit, "PIECE", 8192)
+    settings = RECIPE | {"optimizer": "adamw8bit", "backend": backend}
+    fit(**settings, stop_after=3)
+    assert_identical_runs(fit(**settings, resume=True), fit("unbroken", **settings))
+
+
+def test_a_run_can_change_optimizer_and_keep_its_moments(fit):
+    fit(**RECIPE, stop_after=3)
+    fit(**RECIPE, resume=True, optimizer="adamw8bit", stop_after=5)
+    run = fit(**RECIPE, resume=True, optimizer="adamw")
+    assert series(run, "loss") == pytest.approx(series(fit("plain", **RECIPE), "loss"), abs=5e-3)
+
+
+def test_sharding_backends_refuse_it(fit):
+    with pytest.raises(MindtrainError, match="one device or with ddp"):
+        fit(optimizer="adamw8bit", backend="fsdp")

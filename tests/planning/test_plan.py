@@ -1,0 +1,173 @@
+import gc
+import json
+import re
+
+import pytest
+import torch
+
+from mindtrain.backends.config import BackendConfig
+from mindtrain.backends.world import World
+from mindtrain.model.presets import from_preset
+from mindtrain.optim.config import OptimConfig
+from mindtrain.planning import trace
+from mindtrain.planning.plan import Plan
+from mindtrain.planning.search import fit_budget
+from mindtrain.training.recorder import Recorder
+from tests.support import command, flags, process, records, series
+
+
+def plan_of(preset="tiny", devices=1, rows=8, overrides=None, **settings):
+    model = from_preset(preset, **overrides or {"num_layers": 4})
+    world = World(torch.device("cuda"), size=devices, node_size=devices)
+    return Plan(model, OptimConfig(), BackendConfig(**settings), world, 512, rows * devices, rows)
+
+
+def planned(capsys, line):
+    status, out, said = command(capsys, "plan", *line.split(), "--json")
+    return (json.loads(out) if status == 0 else None), said
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"grad_accum": 2, "grad_checkpointing": "block"},
+        {"model": "tiny-moe", "grad_checkpointing": "selective", "dropout": 0.1},
+        {"amp": True, "force_precision": True, "grad_checkpointing": "ffn", "batch_size": 4},
+    ],
+    ids=str,
+)
+def test_the_plan_is_what_torchs_profiler_sees_and_nothing_later_is_higher(
+    fit, monkeypatch, settings
+):
+    seen, evaluate = {}, Recorder.evaluate
+
+    def mark(recorder, *args):
+        seen["plan"] = recorder._run.plan
+        with torch.profiler.record_function("training is over"):
+            evaluate(recorder, *args)
+
+    monkeypatch.setattr(Recorder, "evaluate", mark)
+    monkeypatch.setattr(Recorder, "compare_memory", lambda self: None)
+    shape = {
+        "hidden_size": 64,
+        "num_layers": 6,
+        "max_seq_len": 64,
+        "batch_size": 16,
+        "train_steps": 1,
+    }
+    gc.collect()  # or an earlier test's tensors would be freed on this one's account
+    with torch.profiler.profile(profile_memory=True) as profile:
+        fit(**shape | settings | {"data.val_fraction": 0.4})
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    live, peaks = 0, [0]
+    for event in events:
+        peaks += [0] * (event.name() == "training is over")
+        live += event.nbytes() if event.name() == "[memory]" else 0
+        peaks[-1] = max(peaks[-1], live)
+    assert seen["plan"].tensor_bytes == pytest.approx(peaks[0], rel=0.05)
+    assert peaks[1] <= peaks[0]
+
+
+@pytest.mark.parametrize("preset", ["tiny", "gpt-406m"])
+@pytest.mark.parametrize("mode", ["none", "selective", "block"])
+def test_extending_a_short_trace_gives_the_long_one(preset, mode):
+    model = from_preset(preset, hidden_size=64, vocab_size=500, num_layers=7)
+    step = trace.MicroStep(
+        model, 2, 32, torch.bfloat16, False, trace.Recomputation(mode), False, "cpu"
+    )
+    short, long = trace.trace(step), trace._trace_every_block(step)
+    assert set(short.moments) < set(long.moments)
+    assert (short.moments[-1], short.flops) == (long.moments[-1], long.flops)
+    for per_gradient in (0, 4):
+        peaks = [max(a + h + per_gradient * f for a, h, f in t.moments) for t in (short, long)]
+        assert peaks[0] == peaks[1]
+
+
+def test_the_arithmetic_is_six_per_parameter_and_token_with_attention():
+    plan = plan_of("minimind2-small", overrides={"num_layers": 8})
+    expected = 8 * 512 * (6 * 25_829_888 + 8 * 7 * 512 * 512)
+    assert plan.traced.flops == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_budget_takes_the_least_that_is_enough():
+    asked = plan_of(overrides={"num_layers": 8, "hidden_size": 256})
+    one_row = asked.with_micro_batch(1)
+    assert fit_budget(asked, asked.peak_bytes, True) == asked
+    halved = fit_budget(asked, asked.peak_bytes - 1, True)
+    assert (halved.micro_batch, halved.accumulation, halved.settings) == (4, 2, asked.settings)
+
+    budget = one_row.with_settings(grad_checkpointing="block").peak_bytes + 2**22
+    chosen = fit_budget(asked, budget, True)
+    assert chosen.fits(budget)
+    assert (chosen.micro_batch, chosen.accumulation) == (1, 8)
+    layers = chosen.settings.recompute_layers or 8
+    assert not chosen.with_settings(recompute_layers=layers - 1).fits(budget)
+
+
+def test_plan_shards_only_as_far_as_it_must(capsys):
+    line = "--model llama-1b --amp --max-seq-len 512 --world-size 8 --card a100 --memory-budget "
+    chosen = [planned(capsys, line + budget)[0] for budget in ("auto", "12GiB", "5GB")]
+    assert [plan["backend"] for plan in chosen] == ["ddp", "deepspeed", "fsdp"]
+    assert {(p["global_batch"], p["precision"], p["fits"]) for p in chosen} == {(64, "bf16", True)}
+
+
+def test_plan_prints_every_part(capsys):
+    plan, said = planned(capsys, "--config rtx3090.yaml --card 3090")
+    assert (
+        plan.items()
+        >= {"parameters": 25_829_888, "fits": True, "batch_size": 32, "grad_accum": 8}.items()
+    )
+    assert sum(plan["items"].values()) == plan["peak_bytes"]
+    assert plan["items"]["optimizer"] == 8 * 25_829_888
+    for text in (
+        "loss head",
+        "allowance",
+        "modelled",
+        "segments",
+        "RTX 3060",
+        "40% of",
+        "autocast",
+    ):
+        assert text in said
+    assert not planned(capsys, "--model llama-1b --card 3060")[0]["fits"]
+
+
+def test_what_cannot_fit_is_refused_with_what_would(capsys):
+    line = "--model llama-1b --amp --max-seq-len 1024 --card 3090 --memory-budget 16GiB "
+    plan, said = planned(capsys, line)
+    assert plan is None
+    cures = re.findall(r"^  (--(?:optimizer|backend auto).*) \(", said, re.MULTILINE)
+    assert len(cures) == 2
+    assert all(planned(capsys, line + cure)[0]["fits"] for cure in cures)
+
+
+def test_a_fit_that_cannot_fit_is_refused_before_any_work(capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("MINDTRAIN_CACHE", str(tmp_path / "cache"))
+    status, _, said = command(
+        capsys, "fit", "--memory-budget", "500MiB", "--out-dir", tmp_path / "run"
+    )
+    assert (status, list(tmp_path.iterdir())) == (2, [])
+    assert "Nothing fits 500 MiB" in said
+
+
+def test_a_run_stays_under_its_budget_and_follows_the_free_one(fit, corpus, tmp_path):
+    recipe = {
+        "model": "tiny",
+        "vocab_size": 320,
+        "num_layers": 4,
+        "max_seq_len": 512,
+        "batch_size": 16,
+    }
+    recipe |= {"hidden_size": 128, "train_steps": 3, "lr": 3e-3, "log_every": 1, "tracker": "none"}
+    words = flags(
+        **recipe, data=corpus, out_dir=tmp_path / "held", memory_budget="560MiB", device="cpu"
+    )
+    done = process("mindtrain", "fit", *words, "--report-memory")
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"To fit 560 MiB: --batch-size [248] ", done.stderr)
+    assert re.search(r"Memory per cpu device(?s:.*)predicted \d+ MiB, measured", done.stderr)
+    assert records(tmp_path / "held", "val_loss")[-1]["peak_memory_bytes"] <= 560 * 2**20
+    assert series(tmp_path / "held", "loss") == pytest.approx(
+        series(fit(**recipe), "loss"), abs=1e-4
+    )
