@@ -40,13 +40,13 @@ def one_step(settings: dict, rows: int) -> tuple[float, int]:
         return time.perf_counter() - began, read()
 
 
-def measure(rows: int, rounds: int) -> dict:
+def measure(rows: int, rounds: int, modes: list[str]) -> dict:
     """The modes take turns in one process, so that a machine's drift falls on all alike."""
     if bf16_stand_in.is_needed():
         bf16_stand_in.install()
     one_step(MODES["selective"], 1)
-    turns = [{name: one_step(mode, rows) for name, mode in MODES.items()} for _ in range(rounds)]
-    return {name: [turn[name] for turn in turns] for name in MODES}
+    turns = [{name: one_step(MODES[name], rows) for name in modes} for _ in range(rounds)]
+    return {name: [turn[name] for turn in turns] for name in modes}
 
 
 def draw(points: dict, rows: int, path: str) -> None:
@@ -60,7 +60,11 @@ def draw(points: dict, rows: int, path: str) -> None:
         axes.annotate(
             name, (100 * extra, mib), (-20, -14) if below else (6, 4), textcoords="offset points"
         )
-    axes.set(xlabel="extra time per step (%)", ylabel="peak of live tensors (MiB)", ylim=(0, None))
+    axes.set(
+        xlabel="extra time per step (%)",
+        ylabel="peak of live tensors (MiB)",
+        ylim=(0, 1.12 * points["none"][1]),
+    )
     device = "a GPU" if torch.cuda.is_available() else "a CPU"
     axes.set_title(f"minimind2-small, {rows} × {LENGTH}, bf16, measured on {device}")
     axes.margins(x=0.12)
@@ -72,10 +76,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--modes", nargs="+", default=list(MODES), help="none must be among them")
     parser.add_argument("--chart")
     options = parser.parse_args()
     with counting_environment() as env:
-        case = {"rows": options.rows, "rounds": options.rounds}
+        case = {"rows": options.rows, "rounds": options.rounds, "modes": options.modes}
         results = in_fresh_process("benchmarks.recomputation", case, env)
     print(f"{machine()}\nminimind2-small, {options.rows} × {LENGTH}, bf16, not compiled")
     medians = {name: statistics.median(s for s, _ in turns) for name, turns in results.items()}

@@ -14,14 +14,16 @@ import torch
 from mindtrain.backends.world import World
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_SMALLEST_CUDA_CONTEXT = 250 * 2**20
 _M_MMAP_THRESHOLD = -3
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|_STATUS_ALLOC_FAILED")
 
 
 def free_memory(world: World) -> int:
-    """What one rank can still use."""
+    """What one rank can use in all, on CUDA with what it holds already, which a plan counts."""
     if world.device.type == "cuda":
-        return torch.cuda.mem_get_info(world.device)[0] + torch.cuda.memory_reserved(world.device)
+        held = torch.cuda.memory_reserved(world.device) + _SMALLEST_CUDA_CONTEXT
+        return torch.cuda.mem_get_info(world.device)[0] + held
     if world.device.type == "mps":
         return torch.mps.recommended_max_memory()
     free = psutil.virtual_memory().available
@@ -46,7 +48,9 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def release_cached_memory() -> None:
     gc.collect()
-    torch.cuda.empty_cache()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()  # what was given up is no part of the peak to come
 
 
 def peak_memory(device: torch.device) -> dict[str, int]:

@@ -33,6 +33,6 @@ def find_card(name: str) -> Card:
     if key not in cards:
         raise ConfigError(
             f"There is no card {name}.{did_you_mean(key, cards)} The cards are "
-            f"{', '.join(cards)}; for another, add --memory-budget with its size."
+            f"{', '.join(cards)}; for another, use --card A100 with its size as --memory-budget."
         )
     return cards[key]

@@ -122,4 +122,12 @@ class Plan:
         return round(tensors * (1 + FRAGMENTATION)) + self.runtime_bytes
 
     def fits(self, budget: int) -> bool:
-        return self.floor_bytes <= budget and self.peak_bytes <= budget
+        # Tracing a huge batch is slow, and each block keeps at least this much of it.
+        copies = 8 if self.settings.grad_checkpointing == "none" else 1
+        stream = 2 * self.micro_batch * self.length * self.model.hidden_size
+        least = (
+            0
+            if self.settings.grad_checkpointing == "segments"
+            else copies * stream * self.model.num_layers
+        )
+        return max(self.floor_bytes, least) <= budget and self.peak_bytes <= budget

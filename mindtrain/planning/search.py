@@ -33,6 +33,8 @@ def fit_budget(asked: Plan, budget: int, may_shard: bool) -> Plan:
     for sharded in _shardings(asked, may_shard):
         if _leanest(sharded).fits(budget):
             lean = _least_recomputation(sharded.with_micro_batch(1), budget)
+            if lean.settings.recompute_layers:  # just enough for one row, so not for two
+                return lean
             choices = [lean.with_micro_batch(rows) for rows in _micro_batches(asked)]
             return _first_that_fits(choices, budget)
     raise DoesNotFit(_refusal(asked, budget, may_shard))
@@ -96,35 +98,46 @@ def _refusal(asked: Plan, budget: int, may_shard: bool) -> str:
     cures = [
         f"--memory-budget {math.ceil(best.peak_bytes / 2**30 * 10) / 10}GiB, if the device has it"
     ]
-    cures += [f"{flags} ({format_bytes(p.peak_bytes)})" for flags, p in _alternatives(best, budget)]
+    cures += [
+        f"{flags} ({format_bytes(p.peak_bytes)})"
+        for flags, p in _alternatives(best, asked.backend.config, budget)
+    ]
     return (
         f"Nothing fits {format_bytes(budget)}: a row at a time with every block recomputed needs "
         f"{format_bytes(best.peak_bytes)}. These would fit:\n  " + "\n  ".join(cures)
     )
 
 
-def _alternatives(lean: Plan, budget: int) -> Iterator[tuple[str, Plan]]:
+def _alternatives(lean: Plan, asked: BackendConfig, budget: int) -> Iterator[tuple[str, Plan]]:
     """Changes that are the user's to make. Of each kind, the mildest that is enough."""
-    replace, unsharded = dataclasses.replace, lean.with_settings(name="auto", zero_stage=None)
+    replace, plain = dataclasses.replace, {s: getattr(BackendConfig, s) for s in SHARDING_SWITCHES}
+    unsharded = lean.with_settings(name="auto", **plain)
+    given = [f"--{s.replace('_', '-')}" for s in plain if getattr(asked, s) != plain[s]]
+    instead = f", in place of {' and '.join(given)}" if given else ""
+    backend = "" if asked.name == unsharded.backend.config.name else " --backend auto"
     eight_bit = replace(unsharded, optim=replace(lean.optim, name="adamw8bit"))
+    smaller = {f"--optimizer adamw8bit{backend}{instead}": eight_bit}
+    if lean.world.device.type == "cuda" and asked.precision == "fp32":
+        both = {
+            f"--amp {flags}": plan.with_settings(precision="bf16")
+            for flags, plan in smaller.items()
+        }
+        smaller = {"--amp": lean.with_settings(precision="bf16")} | smaller | both
     lengths = [lean.length >> n for n in (1, 2, 3) if lean.length >> n >= _SHORTEST_SUGGESTION]
+    counts = [count for count in (2, 4, 8, 16, 64) if count > lean.world.size]
 
     def on(devices: int) -> Plan:
         world = replace(lean.world, size=devices, node_size=devices)
         return replace(unsharded.with_settings(name="fsdp"), world=world)
 
     kinds: list[dict[str, Plan]] = [
+        smaller,
         {
-            "--precision bf16": lean.with_settings(precision="bf16"),
-            "--optimizer adamw8bit": eight_bit,
-            "--optimizer adamw8bit --precision bf16": eight_bit.with_settings(precision="bf16"),
-        },
-        {
-            f"--backend auto --offload {what}": unsharded.with_settings(offload=what)
+            f"--backend auto --offload {what}{instead}": unsharded.with_settings(offload=what)
             for what in ("optimizer", "all")
         },
         {f"--max-seq-len {length}": replace(lean, length=length) for length in lengths},
-        {f"--backend fsdp on {n} devices": on(n) for n in (2, 4, 8, 16, 64) if n > lean.world.size},
+        {f"--backend fsdp on {count} devices{instead}": on(count) for count in counts},
     ]
     for kind in kinds:
         enough = ((f, plan) for f, plan in kind.items() if _is_possible(plan) and plan.fits(budget))

@@ -1,7 +1,8 @@
 """One micro-step of the real model, objective and recomputation, on tensors that have no memory.
 
 The tensors are fake CPU ones. Fake CUDA ones abort a CPU build of torch, and meta ones know no
-autocast; the operators here keep for the backward pass what CUDA's do.
+autocast. The operators here keep for the backward pass what CUDA's do, but for a wider
+dropout mask.
 """
 
 import functools
@@ -10,13 +11,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from mindtrain.data.batch import Batch
-from mindtrain.model import loss
+from mindtrain.model import attention, loss
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.gpt import GPT, Head
 from mindtrain.model.recompute import Recomputation, apply_recomputation
@@ -70,7 +72,7 @@ def trace(step: MicroStep) -> Trace:
 
 def _trace_every_block(step: MicroStep) -> Trace:
     tracker = Tracker(step.device_type, torch.Size((step.model.vocab_size, step.model.hidden_size)))
-    with FakeTensorMode(), _loss_chunks_of(step.device_type), _without_collector():
+    with FakeTensorMode(), _as_on_device(step), _without_collector():
         stored = step.dtype if step.casts_weights else torch.float32
         model = load_model(step.model, lambda name, shape: torch.empty(shape, dtype=stored))
         _instrument(model, tracker)
@@ -144,12 +146,20 @@ def _moments(tracker: Tracker, compiled: bool) -> list[Moment]:
 
 
 @contextmanager
-def _loss_chunks_of(device_type: str) -> Iterator[None]:
-    own, loss.CHUNK_LOGITS["cpu"] = loss.CHUNK_LOGITS["cpu"], loss.CHUNK_LOGITS[device_type]
-    try:
+def _as_on_device(step: MicroStep) -> Iterator[None]:
+    """The two choices that the model makes by device: the loss's chunks, and grouped queries."""
+    attend = attention.attend
+
+    def with_repeated_heads(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return attend(q, *(x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v)))
+
+    grouped = step.model.kv_heads < step.model.num_heads
+    repeats = grouped and step.device_type == "cuda" and step.dtype == torch.float32
+    with (
+        patch.dict(loss.CHUNK_LOGITS, cpu=loss.CHUNK_LOGITS[step.device_type]),
+        patch.object(attention, "attend", with_repeated_heads if repeats else attend),
+    ):
         yield
-    finally:
-        loss.CHUNK_LOGITS["cpu"] = own
 
 
 @contextmanager

@@ -40,7 +40,7 @@ def fit(config: Config) -> dict[str, Any]:
         say(summary(run, folder.path))
         if config.memory.report and world.rank == 0:
             say(f"\n{report.itemised(run.plan)}\n\n{report.modes_table(run.plan)}\n")
-        held.enter_context(explaining_out_of_memory(run))
+        held.enter_context(explaining_out_of_memory(run.plan))
         run.allocate()
         native = {"backend": run.backend.config.name, **run.backend.native_options(run.blueprint)}
         world.on_first_rank(lambda: folder.begin(run.config, run.start.step, native))

@@ -45,7 +45,7 @@ def train(run: Run, recorder: Recorder) -> Position:
                 position = replace(position, skipped_steps=int(skipped))
                 recorder.log(position, outcome, lr)
             if first:
-                recorder.compare_memory()
+                recorder.compare_memory(stepper.plan)
             if evaluating:
                 recorder.evaluate(position, stepper.micro_batch)
             if saving:

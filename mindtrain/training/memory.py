@@ -15,8 +15,6 @@ from mindtrain.planning.search import fit_budget
 from mindtrain.training import batching
 from mindtrain.training.config import Config
 
-_CHOSEN = ("grad_checkpointing", "recompute_layers", "recompute_segments")
-
 
 def plan_of(config: Config, settings: BackendConfig, world: World) -> Plan:
     """`settings` are the backend's as this machine will run them."""
@@ -31,10 +29,19 @@ def plan_of(config: Config, settings: BackendConfig, world: World) -> Plan:
     )
 
 
-def choose(config: Config, plan: Plan, budget: int, any_batch_size: bool) -> Plan:
-    if any_batch_size:
+def usable_budget(config: Config, free: int, capped: bool) -> int | None:
+    """`capped`: the device's memory is a hard limit, as a GPU's is."""
+    budget = config.memory.budget_bytes(free)
+    if budget is not None and capped and budget > free:
+        say(f"The device has {format_bytes(free)} to give, less than the budget: using that.")
+        return free
+    return budget
+
+
+def choose(asked: Config, plan: Plan, budget: int) -> Plan:
+    if leaves_batch_size_open(asked):
         plan = plan.with_micro_batch(math.ceil(plan.global_batch / plan.world.size))
-    chosen = fit_budget(plan, budget, may_shard=config.backend.name == "auto")
+    chosen = fit_budget(plan, budget, may_shard=asked.backend.name == "auto")
     say(
         f"To fit {format_bytes(budget)}: {report.chosen_flags(chosen)}. "
         f"The predicted peak is {format_bytes(chosen.peak_bytes)}."
@@ -42,20 +49,28 @@ def choose(config: Config, plan: Plan, budget: int, any_batch_size: bool) -> Pla
     return chosen
 
 
-def apply_budget(config: Config, backend: Backend, any_batch_size: bool) -> tuple[Config, Backend]:
-    """The config and the backend with the budget's choices. Collective."""
-    if config.memory.budget is None:
-        return config, backend
+def leaves_batch_size_open(asked: Config) -> bool:
+    return asked.memory.budget is not None and not (
+        asked.train.batch_size or asked.train.grad_accum
+    )
+
+
+def apply_budget(asked: Config, plan: Plan, backend: Backend) -> tuple[Plan, Backend]:
+    """Collective. The choices are not saved with the run: a resume makes them for its devices."""
+    if asked.memory.budget is None:
+        return plan, backend
     world = backend.world
-    budget = config.memory.budget_bytes(min(world.gather(free_memory(world))))
+    budget = usable_budget(
+        asked, min(world.gather(free_memory(world))), world.device.type == "cuda"
+    )
     assert budget is not None
 
     def decide() -> tuple[BackendConfig, int, int, int]:
-        plan = choose(config, plan_of(config, backend.config, world), budget, any_batch_size)
-        return plan.settings, plan.micro_batch, plan.peak_bytes, plan.runtime_bytes
+        chosen = choose(asked, plan, budget)
+        return chosen.settings, chosen.micro_batch, chosen.peak_bytes, chosen.runtime_bytes
 
     settings, rows, peak, runtime = world.on_first_rank(decide)
     hold_memory_under(world.device, budget, peak, runtime)
-    # The sharding is not saved: it is chosen again for the devices of a resume.
-    config = config.changed("backend", **{name: getattr(settings, name) for name in _CHOSEN})
-    return config.changed("train", batch_size=rows), make_backend(settings, world)
+    return dataclasses.replace(plan, settings=settings, micro_batch=rows), make_backend(
+        settings, world
+    )

@@ -27,23 +27,19 @@ def preview(
     settings = config.backend if card else adapt_to_device(config.backend, device)
     if config.data.tokenizer and not (config.checkpoint.init_from or config.checkpoint.resume):
         config = fit_vocabulary(config, load_tokenizer(config.data.tokenizer), None)
-    any_batch_size = config.train.batch_size is None
-    config = batching.settle_global_batch(config, devices)
-
-    plan = memory.plan_of(config, settings, world)
-    native = describe_backend(plan.backend, plan.blueprint)  # refuses what cannot be right
+    plan = memory.plan_of(batching.settle_global_batch(config, devices), settings, world)
+    plan.backend.native_options(plan.blueprint)  # may refuse
     free = card.memory if card else free_memory(world)
-    budget = config.memory.budget_bytes(free)
+    budget = memory.usable_budget(config, free, capped=device.type == "cuda")
     if budget is not None:
-        plan = memory.choose(config, plan, budget, any_batch_size)
-        native = describe_backend(plan.backend, plan.blueprint)
-    limit = min(budget or free, free) if card else budget or free
-    place = card.name if card else f"this machine's {device.type}"
+        plan = memory.choose(config, plan, budget)
+    native, limit = describe_backend(plan.backend, plan.blueprint), budget or free
     fits = plan.peak_bytes <= limit
+    place = card.name if card else f"this machine's {device.type}"
     verdict = f"It {'fits' if fits else 'does NOT fit'} {format_bytes(limit)} on {place}."
     if not fits:
-        verdict += " --memory-budget auto chooses settings that do."
-    elif not card and device.type != "cuda":
+        verdict += " --memory-budget auto looks for settings that do, or lists what to change."
+    elif device.type != "cuda":
         verdict += " To plan for a GPU, add --card 3090."
 
     asked = {"precision": config.backend.precision, "compile": config.backend.compile}
@@ -52,9 +48,9 @@ def preview(
         f"model    {describe_model(config.model)}\n"
         f"batch    {report.chosen_flags(plan)}, at length {plan.length}\nbackend  {native}",
         report.itemised(plan),
+        verdict,
         report.modes_table(plan),
         report.cards_table(on_gpu, config.train.steps),
-        verdict,
     )
     record = report.as_record(plan) | {
         "fits": fits,

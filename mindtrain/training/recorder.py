@@ -9,6 +9,7 @@ from mindtrain.checkpoint.manifest import Manifest, Position
 from mindtrain.checkpoint.writing import remove_old_checkpoints, save_checkpoint
 from mindtrain.console import say
 from mindtrain.evaluation.held_out import held_out_scores
+from mindtrain.planning.plan import Plan
 from mindtrain.tracking import lines
 from mindtrain.tracking.metrics_file import Record, append_record
 from mindtrain.tracking.trackers import Tracker
@@ -42,10 +43,10 @@ class Recorder:
         self.note = lines.progress_note(record, left)
         self._write(record, lines.training_line(record, self._run.total_steps, left))
 
-    def compare_memory(self) -> None:
+    def compare_memory(self, plan: Plan) -> None:
         """After the first step, which has all that later ones do."""
         if self._world.rank == 0:
-            began, plan = time.perf_counter(), self._run.plan
+            began = time.perf_counter()
             say(lines.memory_line(self.latest, plan.tensor_bytes, plan.peak_bytes))
             self._logged_time += time.perf_counter() - began
 

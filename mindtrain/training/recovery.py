@@ -11,6 +11,7 @@ from mindtrain.console import say
 from mindtrain.data.batch import Batch
 from mindtrain.errors import MindtrainError
 from mindtrain.planning import report
+from mindtrain.planning.plan import Plan
 from mindtrain.seeds import derive_seed
 from mindtrain.training.run import Run
 from mindtrain.training.step import Outcome, accumulate_step
@@ -22,6 +23,10 @@ class Stepper:
     def __init__(self, run: Run) -> None:
         self.micro_batch = run.blueprint.micro_batch
         self._run = run
+
+    @property
+    def plan(self) -> Plan:
+        return self._run.plan.with_micro_batch(self.micro_batch)
 
     def take(
         self, step: int, batches: Sequence[Batch], lr: float, show: Callable[[float], None]
@@ -38,7 +43,8 @@ class Stepper:
                 if not (
                     is_out_of_memory(error) and self.micro_batch > 1 and backend.abandon_step()
                 ):
-                    raise
+                    with explaining_out_of_memory(self.plan):
+                        raise
             else:
                 return Outcome(counts, sums, *backend.step(lr))
             release_cached_memory()  # only now, with the exception gone, are its tensors free
@@ -50,7 +56,7 @@ class Stepper:
 
 
 @contextmanager
-def explaining_out_of_memory(run: Run) -> Iterator[None]:
+def explaining_out_of_memory(plan: Plan) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -58,17 +64,18 @@ def explaining_out_of_memory(run: Run) -> Iterator[None]:
             raise
         cause = ". ".join(str(error).split(". ")[:3])
         raise MindtrainError(
-            f"Out of memory: {cause}\n{report.itemised(run.plan)}\nTry {_cures(run)}."
+            f"Out of memory: {cause}\n{report.itemised(plan)}\nTry {_cures(plan)}."
         ) from None
 
 
-def _cures(run: Run) -> str:
-    plan, settings = run.plan, run.backend.config
+def _cures(plan: Plan) -> str:
+    settings = plan.backend.config
     cures = {
         "--memory-budget with less than the device has free": True,
         f"--batch-size {plan.micro_batch // 2} --global-batch {plan.global_batch}": plan.micro_batch
         > 1,
-        "--grad-checkpointing block": settings.grad_checkpointing != "block",
+        "--grad-checkpointing block": settings.grad_checkpointing != "block"
+        or settings.recompute_layers,
         "--amp": settings.precision == "fp32",
         "--backend fsdp": plan.world.size > 1 and settings.name in ("ddp", "fairscale"),
         "--optimizer adamw8bit": plan.optim.name == "adamw" and settings.name in ("single", "ddp"),

@@ -1,7 +1,7 @@
 """Run assembly: the one place where the parts meet."""
 
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -29,6 +29,7 @@ class Run:
     config: Config
     backend: Backend
     blueprint: Blueprint
+    plan: Plan
     objective: Objective
     tokenizer: Tokenizer
     data: PreparedData
@@ -39,10 +40,6 @@ class Run:
     @property
     def last_step(self) -> int:
         return min(self.total_steps, self.config.train.stop_after or self.total_steps)
-
-    @property
-    def plan(self) -> Plan:
-        return memory.plan_of(self.config, self.backend.config, self.backend.world)
 
     def allocate(self) -> None:
         self.backend.setup(self.blueprint)
@@ -76,15 +73,18 @@ def assemble(config: Config, backend: Backend, resume_from: Path | None = None) 
     tokenizer = choose_tokenizer() if source or config.data.tokenizer else None
     if tokenizer:
         config = fit_vocabulary(config, tokenizer, source)
-    any_batch_size = config.train.batch_size is None
+    asked = config
     config = batching.settle_global_batch(config, world.size, resumed.manifest if resumed else None)
     if resumed:
         recipe.check_resume(config, resumed)
     elif source:
         recipe.check_initialisation(config, source)
         config = config.changed("checkpoint", init_from=str(source.folder))  # its run may go on
-    backend.native_options(memory.plan_of(config, backend.config, world).blueprint)  # may refuse
-    config, backend = memory.apply_budget(config, backend, any_batch_size)
+    plan = memory.plan_of(config, backend.config, world)
+    backend.native_options(plan.blueprint)  # may refuse
+    plan, backend = memory.apply_budget(asked, plan, backend)
+    if memory.leaves_batch_size_open(asked):
+        config = config.changed("train", batch_size=None)
 
     tokenizer = tokenizer or choose_tokenizer()
     data = world.first_rank_first(lambda: prepare(config.data, tokenizer))
@@ -94,17 +94,13 @@ def assemble(config: Config, backend: Backend, resume_from: Path | None = None) 
         recipe.check_resumed_data(config, data.train.fingerprint, resumed)
 
     start = resumed.manifest.position if resumed else Position()
-    blueprint = Blueprint(
-        model=config.model,
+    blueprint = replace(
+        plan.blueprint,
         weights=source.weight if source else partial(initial_weight, config.train.seed),
-        optim=config.optim,
-        micro_batch=batching.micro_batch(config.train),
-        length=config.data.max_seq_len,
-        accumulation=batching.accumulation(config.train, world.size),
     )
     objective = LanguageModelling(config.model)
     steps = batching.total_steps(config.train, len(data.train), start)
-    return Run(config, backend, blueprint, objective, tokenizer, data, resumed, start, steps)
+    return Run(config, backend, blueprint, plan, objective, tokenizer, data, resumed, start, steps)
 
 
 def _choose_tokenizer(config: Config, source: Checkpoint | None) -> Tokenizer:

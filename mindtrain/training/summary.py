@@ -21,7 +21,7 @@ def summary(run: Run, folder: Path | None = None) -> str:
     epochs = (run.start.cursor + (run.total_steps - run.start.step) * rows) / len(run.data.train)
     warmup = warmup_steps(optim, run.total_steps)
     switches = [real.precision, *["TF32"] * real.tf32, *["compiled"] * real.compile]
-    first = f" on the first {real.recompute_layers} blocks" if real.recompute_layers else ""
+    first = f" on the first {real.recompute_layers} block(s)" if real.recompute_layers else ""
     lines = {
         "model": describe_model(model),
         "data": f"{run.data.train.tokens:,} tokens to train on, {run.data.val.tokens:,} held out",

@@ -48,7 +48,7 @@ def test_the_plan_is_what_torchs_profiler_sees_and_nothing_later_is_higher(
             evaluate(recorder, *args)
 
     monkeypatch.setattr(Recorder, "evaluate", mark)
-    monkeypatch.setattr(Recorder, "compare_memory", lambda self: None)
+    monkeypatch.setattr(Recorder, "compare_memory", lambda *_: None)
     shape = {
         "hidden_size": 64,
         "num_layers": 6,
@@ -171,3 +171,10 @@ def test_a_run_stays_under_its_budget_and_follows_the_free_one(fit, corpus, tmp_
     assert series(tmp_path / "held", "loss") == pytest.approx(
         series(fit(**recipe), "loss"), abs=1e-4
     )
+
+
+def test_a_resume_chooses_afresh_from_what_was_asked(fit, capsys):
+    fit(global_batch=16, memory_budget="8GiB", stop_after=1)
+    assert "--batch-size 16 " in capsys.readouterr().err
+    fit(resume=True, global_batch=32)
+    assert "--batch-size 32 " in capsys.readouterr().err
