@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from mindtrain.backends.devices import DTYPES
 from mindtrain.backends.footprint import Footprint, Sizes
 from mindtrain.backends.process_group import require_process_group
 from mindtrain.backends.transforms import evaluating, recompute_and_compile
+from mindtrain.backends.zero3_segments import checkpoint_segment
 from mindtrain.backends.zero3_views import WeightViews
 from mindtrain.errors import ConfigError, require_extra
 from mindtrain.model.gpt import GPT
@@ -116,8 +118,12 @@ class DeepSpeedBackend(Backend):
             model = self._partitioned_model(deepspeed, blueprint, config)
         else:
             model = load_model(blueprint.model, blueprint.weights, self.world.device)
-        own = deepspeed.checkpointing.non_reentrant_checkpoint
-        recompute_and_compile(model, self.config, own if self._uses_own_checkpoint else None)
+        own = (
+            deepspeed.checkpointing.non_reentrant_checkpoint if self._uses_own_checkpoint else None
+        )
+        if self._stage == 3 and self.config.grad_checkpointing == "segments":
+            own = partial(checkpoint_segment, model)
+        recompute_and_compile(model, self.config, own)
         self._saving: AbstractContextManager[Any] = (
             WeightViews(model) if self._stage == 3 else nullcontext()
         )

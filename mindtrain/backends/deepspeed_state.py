@@ -18,6 +18,7 @@ PRIVATE_NAMES = (
     "deepspeed.ops:__compatible_ops__",
     "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer._relink_hp_params_optimizer_state",
     "deepspeed.runtime.bf16_optimizer:BF16_Optimizer._relink_hp_params_optimizer_state",
+    "deepspeed.runtime.zero.partition_parameters:Init.ds_active_sub_modules",  # on parameters
     "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3.fp32_partitioned_groups_flat",
 )
 _MOMENTS = ("exp_avg", "exp_avg_sq")

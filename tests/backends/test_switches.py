@@ -95,7 +95,7 @@ def test_the_users_allocator_setting_wins(monkeypatch):
 def test_deepspeed_still_has_the_private_names_that_we_use(name):
     owner, attribute = re.fullmatch(r"(.*?)[.:](\w+)", name).groups()
     owner = pkgutil.resolve_name(owner)
-    assert hasattr(owner, attribute) or f"self.{attribute} =" in inspect.getsource(owner), (
+    assert hasattr(owner, attribute) or f".{attribute} =" in inspect.getsource(owner), (
         f"DeepSpeed {version('deepspeed')} no longer has {name}: adapt backends/deepspeed*.py."
     )
 
