@@ -79,7 +79,7 @@ def measure(case: str, folder: str) -> dict:
 
     def after_training(recorder, *args):
         peaks.update(training=read(), predicted=recorder._run.plan.tensor_bytes)
-        evaluate(recorder, *args)
+        return evaluate(recorder, *args)
 
     with patch.object(Recorder, "evaluate", after_training):
         assert command(["fit", *flags]) == 0

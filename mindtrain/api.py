@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def fit(config: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
-    """Trains, and returns `out_dir` and the latest value of each metric.
+    """Trains, and returns `out_dir`, `finished` and the latest value of each metric.
 
     `config` is a YAML file, the name of a shipped one, or a mapping with the same keys. In a
     mapping, the key `config` names a file whose settings the others override.

@@ -6,6 +6,7 @@ import pytest
 import mindtrain
 from tests.support import SMALL, write_corpus
 
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 

@@ -104,6 +104,7 @@ class DeepSpeedBackend(Backend):
             buffers=buffers,
             late_buffers=late,
             host=on_host,
+            sharded=True,
             casts_weights=True,
         )
 

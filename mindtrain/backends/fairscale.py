@@ -42,7 +42,9 @@ class FairscaleBackend(TorchBackend):
             shares[shares.index(min(shares))] += size
         reduced_at_once = blueprint.accumulation == 1
         gradients = max(shares) + sizes.largest if reduced_at_once else sizes.total
-        return Footprint(4 * sizes.total, 4 * min(gradients, sizes.total), 8 * max(shares))
+        return Footprint(
+            4 * sizes.total, 4 * min(gradients, sizes.total), 8 * max(shares), sharded=True
+        )
 
     def _build_optimizer(self, blueprint: Blueprint) -> torch.optim.Optimizer:
         from fairscale.optim import OSS

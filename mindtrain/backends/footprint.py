@@ -17,6 +17,7 @@ class Footprint:
     buffers: float = 0  # for communication, while a block runs backward
     late_buffers: float = 0  # at their largest once the activations are gone
     host: float = 0  # offloaded, per rank
+    sharded: bool = False
     casts_weights: bool = False  # 16-bit weights and residual stream, in place of autocast
 
 

@@ -69,6 +69,7 @@ class FSDPBackend(TorchBackend):
             buffers=width * (sizes.root + 3 * sizes.block) + 4 * sizes.block,
             late_buffers=(width + 4) * sizes.root + 4 * sizes.block,
             host=4 * shard if offloading else 0,
+            sharded=True,
             casts_weights=True,
         )
 

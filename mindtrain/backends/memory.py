@@ -26,11 +26,15 @@ def free_memory(world: World) -> int:
         return torch.cuda.mem_get_info(world.device)[0] + held
     if world.device.type == "mps":
         return torch.mps.recommended_max_memory()
+    return free_host_memory() // world.node_size
+
+
+def free_host_memory() -> int:
     free = psutil.virtual_memory().available
     for path in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):
             free = min(free, int(Path(path).read_text()))
-    return free // world.node_size
+    return free
 
 
 def hold_memory_under(device: torch.device, budget: int, predicted: int, runtime: int) -> None:

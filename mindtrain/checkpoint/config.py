@@ -14,6 +14,9 @@ class CheckpointConfig:
     run_name: str | None = setting(None, "NAME; default: that of the config file, or the model")
     every: int = setting(500, "steps between checkpoints; 0: only at the end", at_least=0)
     keep_last: int = setting(2, "checkpoints to keep; 0: all", at_least=0)
+    background: bool | None = setting(
+        None, "save from a copy while training goes on; default: where memory allows"
+    )
     resume: str | None = setting(
         None, "a run or checkpoint to go on from; bare: the newest in the out dir", path=True
     )

@@ -11,7 +11,15 @@ from mindtrain.settings.layer import make_layer
 from mindtrain.settings.resolve import section
 from mindtrain.training.config import Config
 
-SETTINGS = ("data.paths", "data.text_field", "data.max_seq_len", "data.cache_dir")
+SETTINGS = (
+    "data.paths",
+    "data.text_field",
+    "data.encoding",
+    "data.skip_bad_records",
+    "data.parse_control_tokens",
+    "data.max_seq_len",
+    "data.cache_dir",
+)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Choosing the command, printing its result, and turning errors into messages."""
 
+import errno
 import importlib
 import io
 import os
@@ -60,9 +61,11 @@ def _reporting_errors(words: list[str], launch: Launch) -> int:
     except BrokenPipeError:
         return 141
     except OSError as error:
-        if error.filename is None:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        if error.filename is None and not full:
             raise
-        _complain(f"error: {error.filename}: {error.strerror}.", launch)
+        cure = " Checkpoints are intact: make room, then run again with --resume." * full
+        _complain(f"error: {error.filename or 'writing'}: {error.strerror}.{cure}", launch)
         return 1
     except KeyboardInterrupt:
         _complain("Interrupted.", launch)

@@ -1,12 +1,12 @@
 """Folders that are built once, named by what went into them, and appear whole or not at all."""
 
-import functools
 import hashlib
 import json
 import os
 import shutil
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import filelock
@@ -17,6 +17,7 @@ from mindtrain.errors import DataError
 
 # File systems round their times, some to two seconds: a fresher file may change unseen.
 _SETTLED_NS = 3 * 10**9
+_WORTH_REMEMBERING = 2**22
 
 
 def cache_root(cache_dir: str | None) -> Path:
@@ -27,17 +28,22 @@ def hash_of(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
-def file_sha256(path: Path) -> str:
+def file_sha256(path: Path, cache: Path) -> str:
+    """Remembered for large files. No write, and no setting of its date, leaves a file's ctime."""
     stat = path.stat()
-    if time.time_ns() - stat.st_ctime_ns < _SETTLED_NS:
+    settled = time.time_ns() - max(stat.st_ctime_ns, stat.st_mtime_ns) > _SETTLED_NS
+    if not settled or stat.st_size < _WORTH_REMEMBERING or os.name == "nt":  # there it is birth
         return _read_sha256(path)
     version = (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-    return _remembered_sha256(path.absolute(), version)
-
-
-@functools.cache
-def _remembered_sha256(path: Path, version: tuple[int, ...]) -> str:
-    return _read_sha256(path)
+    note = cache / "hashes" / hash_of(str(path.resolve()), version)[:32]
+    with suppress(OSError):
+        if len(digest := note.read_text()) == 64:
+            return digest
+    digest = _read_sha256(path)
+    with suppress(OSError):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(digest)
+    return digest
 
 
 def _read_sha256(path: Path) -> str:
@@ -45,8 +51,13 @@ def _read_sha256(path: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-def build_once(parent: Path, key: str, build: Callable[[Path], object]) -> Path:
-    """The folder for `key`. If it is missing, one process calls `build` and the others wait."""
+def build_once(
+    parent: Path, key: str, build: Callable[[Path], object], resumable: bool = False
+) -> Path:
+    """The folder for `key`. If it is missing, one process calls `build` and the others wait.
+
+    A `resumable` build finds what an interrupted one left.
+    """
     folder = parent / key[:32]
     try:
         if not folder.is_dir():
@@ -55,7 +66,7 @@ def build_once(parent: Path, key: str, build: Callable[[Path], object]) -> Path:
             _acquire(lock, folder)
             try:
                 if not folder.is_dir():
-                    _build_atomically(folder, build)
+                    _build_atomically(folder, build, resumable)
             finally:
                 lock.release()
     except OSError as error:
@@ -74,15 +85,17 @@ def _acquire(lock: filelock.BaseFileLock, folder: Path) -> None:
         lock.acquire()
 
 
-def _build_atomically(folder: Path, build: Callable[[Path], object]) -> None:
+def _build_atomically(folder: Path, build: Callable[[Path], object], resumable: bool) -> None:
     partial = folder.with_suffix(".partial")
-    shutil.rmtree(partial, ignore_errors=True)  # left by a process that was killed
-    partial.mkdir()
+    if not resumable:
+        shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(exist_ok=True)
     try:
         build(partial)
-        for file in partial.iterdir():
-            with file.open("r+b") as stream:
-                os.fsync(stream.fileno())
-        partial.rename(folder)
-    finally:
+    except DataError:  # the files must change, and then this folder's name is no longer theirs
         shutil.rmtree(partial, ignore_errors=True)
+        raise
+    for file in partial.iterdir():
+        with file.open("r+b") as stream:
+            os.fsync(stream.fileno())
+    partial.rename(folder)

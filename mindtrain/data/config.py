@@ -1,14 +1,18 @@
 """What text to train on, and how it is cut into rows."""
 
+import math
 from dataclasses import dataclass
 
+from mindtrain.errors import ConfigError
 from mindtrain.fields import check_fields, setting
 
 
 @dataclass(frozen=True)
 class DataConfig:
     paths: tuple[str, ...] = setting(
-        (), "files, folders or globs; default: the built-in sample", path=True
+        (),
+        "files, folders, globs, URLs or hf://datasets/...; default: the built-in sample",
+        path=True,
     )
     val_paths: tuple[str, ...] = setting(
         (), "held-out files; default: a small share of the training data", path=True
@@ -16,7 +20,17 @@ class DataConfig:
     val_fraction: float | None = setting(
         None, "share held out; default: 1%, up to 250,000 tokens", above=0, below=1
     )
-    text_field: str = setting("text", "the key that holds the text in a JSONL record")
+    weights: tuple[float, ...] = setting((), "each path's share of the rows; default: by its size")
+    text_field: str | None = setting(
+        None, "the key or column that holds the text; default: find it"
+    )
+    encoding: str | None = setting(None, "of the files that are not Unicode, such as gbk or big5")
+    skip_bad_records: bool = setting(
+        False, "leave out and count broken records, in place of stopping"
+    )
+    parse_control_tokens: bool = setting(
+        False, "read <|im_end|> and the like in the text as tokens"
+    )
     tokenizer: str | None = setting(
         None,
         "a SentencePiece model, a tokenizer.json, a folder with either, or a hub name; "
@@ -32,3 +46,18 @@ class DataConfig:
 
     def __post_init__(self) -> None:
         check_fields(self, "data")
+        if self.weights and len(self.weights) != len(self.paths):
+            raise ConfigError(
+                f"There are {len(self.weights)} --data-weights for {len(self.paths)} --data paths. "
+                "Give one for each, and put a glob in quotes."
+            )
+        if not all(1e-9 <= weight < math.inf for weight in self.weights):
+            raise ConfigError(
+                "Each of --data-weights must be above 0. Leave out a path not wanted."
+            )
+        try:
+            b"a".decode(self.encoding or "ascii", "replace")
+        except (LookupError, ValueError):
+            raise ConfigError(
+                f"There is no --encoding {self.encoding}. Usual ones are gbk, big5 and cp1252."
+            ) from None

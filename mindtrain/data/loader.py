@@ -7,9 +7,8 @@ import numpy as np
 import torch
 
 from mindtrain.data.batch import IGNORED, Batch
-from mindtrain.data.order import row_at
 from mindtrain.data.prefetch import prefetched
-from mindtrain.data.rows import Rows
+from mindtrain.data.rows import Row, Rows
 
 
 def training_steps(
@@ -32,10 +31,8 @@ def training_steps(
             torch.cuda.set_device(cuda_device)
         for start in itertools.count(cursor, global_batch):
             shares = _shares(range(start, start + global_batch), micro_batch, rank, world_size)
-            chosen = ([row_at(seed, len(rows), position) for position in s] for s in shares)
-            yield [
-                _batch(rows, indices, micro_batch, cuda_device is not None) for indices in chosen
-            ]
+            chosen = ([rows.at(seed, position) for position in s] for s in shares)
+            yield [_batch(rows, some, micro_batch, cuda_device is not None) for some in chosen]
 
     return prefetched(steps())
 
@@ -45,7 +42,7 @@ def evaluation_batches(
 ) -> Iterator[Batch]:
     """Each of the first `limit` rows once over all ranks, in order."""
     for share in _shares(range(len(rows))[:limit], micro_batch, rank, world_size):
-        yield _batch(rows, share, micro_batch, pin_memory=False)
+        yield _batch(rows, [rows[index] for index in share], micro_batch, pin_memory=False)
 
 
 def _shares(positions: range, micro_batch: int, rank: int, world_size: int) -> Iterator[range]:
@@ -55,13 +52,12 @@ def _shares(positions: range, micro_batch: int, rank: int, world_size: int) -> I
         yield positions[first : first + micro_batch]
 
 
-def _batch(rows: Rows, indices: Sequence[int], size: int, pin_memory: bool) -> Batch:
+def _batch(rows: Rows, chosen: Sequence[Row], size: int, pin_memory: bool) -> Batch:
     # Built in NumPy: torch operations in this thread would start a second pool of workers.
     input_ids = np.full((size, rows.length), rows.eos_id, dtype=np.int64)
     targets = np.full((size, rows.length), IGNORED, dtype=np.int64)
     lengths = np.zeros(size, dtype=np.int64)
-    for slot, index in enumerate(indices):
-        row = rows[index]
+    for slot, row in enumerate(chosen):
         lengths[slot] = length = len(row.targets)
         input_ids[slot, :length], targets[slot, :length] = row
     tensors = map(torch.from_numpy, (input_ids, targets, lengths))

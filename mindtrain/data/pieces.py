@@ -27,4 +27,6 @@ def _last_cut(text: str, start: int, stop: int) -> int:
     for pattern in _CUTS:
         if match := pattern.match(text, start, stop):
             return match.end()
-    return stop
+    # Not inside the spelling of a control token.
+    opening = text.rfind("<", max(start + 1, stop - 32), stop)
+    return opening if opening > 0 and ">" not in text[opening:stop] else stop

@@ -1,5 +1,7 @@
 """From a data config to a tokenizer and rows, doing only what the cache does not hold."""
 
+import itertools
+import re
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,18 +11,25 @@ from mindtrain import console
 from mindtrain.data import shards, tokenizer_training, tokenizing
 from mindtrain.data.cache import build_once, cache_root, file_sha256, hash_of
 from mindtrain.data.config import DataConfig
-from mindtrain.data.readers import read_documents, reading_options
+from mindtrain.data.findings import report_findings
+from mindtrain.data.formats.document import Document
+from mindtrain.data.mixing import MixedRows
+from mindtrain.data.readers import holds_tokens, read_documents, reading_options
 from mindtrain.data.rows import Rows
 from mindtrain.data.sample import sample_files
 from mindtrain.data.shards import ShardSet, ShardWriter
-from mindtrain.data.sources import find_sources, name_some
+from mindtrain.data.sources import Sources, find_sources, name_some
 from mindtrain.data.split import hold_out_tails
-from mindtrain.data.tokenizer import Tokenizer, load_tokenizer
+from mindtrain.data.tokenizer import CHAT_TOKENS, END_OF_TEXT, Tokenizer, load_tokenizer
 from mindtrain.data.tokenizer_files import local_tokenizer_file
 from mindtrain.errors import DataError
 
-# Training a tokenizer and tokenizing both list the files; the user hears of them once.
-_announced: weakref.WeakValueDictionary[int, DataConfig] = weakref.WeakValueDictionary()
+_RESERVED = re.compile("|".join(map(re.escape, (END_OF_TEXT, *CHAT_TOKENS))))
+_SAMPLE_NOTE = (
+    "No --data given: using the built-in sample, Python's help topics and standard library source."
+)
+# Training a tokenizer and tokenizing both need the files: they are fetched and announced once.
+_found: dict[int, Sources] = {}
 
 
 @dataclass(frozen=True)
@@ -38,8 +47,8 @@ class PreparedData:
 
 def check_sources(config: DataConfig) -> None:
     """Raises for the mistakes that can be found without reading a file."""
-    find_sources(config.paths)
-    find_sources(config.val_paths)
+    find_sources(config.paths, None)
+    find_sources(config.val_paths, None)
     if config.tokenizer is not None:
         local_tokenizer_file(config.tokenizer)
 
@@ -47,7 +56,12 @@ def check_sources(config: DataConfig) -> None:
 def obtain_tokenizer(config: DataConfig, vocab_size: int) -> Tokenizer:
     if config.tokenizer is not None:
         return load_tokenizer(config.tokenizer)
-    files = _training_files(config)
+    files = _training_sources(config).files
+    if tokenized := [file for file in files if holds_tokens(file)]:
+        raise DataError(
+            f"{tokenized[0]} holds token ids. Name the tokenizer that made it: for "
+            "train-llm-from-scratch's files, --tokenizer openai-community/gpt2."
+        )
 
     def train(folder: Path) -> None:
         console.say(f"Training a tokenizer of {vocab_size:,} tokens.")
@@ -64,9 +78,15 @@ def obtain_tokenizer(config: DataConfig, vocab_size: int) -> Tokenizer:
 
 
 def prepare(config: DataConfig, tokenizer: Tokenizer, *, hold_out: bool = True) -> PreparedData:
-    files = _training_files(config)
+    sources = _training_sources(config)
+    files = sources.files
     stream = val_stream = _tokenized(files, config, tokenizer)
-    train_spans = [range(len(stream))]
+    bounds = [0, *itertools.accumulate(source.tokens for source in stream.sources)]
+    train_spans = (
+        [range(*pair) for pair in itertools.pairwise(bounds)]
+        if config.weights
+        else [range(len(stream))]
+    )
     val_spans: list[range] = []
     if hold_out and config.val_paths:
         val_stream = _tokenized(_held_out_files(config, files), config, tokenizer)
@@ -74,7 +94,9 @@ def prepare(config: DataConfig, tokenizer: Tokenizer, *, hold_out: bool = True) 
     elif hold_out:
         train_spans, val_spans = hold_out_tails(stream, config.val_fraction)
     return PreparedData(
-        train=Rows(stream, train_spans, config.max_seq_len),
+        train=_training_rows(
+            stream, train_spans, [bounds[n] for n in itertools.accumulate(sources.counts)], config
+        ),
         val=Rows(val_stream, val_spans, config.max_seq_len),
         documents=sum(source.documents for source in stream.sources),
         tokens=len(stream),
@@ -84,25 +106,36 @@ def prepare(config: DataConfig, tokenizer: Tokenizer, *, hold_out: bool = True) 
     )
 
 
-def _training_files(config: DataConfig) -> list[Path]:
-    if config.paths:
-        sources = find_sources(config.paths)
-        files, notes = sources.files, sources.notes()
-    else:
-        files = sample_files(cache_root(config.cache_dir))
-        notes = [
-            "No --data given: using the built-in sample, "
-            "Python's help topics and standard library source."
-        ]
-    if id(config) not in _announced:
-        _announced[id(config)] = config
-        for note in notes:
+def _training_rows(
+    stream: ShardSet, spans: list[range], ends: list[int], config: DataConfig
+) -> Rows:
+    """`ends`: where in the stream the files of each path end."""
+    if len(config.weights) < 2:
+        return Rows(stream, spans, config.max_seq_len)
+    parts = [
+        [s for s in spans if s and a <= s.start < b] for a, b in itertools.pairwise([0, *ends])
+    ]
+    for path, part in zip(config.paths, parts, strict=True):
+        if not part:
+            raise DataError(f"{path} has a weight but no text of its own. Leave it out.")
+    return MixedRows(stream, parts, config.max_seq_len, config.weights)
+
+
+def _training_sources(config: DataConfig) -> Sources:
+    if id(config) not in _found:
+        cache = cache_root(config.cache_dir)
+        sources = (
+            find_sources(config.paths, cache) if config.paths else Sources(sample_files(cache))
+        )
+        _found[id(config)] = sources
+        weakref.finalize(config, _found.pop, id(config))
+        for note in sources.notes() if config.paths else [_SAMPLE_NOTE]:
             console.say(note)
-    return files
+    return _found[id(config)]
 
 
 def _held_out_files(config: DataConfig, training_files: list[Path]) -> list[Path]:
-    sources = find_sources(config.val_paths)
+    sources = find_sources(config.val_paths, cache_root(config.cache_dir))
     for note in sources.notes():
         console.say(note)
     if config.val_fraction is not None:
@@ -121,10 +154,10 @@ def _texts(files: list[Path], config: DataConfig) -> Iterator[str]:
     with console.progress("Sampling text", total) as report:
         for file in files:
             for document in read_documents(file, config):
-                for piece in document.pieces():
+                for piece in document.pieces() if isinstance(document, Document) else ():
                     done += len(piece.encode())
                     report(min(done, total))
-                    yield piece
+                    yield from _RESERVED.split(piece) if config.parse_control_tokens else [piece]
     if not done:
         raise _no_text(files)
 
@@ -138,7 +171,7 @@ def _tokenized(files: list[Path], config: DataConfig, tokenizer: Tokenizer) -> S
     stream = ShardSet(_built_from(files, config, "shards", recipe, write), tokenizer)
     if len(stream) < 2:
         raise _no_text(files)
-    _report_losses(files, stream)
+    report_findings(files, stream, config)
     return stream
 
 
@@ -151,8 +184,10 @@ def _built_from(
 ) -> Path:
     """The cache folder that `build` makes from these files' content."""
 
+    cache = cache_root(config.cache_dir)
+
     def content_key() -> str:
-        contents = [[file_sha256(file), *reading_options(file, config)] for file in files]
+        contents = [[file_sha256(file, cache), *reading_options(file, config)] for file in files]
         return hash_of(tokenizing.RECIPE, recipe, contents)
 
     def build_and_check(folder: Path) -> None:
@@ -161,24 +196,7 @@ def _built_from(
             raise DataError("The data changed while it was read. Run again once it is complete.")
 
     key = content_key()
-    return build_once(cache_root(config.cache_dir) / kind, key, build_and_check)
-
-
-def _report_losses(files: list[Path], stream: ShardSet) -> None:
-    for reason in sorted({reason for source in stream.sources for reason in source.skipped}):
-        count = sum(source.skipped.get(reason, 0) for source in stream.sources)
-        places = [
-            f"{file} line {line}"
-            for file, source in zip(files, stream.sources, strict=True)
-            for line in source.skipped_lines.get(reason, [])
-        ]
-        noun = "document" if count == 1 else "documents"
-        console.say(f"Skipped {count:,} {reason} {noun}: {name_some(places, count)}.")
-    if unknown := sum(source.unknown_tokens for source in stream.sources):
-        console.say(
-            f"The tokenizer cannot spell all of this text: {unknown:,} of {len(stream):,} tokens "
-            "are its unknown token."
-        )
+    return build_once(cache / kind, key, build_and_check, resumable=kind == "shards")
 
 
 def _no_text(files: list[Path]) -> DataError:

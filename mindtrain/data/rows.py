@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mindtrain.data.cache import hash_of
+from mindtrain.data.order import row_at
 from mindtrain.data.shards import ShardSet
 
 
@@ -37,6 +38,14 @@ class Rows:
 
     def __iter__(self) -> Iterator[Row]:
         return (self[index] for index in range(len(self)))
+
+    def at(self, seed: int, position: int) -> Row:
+        """The row at this position of a run."""
+        return self[row_at(seed, len(self), position)]
+
+    def passes(self, rows: int) -> list[float]:
+        """How often a run of so many rows goes through each source that has a weight."""
+        return [rows / len(self)]
 
     def __getitem__(self, index: int) -> Row:
         position = range(len(self))[index] * self.length

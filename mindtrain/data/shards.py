@@ -6,6 +6,7 @@ import functools
 import hashlib
 import itertools
 import json
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mindtrain import console
 from mindtrain.data.tokenizer import Tokenizer
 from mindtrain.errors import DataError
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
-SHARD_TOKENS = 2**28
+SHARD_TOKENS = 2**25
+_PROGRESS_FILE = "progress.json"
 _OPEN_SHARDS = 256  # each map holds a file descriptor
 
 
@@ -30,6 +33,8 @@ class SourceRecord:
     tokens: int = 0
     bytes: int = 0
     unknown_tokens: int = 0
+    control_tokens: int = 0  # spelled in the text
+    text_field: str | None = None
     skipped: dict[str, int] = field(default_factory=dict)  # by reason
     skipped_lines: dict[str, list[int]] = field(default_factory=dict)  # the first few, by reason
 
@@ -47,6 +52,42 @@ class ShardWriter:
         self._dtype = "uint16" if tokenizer.vocab_size <= 2**16 else "uint32"
         self._shards: list[dict[str, Any]] = []
         self._digest = hashlib.sha256()
+        self._synced = 0
+
+    def take_up(self, files: int) -> tuple[int, list[SourceRecord]]:
+        """What an interrupted writer had last noted. All that it wrote after that is dropped."""
+        try:
+            progress = json.loads((self._folder / _PROGRESS_FILE).read_bytes())
+            for shard in progress["shards"]:
+                path, size = self._folder / shard["file"], shard["tokens"]
+                tokens = np.fromfile(path, _little_endian(self._dtype), size)
+                for start in range(0, len(tokens), 2**20):
+                    self._digest.update(tokens[start : start + 2**20].astype("<u4").tobytes())
+                os.truncate(path, tokens.nbytes)
+            if self._digest.hexdigest() != progress["sha256"]:
+                raise ValueError("the shards are not those that were noted")
+            done, sources = progress["done"], list(map(_source_record, progress["sources"]))
+            self._shards = progress["shards"]
+            console.say(
+                f"Going on after the {sum(s.tokens for s in sources):,} tokens done before."
+            )
+        except (OSError, ValueError, KeyError, TypeError):
+            self._digest = hashlib.sha256()
+            done, sources = 0, [SourceRecord() for _ in range(files)]
+        kept = {shard["file"] for shard in self._shards}
+        for path in self._folder.glob("*.bin"):
+            if path.name not in kept:
+                path.unlink()
+        return done, sources
+
+    def note_progress(self, done: int, sources: list[SourceRecord]) -> None:
+        """Each time that a shard has been finished."""
+        if len(self._shards) - 1 > self._synced:
+            for shard in self._shards[self._synced :]:
+                with (self._folder / shard["file"]).open("r+b") as stream:
+                    os.fsync(stream.fileno())
+            self._synced = len(self._shards) - 1
+            self._describe(_PROGRESS_FILE, sources, done=done)
 
     def write(self, tokens: NDArray[np.integer]) -> None:
         self._digest.update(tokens.astype("<u4").tobytes())
@@ -60,6 +101,10 @@ class ShardWriter:
             shard["tokens"] += len(part)
 
     def finish(self, sources: list[SourceRecord]) -> None:
+        self._describe(MANIFEST_FILE, sources)
+        (self._folder / _PROGRESS_FILE).unlink(missing_ok=True)
+
+    def _describe(self, name: str, sources: list[SourceRecord], **more: int) -> None:
         manifest = {
             "version": FORMAT_VERSION,
             "tokenizer_sha256": self._tokenizer.sha256,
@@ -69,7 +114,9 @@ class ShardWriter:
             "shards": self._shards,
             "sources": [dataclasses.asdict(source) for source in sources],
         }
-        (self._folder / MANIFEST_FILE).write_text(json.dumps(manifest, indent=1))
+        partial = self._folder / "partial.json"
+        partial.write_text(json.dumps(manifest | more, indent=1))
+        partial.replace(self._folder / name)
 
 
 class ShardSet:

@@ -7,17 +7,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mindtrain.data import downloads, hub
 from mindtrain.data.paths import expand_home, suggest_path
 from mindtrain.data.readers import READERS, is_supported
 from mindtrain.errors import DataError, did_you_mean
 
 _RUN_MARK = "native_options.json"  # a run folder's metrics.jsonl is not training data
-_FORMATS = ", ".join(READERS)
+_FORMATS = ", ".join(READERS) + ", with or without .gz or .zst"
 
 
 @dataclass
 class Sources:
     files: list[Path] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)  # of files, for each pattern
     left_out: dict[str, list[Path]] = field(default_factory=lambda: defaultdict(list))  # by reason
 
     def notes(self) -> list[str]:
@@ -35,13 +37,14 @@ def name_some(examples: Sequence[object], total: int) -> str:
     return ", ".join(map(str, shown)) + more
 
 
-def find_sources(patterns: Iterable[str]) -> Sources:
-    """In the order given, and by name within a folder or glob. Reads no file's content."""
+def find_sources(patterns: Iterable[str], cache: Path | None) -> Sources:
+    """In the order given, and by name within a folder or glob. Without a cache, downloads nothing."""
     sources = Sources()
     seen: set[Path] = set()
     for pattern in patterns:
         try:
-            files = _files_of(pattern, sources)
+            remote = "://" in pattern
+            files = _downloaded(pattern, cache, sources) if remote else _files_of(pattern, sources)
         except OSError as error:
             raise DataError(f"Cannot read {error.filename}: {error.strerror}.") from None
         for file in files:
@@ -50,7 +53,21 @@ def find_sources(patterns: Iterable[str]) -> Sources:
             else:
                 seen.add(real)
                 sources.files.append(file)
+        sources.counts.append(len(sources.files) - sum(sources.counts))
     return sources
+
+
+def _downloaded(address: str, cache: Path | None, sources: Sources) -> list[Path]:
+    on_hub = address.startswith("hf://")
+    if cache is None:
+        _ = hub.parse_address(address) if on_hub else downloads.file_name(address)
+        return []
+    if not on_hub:
+        return [downloads.download(address, cache)]
+    files, others = hub.download_dataset(address, cache)
+    for name in others:
+        sources.left_out["not data"].append(name)
+    return files
 
 
 def _files_of(pattern: str, sources: Sources) -> list[Path]:
@@ -92,6 +109,8 @@ def _usable_files(
                 yield from _usable_files(sorted(entry.iterdir()), spelled_out, visited, sources)
         elif not is_supported(entry):
             sources.left_out["unsupported format"].append(entry)
+        elif hub.is_about_data(entry):
+            sources.left_out["not data"].append(entry)
         elif entry.stat().st_size == 0:
             sources.left_out["empty"].append(entry)
         else:

@@ -67,6 +67,11 @@ class Tokenizer(ABC):
         """How many UTF-8 bytes each id stands for; 0 for control tokens."""
         return np.array([self._byte_count(i) for i in range(self.vocab_size)], dtype=np.int64)
 
+    def control_tokens(self) -> dict[str, int]:
+        """By spelling. The unknown token is none: corpora use its spelling as a word."""
+        ids = [i for i in range(self.vocab_size) if self._is_control(i) and i != self.unk_id]
+        return {self.spelling(i): i for i in (*ids, self.eos_id)}
+
     @cached_property
     def adds_leading_space(self) -> bool:
         """Whether each text is encoded as if a space came before it, as Llama 2's is."""
@@ -102,6 +107,9 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def _decode(self, ids: list[int]) -> str: ...
+
+    @abstractmethod
+    def _is_control(self, token_id: int) -> bool: ...
 
     @abstractmethod
     def _byte_count(self, token_id: int) -> int: ...
@@ -164,6 +172,9 @@ class SentencePieceTokenizer(Tokenizer):
     def _decode(self, ids: list[int]) -> str:
         return self._processor.Decode(ids) if ids else ""
 
+    def _is_control(self, token_id: int) -> bool:
+        return self._processor.IsControl(token_id)
+
     def _byte_count(self, token_id: int) -> int:
         if self._processor.IsControl(token_id) or token_id in (self.unk_id, self.eos_id):
             return 0
@@ -220,6 +231,9 @@ class JsonTokenizer(Tokenizer):
 
     def _decode(self, ids: list[int]) -> str:
         return self._backend.decode([i for i in ids if i not in self._control_ids])
+
+    def _is_control(self, token_id: int) -> bool:
+        return token_id in self._control_ids
 
     def _byte_count(self, token_id: int) -> int:
         spelling = self.spelling(token_id)

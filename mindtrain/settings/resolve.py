@@ -25,6 +25,7 @@ from mindtrain.training.run_folder import has_saved_config
 
 # Setting the first sets aside what a lower layer said of the others.
 _REPLACES = {
+    "data.paths": ("data.weights",),
     "train.steps": ("train.epochs",),
     "train.epochs": ("train.steps",),
     "train.grad_accum": ("train.global_batch",),
@@ -60,7 +61,8 @@ def _stack(*layers: Layer) -> Layer:
     for layer in layers:
         stacked = _without_other_backend(_without_other_model(stacked, layer), layer)
         for key, value in layer.items():
-            for replaced in _REPLACES.get(key, ()) if value is not None else ():
+            moved = key == "data.paths" and len(value) == len(stacked.get(key, ()))
+            for replaced in _REPLACES.get(key, ()) if value is not None and not moved else ():
                 stacked.pop(replaced, None)
         stacked |= layer
     return stacked

@@ -103,5 +103,5 @@ def anchored(field: Field, value: Any) -> Any:
         return tuple(anchored(field, item) for item in value)
     if not (field.metadata["path"] and value) or field.name in ("out_dir", "resume"):
         return value
-    is_local = Path(value).exists() or (is_list(field) and "://" not in value)
+    is_local = "://" not in value and (is_list(field) or Path(value).exists())
     return str(Path(value).absolute()) if is_local or field.name == "cache_dir" else value

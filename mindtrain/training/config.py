@@ -1,6 +1,7 @@
 """The loop's settings, and the config that composes every part's."""
 
 import dataclasses
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -17,11 +18,13 @@ from mindtrain.planning.config import MemoryConfig
 from mindtrain.tracking.config import TrackingConfig
 
 CONFIG_VERSION = 1
+_DURATION = r"(\d+(?:\.\d+)?) ?(d|h|min|m|s) ?"
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 SAVED_CONFIG_HEADER = (
     "# Written by mindtrain. `mindtrain fit --config THIS_FILE` repeats the run.\n"
 )
 # They say what to do with a run this time, and are no part of it.
-_NOT_SAVED = ("checkpoint.out_dir", "checkpoint.resume", "train.stop_after")
+_NOT_SAVED = ("checkpoint.out_dir", "checkpoint.resume", "train.stop_after", "train.time_limit")
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,9 @@ class TrainConfig:
     stop_after: int | None = setting(
         None, "save and stop after this step, the schedule unchanged", at_least=1
     )
+    time_limit: str | None = setting(
+        None, "save and stop within this time, such as 90m, 2h or 1:30:00"
+    )
     eval_every: int = setting(500, "steps between evaluations; 0: only at the end", at_least=0)
     eval_rows: int | None = setting(None, "held-out rows to use; default: all", at_least=1)
     seed: int = setting(0, "for the initial weights, the data order and dropout")
@@ -49,6 +55,17 @@ class TrainConfig:
             raise ConfigError("Give --train-steps or --epochs, not both.")
         if self.grad_accum and self.global_batch:
             raise ConfigError("Give --grad-accum or --global-batch, not both.")
+        if self.time_limit is not None and not self.time_limit_seconds:
+            raise ConfigError(
+                f"--time-limit takes a time such as 90m, 2h or 1:30:00, not {self.time_limit}."
+            )
+
+    @property
+    def time_limit_seconds(self) -> float | None:
+        text = re.sub(r"^(\d+):(\d\d):(\d\d)$", r"\1h\2m\3s", (self.time_limit or "").lower())
+        if not re.fullmatch(f"(?:{_DURATION})+", text):
+            return None
+        return sum(float(count) * _SECONDS[unit[0]] for count, unit in re.findall(_DURATION, text))
 
 
 @dataclass(frozen=True)

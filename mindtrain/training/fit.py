@@ -1,28 +1,34 @@
 """A whole run, from its config to its last checkpoint."""
 
 import shlex
-from contextlib import ExitStack
+import time
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from mindtrain.backends.launcher import Launch
 from mindtrain.backends.registry import open_backend
+from mindtrain.checkpoint.manifest import Position
 from mindtrain.console import say
 from mindtrain.data.prepare import check_sources
 from mindtrain.planning import report
-from mindtrain.tracking.metrics_file import read_records
+from mindtrain.tracking.metrics_file import Record, read_records
 from mindtrain.tracking.trackers import Tracker, open_tracker
 from mindtrain.training.config import Config, flatten
 from mindtrain.training.loop import train
 from mindtrain.training.recorder import Recorder
 from mindtrain.training.recovery import explaining_out_of_memory
-from mindtrain.training.run import assemble
+from mindtrain.training.run import Run, assemble
 from mindtrain.training.run_folder import claim_run_folder
-from mindtrain.training.summary import summary
+from mindtrain.training.saving import Saver
+from mindtrain.training.stopping import StopRequests
+from mindtrain.training.summary import summary, warn_of_repeats
 
 
 def fit(config: Config) -> dict[str, Any]:
-    """Returns the run folder and the latest value of each metric."""
+    """Returns the run folder, whether the run is finished, and the latest value of each metric."""
+    began = time.monotonic()
     # A resumed run needs only the checkpoint's copy of its tokenizer.
     check_sources(replace(config.data, tokenizer=None) if config.checkpoint.resume else config.data)
     with open_backend(config.backend) as backend, ExitStack() as held:
@@ -36,30 +42,42 @@ def fit(config: Config) -> dict[str, Any]:
                 "Raise --train-steps, --epochs or --stop-after to go on."
             )
             latest = {k: v for record in read_records(folder.history) for k, v in record.items()}
-            return {"out_dir": str(folder.history)} | latest
+            finished = run.start.step >= run.total_steps
+            return {"out_dir": str(folder.history)} | latest | {"finished": finished}
         say(summary(run, folder.path))
+        warn_of_repeats(run)
         if config.memory.report and world.rank == 0:
             say(f"\n{report.itemised(run.plan)}\n\n{report.modes_table(run.plan)}\n")
         held.enter_context(explaining_out_of_memory(run.plan))
         run.allocate()
         native = {"backend": run.backend.config.name, **run.backend.native_options(run.blueprint)}
         world.on_first_rank(lambda: folder.begin(run.config, run.start.step, native))
-        params = flatten(run.config.saved_settings())
-        tracker = (
-            open_tracker(config.tracking, folder.path, params) if world.rank == 0 else Tracker()
-        )
-        status = "FAILED"
-        try:
-            recorder = Recorder(run, folder.path, tracker)
-            say("Training." + " The first step also compiles the model." * backend.config.compile)
-            position = train(run, recorder)
-            status = "FINISHED" if position.step == run.total_steps else "KILLED"
-        finally:
-            tracker.close(status)
-    where = shlex.quote(str(folder.path))
-    if status == "FINISHED":
+        limit = config.train.time_limit_seconds
+        stop = StopRequests(world, began + limit if limit else None)
+        with stop.listening():
+            position, latest = _train_and_track(run, folder.path, stop)
+    where, finished = shlex.quote(str(folder.path)), position.step == run.total_steps
+    if finished:
         say(f'Done. Try it: mindtrain generate --checkpoint {where} --prompt "The"')
     else:
-        program = Launch.detect().program
-        say(f"Stopped after step {position.step}. To go on: {program} fit --resume {where}")
-    return result | recorder.latest
+        stopped = f"Stopped after step {position.step} {stop.reason}".rstrip()
+        say(f"{stopped}. To go on: {Launch.detect().program} fit --resume {where}")
+    return result | latest | {"finished": finished}
+
+
+def _train_and_track(run: Run, folder: Path, stop: StopRequests) -> tuple[Position, Record]:
+    tracker, status = Tracker(), "FAILED"
+    if run.backend.world.rank == 0:
+        tracker = open_tracker(run.config.tracking, folder, flatten(run.config.saved_settings()))
+    try:
+        recorder = Recorder(run, folder, tracker)
+        say("Training." + " The first step also compiles the model." * run.backend.config.compile)
+        with closing(Saver(run, folder)) as saver:
+            position = train(run, recorder, saver, stop)
+        status = "FINISHED" if position.step == run.total_steps else "KILLED"
+        return position, recorder.latest
+    except KeyboardInterrupt:
+        status = "KILLED"
+        raise
+    finally:
+        tracker.close(status)

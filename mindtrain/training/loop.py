@@ -3,8 +3,6 @@
 from contextlib import closing
 from dataclasses import replace
 
-import torch
-
 from mindtrain.checkpoint.manifest import Position
 from mindtrain.console import progress
 from mindtrain.optim.schedule import learning_rate
@@ -12,13 +10,15 @@ from mindtrain.training.batching import global_batch
 from mindtrain.training.recorder import Recorder
 from mindtrain.training.recovery import Stepper
 from mindtrain.training.run import Run
+from mindtrain.training.saving import Saver
+from mindtrain.training.stopping import SkippedSteps, StopRequests
 
 
-def train(run: Run, recorder: Recorder) -> Position:
+def train(run: Run, recorder: Recorder, saver: Saver, stop: StopRequests) -> Position:
     """Between records, nothing here waits for the device."""
     config, world, position = run.config, run.backend.world, run.start
     stepper = Stepper(run)
-    skipped = torch.tensor(position.skipped_steps, device=world.device)
+    skipped = SkippedSteps(position.skipped_steps, world.device, run.backend.config.precision)
 
     def show(share_done: float) -> None:
         report(position.step + share_done, recorder.note)
@@ -30,26 +30,37 @@ def train(run: Run, recorder: Recorder) -> Position:
         for step in range(position.step + 1, run.last_step + 1):
             lr = learning_rate(config.optim, step, run.total_steps)
             outcome = stepper.take(step, next(batches), lr, show)
-            skipped += (~outcome.applied).to(world.device)
+            skipped.add(outcome.applied)
             position = replace(
                 position,
                 step=step,
                 cursor=position.cursor + global_batch(config.train),
                 tokens=position.tokens + outcome.counts["loss"],
             )
+            saver.check()
 
             first, last = step == run.start.step + 1, step == run.last_step
-            evaluating = last or _due(step, config.train.eval_every)
-            saving = last or _due(step, config.checkpoint.every)
-            if first or evaluating or saving or _due(step, config.tracking.log_every):
-                position = replace(position, skipped_steps=int(skipped))
-                recorder.log(position, outcome, lr)
-            if first:
-                recorder.compare_memory(stepper.plan)
-            if evaluating:
-                recorder.evaluate(position, stepper.micro_batch)
-            if saving:
-                recorder.save(position)
+            ending = stop.agreed() or last
+            evaluating = last or (_due(step, config.train.eval_every) and not ending)
+            saving = ending or _due(step, config.checkpoint.every)
+            if not (first or evaluating or saving or _due(step, config.tracking.log_every)):
+                continue
+
+            position = replace(position, skipped_steps=skipped.total)
+            recorder.log(position, outcome, lr)
+            skipped.stop_if_stuck()
+            with recorder.off_the_clock():
+                if first:
+                    recorder.compare_memory(stepper.plan)
+                if skipped.recovered:
+                    saver.remove_surplus(wait=saving)
+                sound = evaluating and recorder.evaluate(position, stepper.micro_batch)
+                if saving and (skipped.recovered or ending):
+                    saver.save(position, wait=ending)
+                if last and sound and skipped.recovered:
+                    saver.remove_surplus(wait=True)
+            if ending:
+                break
     return position
 
 

@@ -1,12 +1,13 @@
-"""All that a run leaves behind: records, evaluations and checkpoints. Every call is collective."""
+"""A run's training and evaluation records. Every call is collective."""
 
+import math
 import time
-from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from mindtrain.backends.memory import peak_memory
-from mindtrain.checkpoint.manifest import Manifest, Position
-from mindtrain.checkpoint.writing import remove_old_checkpoints, save_checkpoint
+from mindtrain.checkpoint.manifest import Position
 from mindtrain.console import say
 from mindtrain.evaluation.held_out import held_out_scores
 from mindtrain.planning.plan import Plan
@@ -43,36 +44,29 @@ class Recorder:
         self.note = lines.progress_note(record, left)
         self._write(record, lines.training_line(record, self._run.total_steps, left))
 
+    @contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        """For work that is not to count against tokens per second."""
+        began = time.perf_counter()
+        yield
+        self._logged_time += time.perf_counter() - began
+
     def compare_memory(self, plan: Plan) -> None:
         """After the first step, which has all that later ones do."""
         if self._world.rank == 0:
-            began = time.perf_counter()
             say(lines.memory_line(self.latest, plan.tensor_bytes, plan.peak_bytes))
-            self._logged_time += time.perf_counter() - began
 
-    def evaluate(self, position: Position, micro_batch: int) -> None:
-        run, train, began = self._run, self._run.config.train, time.perf_counter()
+    def evaluate(self, position: Position, micro_batch: int) -> bool:
+        """Whether the held-out perplexity is finite."""
+        run, rows = self._run, self._run.config.train.eval_rows
         with run.backend.inference() as model:
             scores = held_out_scores(
-                model, run.data.val, run.tokenizer, self._world, micro_batch, train.eval_rows
+                model, run.data.val, run.tokenizer, self._world, micro_batch, rows
             )
         record = {f"val_{name}": scores[name] for name in ("loss", "perplexity", "bpb")}
         record = {"step": position.step, **record, **self._peak_memory()}
         self._write(record, lines.evaluation_line(record))
-        self._logged_time += time.perf_counter() - began
-
-    def save(self, position: Position) -> None:
-        run, config, began = self._run, self._run.config, time.perf_counter()
-        state = run.backend.export_state()
-        if self._world.rank == 0:
-            hashes = run.tokenizer.sha256, run.data.train.fingerprint
-            manifest = Manifest(position, config.saved_settings(), *hashes, self._world.size)
-            path = save_checkpoint(self._folder, manifest, config.to_yaml(), run.tokenizer, state)
-            remove_old_checkpoints(self._folder, config.checkpoint.keep_last)
-            say(f"saved {path}")
-        else:
-            deque(state, maxlen=0)
-        self._logged_time += time.perf_counter() - began
+        return math.isfinite(scores["perplexity"])
 
     def _peak_memory(self) -> dict[str, int]:
         peaks = self._world.gather(peak_memory(self._world.device))

@@ -4,11 +4,14 @@ from pathlib import Path
 
 from mindtrain.backends.contract import Backend, Blueprint
 from mindtrain.backends.devices import describe_device
+from mindtrain.console import say
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.weights import count_parameters
 from mindtrain.optim.schedule import warmup_steps
 from mindtrain.training.batching import global_batch
 from mindtrain.training.run import Run
+
+_MANY_PASSES = 4.5
 
 
 def summary(run: Run, folder: Path | None = None) -> str:
@@ -18,7 +21,7 @@ def summary(run: Run, folder: Path | None = None) -> str:
     micro, accumulation = run.blueprint.micro_batch, run.blueprint.accumulation
     slots = micro * accumulation * world.size
     filler = f" - {slots - rows} filler row(s)" if slots > rows else ""
-    epochs = (run.start.cursor + (run.total_steps - run.start.step) * rows) / len(run.data.train)
+    epochs = _rows_in_all(run) / len(run.data.train)
     warmup = warmup_steps(optim, run.total_steps)
     switches = [real.precision, *["TF32"] * real.tf32, *["compiled"] * real.compile]
     first = f" on the first {real.recompute_layers} block(s)" if real.recompute_layers else ""
@@ -41,6 +44,21 @@ def summary(run: Run, folder: Path | None = None) -> str:
     elif config.checkpoint.init_from:
         lines["weights"] = f"from {config.checkpoint.init_from}"
     return "\n".join(f"{label:<9}{text}" for label, text in lines.items())
+
+
+def warn_of_repeats(run: Run) -> None:
+    passes = run.data.train.passes(_rows_in_all(run))
+    names = run.config.data.paths if len(passes) > 1 else ["its data"]
+    for name, count in zip(names, passes, strict=True):
+        if count > _MANY_PASSES:
+            say(
+                f"Warning: this run repeats {name} {count:,.0f} times, and the model will memorise "
+                "it. Add data, or shorten the run."
+            )
+
+
+def _rows_in_all(run: Run) -> int:
+    return run.start.cursor + (run.total_steps - run.start.step) * global_batch(run.config.train)
 
 
 def describe_model(model: ModelConfig) -> str:

@@ -20,7 +20,9 @@ def empty_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_every_shipped_config_runs_shrunk(name, corpus, capsys):
-    shrunk = flags(**SHRUNK, data=corpus, train_steps=2, tracker="none", compile=False)
+    shrunk = flags(
+        **SHRUNK, data=corpus, train_steps=2, tracker="none", compile=False, tokenizer="null"
+    )
     status, out, _ = command(capsys, "fit", "--config", name, *shrunk, "--json")
     result = json.loads(out)
     assert (status, result["step"], result["out_dir"]) == (0, 2, f"runs/{name[:-5]}")

@@ -5,6 +5,7 @@ import pytest
 
 from mindtrain.data import readers
 from mindtrain.data.config import DataConfig
+from mindtrain.data.formats import lines
 from mindtrain.data.pieces import split_into_pieces
 from mindtrain.errors import DataError
 
@@ -35,7 +36,7 @@ def read(path, content, **settings):
 @pytest.mark.parametrize("form", SAVED_AS)
 @pytest.mark.parametrize("suffix", CLEAN)
 def test_ordinary_files_read_as_clean_ones(tmp_path, monkeypatch, suffix, form):
-    monkeypatch.setattr(readers, "_CHUNK_CHARS", 1)
+    monkeypatch.setattr(lines, "CHUNK_CHARS", 1)
     texts = read(tmp_path / f"语 料{suffix.upper()}", SAVED_AS[form](CLEAN[suffix]))
     assert texts == (TEXTS if suffix == ".jsonl" else TEXTS[:1])
 

@@ -45,7 +45,7 @@ def test_the_plan_is_what_torchs_profiler_sees_and_nothing_later_is_higher(
     def mark(recorder, *args):
         seen["plan"] = recorder._run.plan
         with torch.profiler.record_function("training is over"):
-            evaluate(recorder, *args)
+            return evaluate(recorder, *args)
 
     monkeypatch.setattr(Recorder, "evaluate", mark)
     monkeypatch.setattr(Recorder, "compare_memory", lambda *_: None)

@@ -1,10 +1,6 @@
-import os
-
 import pytest
 
 from tests.support import records, series
-
-os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
 
 def test_one_local_run_across_a_resume(fit, monkeypatch):

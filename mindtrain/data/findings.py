@@ -1,0 +1,39 @@
+"""Telling the user what was left out of their data, or read in a way that they may not expect."""
+
+from pathlib import Path
+
+from mindtrain import console
+from mindtrain.data.config import DataConfig
+from mindtrain.data.shards import ShardSet
+from mindtrain.data.sources import name_some
+
+_MANY_CONTROL_TOKENS = 10
+
+
+def report_findings(files: list[Path], stream: ShardSet, config: DataConfig) -> None:
+    pairs = list(zip(files, stream.sources, strict=True))
+    for reason in sorted({reason for source in stream.sources for reason in source.skipped}):
+        count = sum(source.skipped.get(reason, 0) for source in stream.sources)
+        places = [f"{file} line {n}" for file, s in pairs for n in s.skipped_lines.get(reason, [])]
+        noun = "document" if count == 1 else "documents"
+        console.say(f"Skipped {count:,} {reason} {noun}: {name_some(places, count)}.")
+    found = [
+        f'"{source.text_field}" in {file.name}'
+        for file, source in pairs
+        if (source.text_field or "text").strip().lower() != "text"
+    ]
+    if found and not config.text_field:
+        console.say(
+            f"The text is taken from {name_some(found, len(found))}. --text-field names another."
+        )
+    if unknown := sum(source.unknown_tokens for source in stream.sources):
+        console.say(
+            f"The tokenizer cannot spell all of this text: {unknown:,} of {len(stream):,} tokens "
+            "are its unknown token."
+        )
+    spelled = sum(source.control_tokens for source in stream.sources)
+    if spelled >= _MANY_CONTROL_TOKENS and not config.parse_control_tokens:
+        console.say(
+            f"The text spells a control token, such as <|im_end|>, {spelled:,} times. Those stay "
+            "text; if they are meant as control tokens, add --parse-control-tokens."
+        )

@@ -1,0 +1,43 @@
+"""Parquet, a few rows at a time. A row's number stands in for a line."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from mindtrain.data.config import DataConfig
+from mindtrain.data.formats import document
+from mindtrain.data.formats.document import Item, RecordError
+from mindtrain.data.formats.text_field import TextField, find_field
+from mindtrain.errors import DataError
+
+_ROWS = 128
+
+
+def read_parquet(path: Path, config: DataConfig) -> Iterator[Item]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    number = 0
+    try:
+        with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            words = {
+                f.name: "a" if "string" in str(f.type) and not pa.types.is_nested(f.type) else None
+                for f in file.schema_arrow
+            }
+            column = find_field(words, config.text_field)
+            field = TextField(column)
+            for batch in file.iter_batches(_ROWS, columns=[column], use_threads=False):
+                for text in batch.column(0).to_pylist():
+                    number += 1
+                    try:
+                        if isinstance(text, str) and len(text) > document.MAX_RECORD_CHARS:
+                            raise document.too_long()
+                        yield field.document({column: text}, number)
+                    except RecordError as error:
+                        yield error.at(number)
+    except RecordError as error:
+        raise DataError(f"{path}: {error}") from None
+    except (pa.ArrowException, OSError, ValueError, IndexError, KeyError) as error:
+        raise DataError(
+            f"{path}, row {number + 1}: not whole, uncompressed Parquet "
+            f"({str(error).strip()[:200]}). Download or copy it again."
+        ) from None
