@@ -27,7 +27,7 @@ _SAMPLE_BYTES = 2**16
 # A decoder works ahead of its reader. Marking bad bytes in place lets us name their line.
 _MARK_BAD_BYTES = "mindtrain.mark"
 BAD_BYTES = "\udc80"
-codecs.register_error(_MARK_BAD_BYTES, lambda error: (BAD_BYTES, error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK_BAD_BYTES, lambda error: (BAD_BYTES, error.end))
 
 
 def open_text(path: Path, encoding: str | None) -> TextIO:

@@ -17,6 +17,8 @@ def report_findings(files: list[Path], stream: ShardSet, config: DataConfig) -> 
         places = [f"{file} line {n}" for file, s in pairs for n in s.skipped_lines.get(reason, [])]
         noun = "document" if count == 1 else "documents"
         console.say(f"Skipped {count:,} {reason} {noun}: {name_some(places, count)}.")
+    if titled := [f"{s.title_lines} in {file.name}" for file, s in pairs if s.title_lines]:
+        console.say(f"Lines above a header are left out: {name_some(titled, len(titled))}.")
     found = [
         f'"{source.text_field}" in {file.name}'
         for file, source in pairs

@@ -34,6 +34,7 @@ class SourceRecord:
     bytes: int = 0
     unknown_tokens: int = 0
     control_tokens: int = 0  # spelled in the text
+    title_lines: int = 0
     text_field: str | None = None
     skipped: dict[str, int] = field(default_factory=dict)  # by reason
     skipped_lines: dict[str, list[int]] = field(default_factory=dict)  # the first few, by reason

@@ -38,7 +38,7 @@ def name_some(examples: Sequence[object], total: int) -> str:
 
 
 def find_sources(patterns: Iterable[str], cache: Path | None) -> Sources:
-    """In the order given, and by name within a folder or glob. Without a cache, downloads nothing."""
+    """In the order given, and by name within a folder or glob. No cache: no download."""
     sources = Sources()
     seen: set[Path] = set()
     for pattern in patterns:

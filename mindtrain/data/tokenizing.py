@@ -10,7 +10,7 @@ import numpy as np
 
 from mindtrain import console
 from mindtrain.data.config import DataConfig
-from mindtrain.data.formats.document import BadRecord, Document, Tokens
+from mindtrain.data.formats.document import BadRecord, Document, Title, Tokens
 from mindtrain.data.readers import read_documents
 from mindtrain.data.shards import ShardWriter, SourceRecord
 from mindtrain.data.tokenizer import Tokenizer
@@ -53,7 +53,7 @@ def tokenize_files(
     for source, seen in zip(sources, read, strict=True):
         source.documents += seen.documents
         source.skipped, source.skipped_lines = seen.skipped, seen.skipped_lines
-        source.text_field = seen.text_field
+        source.text_field, source.title_lines = seen.text_field, seen.title_lines
     writer.finish(sources)
 
 
@@ -61,6 +61,8 @@ def _pieces(file: Path, config: DataConfig, index: int, seen: SourceRecord) -> I
     for item in read_documents(file, config):
         if isinstance(item, BadRecord):
             seen.skip(item.reason, item.line)
+        elif isinstance(item, Title):
+            seen.title_lines = item.lines
         elif isinstance(item, Document):
             seen.text_field = item.field or seen.text_field
             texts = item.pieces()

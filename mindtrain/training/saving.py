@@ -75,6 +75,5 @@ class Saver:
         run, config = self._run, self._run.config
         hashes = run.tokenizer.sha256, run.data.train.fingerprint
         manifest = Manifest(position, config.saved_settings(), *hashes, run.backend.world.size)
-        say(
-            f"saved {save_checkpoint(self._folder, manifest, config.to_yaml(), run.tokenizer, state)}"
-        )
+        path = save_checkpoint(self._folder, manifest, config.to_yaml(), run.tokenizer, state)
+        say(f"saved {path}")

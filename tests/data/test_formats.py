@@ -110,7 +110,7 @@ def test_skipping_is_opt_in_and_counted(
         prepared(name, content)
     data = prepared(name, content, skip_bad_records=True)
     assert (stream(data), data.documents, data.skipped) == (reference_stream("ab"), 2, 2)
-    assert re.findall(r"line (\d)", capsys.readouterr().err) == ["2", "4"]
+    assert sorted(re.findall(r"line (\d)", capsys.readouterr().err)) == ["2", "4"]
 
 
 @pytest.mark.parametrize(

@@ -51,13 +51,13 @@ def test_the_text_field_is_found_or_named(tmp_path):
     ("line", "message"),
     [
         (b'{"text": "cut', "broken JSON.*repair"),
-        (b"[" * 100_000, "nesting too deep"),
+        (b"[" * 100_000, "nesting is deeper"),
         (b'["text"]', "not a JSON object"),
         (b'{"texts": "a"}', "text-field. Did you mean texts"),
         (b'{"text": 3}', "not a string"),
         (b'{"text": "\\udc80"}', "lone surrogate"),
-        ('{"text": "你好，世界"}'.encode("gbk"), "GB18030"),
-        ('{"text": "café au lait"}'.encode("cp1252"), "CP1252"),
+        ('{"text": "你好，世界"}'.encode("gbk"), "--encoding gb18030"),
+        ('{"text": "café au lait"}'.encode("cp1252"), "--encoding cp1252"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

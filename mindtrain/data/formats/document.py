@@ -36,6 +36,12 @@ class Tokens(NamedTuple):
     ids: NDArray[np.integer]
 
 
+class Title(NamedTuple):
+    """Lines above a table's header."""
+
+    lines: int
+
+
 class BadRecord(NamedTuple):
     """One that the reader can get past, if the user allows it."""
 
@@ -61,4 +67,4 @@ def too_long() -> RecordError:
     )
 
 
-Item = Document | Tokens | BadRecord
+Item = Document | Tokens | Title | BadRecord

@@ -1,4 +1,4 @@
-"""JSON Lines, and JSON arrays of any size. Content decides which, since the endings get mixed up."""
+"""JSON Lines, and JSON arrays of any size. Content decides which, as endings get mixed up."""
 
 import json
 import re

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from mindtrain.data.archives import format_ending
 from mindtrain.data.config import DataConfig
 from mindtrain.data.formats import document
-from mindtrain.data.formats.document import Document, Item, RecordError
+from mindtrain.data.formats.document import Document, Item, RecordError, Title
 from mindtrain.data.formats.lines import lines
 from mindtrain.data.formats.text_field import find_field, usual_field
 from mindtrain.errors import DataError
@@ -32,6 +32,8 @@ def read_table(path: Path, config: DataConfig) -> Iterator[Item]:
     source = lines(path, config.encoding)
     head = list(itertools.islice(source, _HEAD_LINES))
     header = _find_header(path, head, config.text_field)
+    if header.line > 1:
+        yield Title(header.line - 1)
     feed = _Feed(itertools.chain(head[header.line :], source), header.line)
     rows = csv.reader(feed, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True)
     while True:
@@ -92,6 +94,7 @@ def _find_header(path: Path, head: list[str | RecordError], named: str | None) -
         _header(n, delimiter, cells, cells.index(key))
         for n, delimiter, cells in splits
         if (key := usual_field(cells, named)) is not None
+        and (n == 1 or not any(cell.strip().isdecimal() for cell in cells))
     ]
     # A title can be the single word "Text", and a data cell can be too.
     if headers and (len(headers[0].names) > 1 or len({h.line for h in headers}) == 1):

@@ -26,8 +26,8 @@ def usual_field(keys: Iterable[str], named: str | None) -> str | None:
     keys = list(keys)
     if named in keys:
         return named
-    for wanted in [named] if named else USUAL_FIELDS:
-        alike = [key for key in keys if key.strip().casefold() == wanted.strip().casefold()]
+    for wanted in [named.strip().casefold()] if named else USUAL_FIELDS:
+        alike = [key for key in keys if key.strip().casefold() == wanted]
         if wanted in alike or len(alike) == 1:
             return wanted if wanted in alike else alike[0]
     return None
