@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
@@ -22,8 +22,14 @@ class Report(Protocol):
 def _console() -> "Console":
     from rich.console import Console
 
+    class Surviving(Console):
+        def on_broken_pipe(self) -> None:
+            """Ctrl-C ends `tee` too, and the run has yet to save."""
+            self.quiet = True
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+
     # File names and users' text must never be read as markup.
-    return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    return Surviving(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def _is_first_rank() -> bool:
@@ -32,7 +38,8 @@ def _is_first_rank() -> bool:
 
 def say(text: str) -> None:
     if _is_first_rank():
-        _console().print(text)
+        with suppress(OSError):  # a terminal that has gone, or a log on a full disk
+            _console().print(text)
 
 
 @contextmanager

@@ -92,8 +92,10 @@ def _build_atomically(folder: Path, build: Callable[[Path], object], resumable: 
     partial.mkdir(exist_ok=True)
     try:
         build(partial)
-    except DataError:  # the files must change, and then this folder's name is no longer theirs
-        shutil.rmtree(partial, ignore_errors=True)
+    except DataError as error:
+        # Unless a read failed, the files must change, and this folder's name will not be theirs.
+        if not isinstance(error.__cause__, OSError):
+            shutil.rmtree(partial, ignore_errors=True)
         raise
     for file in partial.iterdir():
         with file.open("r+b") as stream:

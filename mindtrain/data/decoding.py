@@ -2,10 +2,13 @@
 
 import codecs
 import io
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
 from mindtrain.data.archives import open_bytes
+from mindtrain.errors import DataError
 
 DOS_END_OF_FILE = "\x1a"
 # UTF-32 first: its little-endian mark begins with that of UTF-16.
@@ -21,8 +24,10 @@ _SUPERSETS = {"gbk": "gb18030", "gb2312": "gb18030", "big5": "cp950", "shift_jis
 _COMMONEST = {
     "gb18030": "的一是不了在人有我他这中大来上国个到说们为，。",
     "big5": "的一是不了在人有我他這中大來上國個到說們為，。",
+    "cp949": "이다는의에을를가하고한지세요",
     "shift_jis": "のにはをたがでてとしれるい、。",
 }
+_CONTROL = re.compile("[\0-\x08\x0e-\x1a\x1c-\x1f]")
 _SAMPLE_BYTES = 2**16
 # A decoder works ahead of its reader. Marking bad bytes in place lets us name their line.
 _MARK_BAD_BYTES = "mindtrain.mark"
@@ -40,7 +45,10 @@ def explain_bad_bytes(path: Path, given: str | None) -> str:
     problem = f"these bytes are not valid {used.removesuffix('-sig').upper()} text."
     if used.startswith(("utf-16", "utf-32")) or _is_mostly_utf8(sample):
         return f"{problem} The file is damaged here: repair or remove this line."
-    return f"{problem} If the file is whole, add --encoding {_likely_encoding(sample)}."
+    likely = _likely_encoding(sample)
+    if _SUPERSETS.get(likely or "", likely) == used:
+        return f"{problem} The file is damaged here: repair or remove this line."
+    return f"{problem} If the file is whole, add --encoding {likely or 'with its encoding'}."
 
 
 def _encoding(path: Path, given: str | None) -> str:
@@ -52,16 +60,52 @@ def _encoding(path: Path, given: str | None) -> str:
     name = codecs.lookup(given or "utf-8").name
     if name.endswith(("-le", "-be")):
         return name
-    # Without a mark, UTF-16 shows itself by the zero half of each ASCII character.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 8 and max(even, odd) > 4 * min(even, odd):
-        return "utf-16-le" if odd > even else "utf-16-be"
+    if wide := _wide_encoding(head):
+        return wide
     if name.startswith(("utf-16", "utf-32")):
         return f"{name}-le"
+    _refuse_what_is_not_text(path, head, given)
     # A folder may mix the two, and UTF-8 read as GBK is garbage without an error.
-    if name == "utf-8" or _is_mostly_utf8(_first_non_ascii(path)):
+    if name == "utf-8" or _is_mostly_utf8(sample := _first_non_ascii(path)):
         return "utf-8-sig"
+    scores = _scores(sample)
+    own = scores.get({"gbk": "gb18030", "gb2312": "gb18030", "cp950": "big5"}.get(name, name))
+    if own is not None and max(scores.values()) > 4 * max(own, 1):
+        raise DataError(
+            f"{path} looks like {_likely_encoding(sample)}, not {given}. Convert it to UTF-8, or "
+            "change --encoding."
+        )
     return _SUPERSETS.get(name, name)
+
+
+def _wide_encoding(head: bytes) -> str | None:
+    """Without a mark, these show themselves by the zero bytes of spaces and line ends."""
+    if b"\0" not in head:
+        return None
+    try:
+        plain = codecs.getincrementaldecoder("utf-8")().decode(head)
+        if len(_CONTROL.findall(plain)) < len(plain) / 8:  # text with a stray NUL
+            return None
+    except UnicodeDecodeError:
+        pass
+    counts = {}
+    for name in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
+        with suppress(UnicodeDecodeError):
+            text = codecs.getincrementaldecoder(name)().decode(head)
+            counts[name] = len(re.findall("[\n -~]", text)) - 2 * text.count("\0")
+    best = max(counts, key=counts.__getitem__, default=None)
+    return best if best and counts[best] > 0 else None
+
+
+def _refuse_what_is_not_text(path: Path, head: bytes, given: str | None) -> None:
+    if head.startswith(b"version https://git-lfs"):
+        raise DataError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    if b"\x1b$B" in head and not given:
+        raise DataError(f"{path}, line 1: this is not UTF-8 text. Add --encoding iso2022_jp.")
+    if len(_CONTROL.findall(head.decode("latin-1"))) > max(4, len(head) / 4):
+        raise DataError(
+            f"{path}, line 1: this is not UTF-8 text. For UTF-16, add --encoding utf-16."
+        )
 
 
 def _first_non_ascii(path: Path) -> bytes:
@@ -74,17 +118,29 @@ def _first_non_ascii(path: Path) -> bytes:
 
 def _is_mostly_utf8(sample: bytes) -> bool:
     text = sample.decode(errors=_MARK_BAD_BYTES)
+    if text.count(BAD_BYTES) == 1 and re.search(rb"[\xe0-\xef][\x80-\xbf][\0-\x7f]", sample):
+        return True  # one character, cut short
     bad = text.count(BAD_BYTES)
     return len(text) - len(text.encode("ascii", "ignore")) - bad > 4 * bad
 
 
-def _likely_encoding(sample: bytes) -> str:
+def _scores(sample: bytes) -> dict[str, int]:
     texts = {name: sample.decode(name, _MARK_BAD_BYTES) for name in _COMMONEST}
-    scores = {
+    return {
         name: sum(map(text.count, _COMMONEST[name])) - text.count(BAD_BYTES)
         for name, text in texts.items()
     }
+
+
+def _likely_encoding(sample: bytes) -> str | None:
+    scores = _scores(sample)
     best = max(scores, key=scores.__getitem__)
-    # Chinese encodings give runs of high bytes, Western ones single accents.
-    runs = bytes(b"x"[0] if byte > 127 else 32 for byte in sample).split()
-    return best if scores[best] > 0 or sum(map(len, runs)) > 1.5 * len(runs) else "cp1252"
+    # Asian encodings and Cyrillic give runs of high bytes, Western ones single accents.
+    runs = re.findall(rb"[\x80-\xff]+", sample)
+    if sum(map(len, runs)) <= 1.5 * len(runs):
+        return "cp1252"
+    high = b"".join(runs)
+    if len(high) > 16 and sum(byte >= 0xE0 for byte in high) > 0.8 * len(high):  # its lower case
+        return "cp1251"
+    # In a few characters there may be no common one, and here GBK is by far the likeliest.
+    return best if scores[best] > 0 else "gb18030" if len(high) <= 16 else None

@@ -109,13 +109,19 @@ class _Download:
         if have:
             request.add_header("Range", f"bytes={have}-")
         with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
+            if response.headers.get_content_type() == "text/html":
+                raise DataError(
+                    f"{_shown(self._url)} is a web page, not the file. Use the address of its raw "
+                    "content, and check that the network needs no sign-in."
+                )
             start = have if response.status == 206 else 0
             size = None if response.length is None else start + response.length
             stamp = response.headers["ETag"] or response.headers["Last-Modified"]
             version = [stamp, size] if stamp else None
             if version and version == known and self._path.exists():
                 return
-            self._path.unlink(missing_ok=True)
+            if version:  # else the old copy may be current, and is worth having if this fails
+                self._path.unlink(missing_ok=True)
             if start and version != known:  # the rest of another file
                 self._partial.unlink()
                 return self._attempt()

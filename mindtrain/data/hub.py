@@ -40,6 +40,12 @@ def download_dataset(address: str, cache: Path) -> tuple[list[Path], list[Path]]
         raise DataError(
             f"No data file matches {address}. See its files at {endpoint}/datasets/{repository}."
         )
+    if not pattern and any(
+        re.search(r"(^|[\W_])(test|val|valid|validation|dev)[\W_]", n) for n in chosen
+    ):
+        console.say(
+            f"{address} has test or validation files, and they are used too. Name a folder or glob."
+        )
     base = f"{endpoint}/datasets/{repository}/resolve/{quote(revision, safe='')}"
     files = [download(f"{base}/{quote(name)}", cache, build_hf_headers()) for name in chosen]
     return files, [Path(name) for name in names if name not in chosen]

@@ -62,7 +62,7 @@ def _naming_damage(path: Path, items: Iterable[T]) -> Iterator[T]:
     except DAMAGE as error:
         raise DataError(describe_damage(path, error)) from None
     except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror or error}.") from None
+        raise DataError(f"Cannot read {path}: {error.strerror or error}.") from error
 
 
 def reading_options(path: Path, config: DataConfig) -> list[object]:

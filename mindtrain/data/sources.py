@@ -13,7 +13,7 @@ from mindtrain.data.readers import READERS, is_supported
 from mindtrain.errors import DataError, did_you_mean
 
 _RUN_MARK = "native_options.json"  # a run folder's metrics.jsonl is not training data
-_FORMATS = ", ".join(READERS) + ", with or without .gz or .zst"
+_FORMATS = ", ".join(READERS) + " (text formats also as .gz or .zst)"
 
 
 @dataclass
@@ -101,7 +101,10 @@ def _usable_files(
     for entry in entries:
         if any(part.startswith(".") and part not in spelled_out for part in entry.parts):
             sources.left_out["hidden"].append(entry)
-        elif (entry / _RUN_MARK).exists() or (entry.parent / _RUN_MARK).exists():
+        elif any(
+            (folder / _RUN_MARK).exists()
+            for folder in (entry, *entry.parents[:1], *_run_above(entry))
+        ):
             sources.left_out["a run's own"].append(entry)
         elif entry.is_dir():
             if (real := entry.resolve()) not in visited:  # links can form a loop
@@ -116,6 +119,11 @@ def _usable_files(
         else:
             _check_named_file(entry)
             yield entry
+
+
+def _run_above(entry: Path) -> list[Path]:
+    """A recursive glob names a run's checkpoints one by one."""
+    return [folder.parent for folder in entry.parents if folder.name == "checkpoints"]
 
 
 def _check_named_file(path: Path) -> None:

@@ -36,7 +36,8 @@ def fit(config: Config) -> dict[str, Any]:
         folder = world.on_first_rank(lambda: held.enter_context(claim_run_folder(config)))
         result = {"out_dir": str(folder.path)}
         run = assemble(config, backend, folder.resume_from)
-        if run.start.step >= run.last_step:
+        owed = world.on_first_rank(lambda: _owes_evaluation(run, folder.history))
+        if run.start.step >= run.last_step and not owed:
             say(
                 f"{folder.resume_from} is already at step {run.start.step}: nothing to do. "
                 "Raise --train-steps, --epochs or --stop-after to go on."
@@ -55,7 +56,7 @@ def fit(config: Config) -> dict[str, Any]:
         limit = config.train.time_limit_seconds
         stop = StopRequests(world, began + limit if limit else None)
         with stop.listening():
-            position, latest = _train_and_track(run, folder.path, stop)
+            position, latest = _train_and_track(run, folder.path, stop, owed)
     where, finished = shlex.quote(str(folder.path)), position.step == run.total_steps
     if finished:
         say(f'Done. Try it: mindtrain generate --checkpoint {where} --prompt "The"')
@@ -65,12 +66,24 @@ def fit(config: Config) -> dict[str, Any]:
     return result | latest | {"finished": finished}
 
 
-def _train_and_track(run: Run, folder: Path, stop: StopRequests) -> tuple[Position, Record]:
+def _owes_evaluation(run: Run, history: Path) -> bool:
+    """Whether the run was stopped between a save and the evaluation of the same step."""
+    step, every = run.start.step, run.config.train.eval_every
+    due = step > 0 and (step == run.total_steps or (every > 0 and step % every == 0))
+    return due and not any(r["step"] == step and "val_loss" in r for r in read_records(history))
+
+
+def _train_and_track(
+    run: Run, folder: Path, stop: StopRequests, evaluate_first: bool
+) -> tuple[Position, Record]:
     tracker, status = Tracker(), "FAILED"
     if run.backend.world.rank == 0:
         tracker = open_tracker(run.config.tracking, folder, flatten(run.config.saved_settings()))
     try:
         recorder = Recorder(run, folder, tracker)
+        if evaluate_first:
+            with recorder.off_the_clock():
+                recorder.evaluate(run.start, run.plan.micro_batch)
         say("Training." + " The first step also compiles the model." * run.backend.config.compile)
         with closing(Saver(run, folder)) as saver:
             position = train(run, recorder, saver, stop)

@@ -4,7 +4,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from mindtrain.checkpoint.manifest import Position
-from mindtrain.console import progress
+from mindtrain.console import progress, say
 from mindtrain.optim.schedule import learning_rate
 from mindtrain.training.batching import global_batch
 from mindtrain.training.recorder import Recorder
@@ -54,11 +54,13 @@ def train(run: Run, recorder: Recorder, saver: Saver, stop: StopRequests) -> Pos
                     recorder.compare_memory(stepper.plan)
                 if skipped.recovered:
                     saver.remove_surplus(wait=saving)
-                sound = evaluating and recorder.evaluate(position, stepper.micro_batch)
-                if saving and (skipped.recovered or ending):
+                if saving and (skipped.recovered or ending):  # first, as evaluating can be long
                     saver.save(position, wait=ending)
+                sound = evaluating and recorder.evaluate(position, stepper.micro_batch)
                 if last and sound and skipped.recovered:
                     saver.remove_surplus(wait=True)
+            if ending and not skipped.recovered:
+                say("Warning: the last gradient was not finite, so the run may have diverged.")
             if ending:
                 break
     return position

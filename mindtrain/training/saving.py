@@ -52,7 +52,10 @@ class Saver:
         if wait:
             self.finish()
         if self._is_writer and self._has_surplus and not self._pending:
-            remove_old_checkpoints(self._folder, self._run.config.checkpoint.keep_last)
+            try:
+                remove_old_checkpoints(self._folder, self._run.config.checkpoint.keep_last)
+            except OSError as error:
+                say(f"Could not remove an old checkpoint: {error}.")
             self._has_surplus = False
 
     def close(self) -> None:

@@ -26,7 +26,7 @@ class StopRequests:
         self.reason = ""
         self._world, self._deadline = world, deadline
         self._signalled_at: float | None = None
-        self._last_boundary = time.monotonic()
+        self._last_boundary, self._last_interval = time.monotonic(), 0.0
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -55,7 +55,10 @@ class StopRequests:
     def agreed(self) -> bool:
         """At a step boundary: whether any rank must stop. Collective, on the hosts."""
         now = time.monotonic()
-        step_seconds, self._last_boundary = now - self._last_boundary, now
+        # The shorter of two, so that compiling or an evaluation is not taken for a step.
+        interval = now - self._last_boundary
+        step_seconds = min(interval, self._last_interval)
+        self._last_boundary, self._last_interval = now, interval
         late = self._deadline is not None and now + step_seconds > self._deadline
         votes = torch.tensor([int(self._signalled_at is not None), int(late)])
         signalled, out_of_time = self._world.sum(votes).numpy()
@@ -88,8 +91,9 @@ class SkippedSteps:
         if (count := int(self._in_a_row)) >= self._limit:
             error = MindtrainError(
                 f"The gradient was not finite in the last {count} steps, so the run has stopped. "
-                "Its checkpoints are untouched. Resume from one with a lower --lr or --grad-clip, "
-                "or with bf16 or fp32 in place of fp16; `mindtrain verify` checks the settings."
+                "Its checkpoints are untouched, but the newest may hold the weights that diverged. "
+                "Give --resume the one before it, with a lower --lr or --grad-clip, or with bf16 "
+                "in place of fp16. `mindtrain verify` checks the settings."
             )
             error.on_every_rank = True
             raise error

@@ -197,3 +197,55 @@ def test_fuzzed_files_give_only_our_own_errors(tmp_path, rounds):
                 assert name in str(error)
                 outcomes["refused"] += 1
     assert min(outcomes.values()) > rounds
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "texts"),
+    [
+        (
+            "a.csv",
+            "text\none\nsend a call, text, or mail\ntwo",
+            ["one", "send a call, text, or mail", "two"],
+        ),
+        (
+            "a.csv",
+            "title,type,review\nFirst,blog,Good\nSecond,article,Bad\nThird,news,Fine",
+            ["Good", "Bad", "Fine"],
+        ),
+        (
+            "a.tsv",
+            'id\ttext\n1\t"It began\n2\t"Hi," he said\n3\tended."',
+            ['"It began', '"Hi," he said', 'ended."'],
+        ),
+        ("a.txt", "Привет, как дела".encode("utf-16-le"), ["Привет, как дела"]),
+        ("a.txt", "一二三，这是中文。\n第二行".encode("utf-16-le"), ["一二三，这是中文。\n第二行"]),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "cut \xe4\xb8"}\n{"text": "b"}', ["a", "b"]),
+    ],
+    ids=lambda value: value if value in ("a.csv", "a.tsv", "a.txt", "a.jsonl") else "",
+)
+def test_look_alikes_are_read_right(prepared, reference_stream, name, content, texts):
+    assert stream(prepared(name, content, skip_bad_records=True)) == reference_stream(texts)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "settings", "message"),
+    [
+        ("a.json", '{"version": "v1", "data": [{"text": "a"}]}', {}, "no key"),
+        ("a.jsonl", '{"key": "doc one", "messages": []}', {}, "no key"),
+        ("a.jsonl", '{"id": 1, "source": "web"}\n{"text": "a"}', {}, "line 1: .*no key"),
+        ("a.jsonl", '{"about": "mine"}\n{"text": "a"}', {"skip_bad_records": True}, "line 2"),
+        ("a.txt", "안녕하세요 이것은 한국어입니다".encode("cp949"), {}, "--encoding cp949"),
+        ("a.txt", "привет, как твои дела сегодня".encode("cp1251"), {}, "--encoding cp1251"),
+        (
+            "a.txt",
+            "這是我們的中文，不是別的。".encode("big5"),
+            {"encoding": "gbk"},
+            "looks like big5",
+        ),
+        ("a.txt", "version https://git-lfs.github.com/spec/v1", {}, "LFS pointer"),
+    ],
+    ids=range(8),
+)
+def test_what_would_be_a_guess_is_refused(prepared, name, content, settings, message):
+    with pytest.raises(DataError, match=message):
+        prepared(name, content, **settings)

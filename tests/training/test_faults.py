@@ -15,6 +15,7 @@ from mindtrain.checkpoint.folders import saved_steps
 from mindtrain.training import loop, saving
 from tests.launching import Job, torchrun
 from tests.support import (
+    ROOT,
     SMALL,
     assert_identical_runs,
     command,
@@ -212,3 +213,28 @@ def test_a_run_warns_when_it_will_repeat_its_data(fit, capsys):
     assert "Warning" not in capsys.readouterr().err
     fit(epochs=30, stop_after=1)
     assert "repeats its data 30 times" in capsys.readouterr().err
+
+
+def test_ctrl_c_saves_though_it_has_also_ended_the_reader_of_the_log(endless, tmp_path):
+    with subprocess.Popen(
+        [sys.executable, "-m", *endless], stderr=subprocess.PIPE, cwd=ROOT
+    ) as job:
+        try:
+            wait_for_steps(run := tmp_path / "run")
+            job.stderr.close()
+            job.send_signal(signal.SIGINT)
+            assert job.wait(60) == 0
+        finally:
+            job.kill()
+    assert saved_steps(run) == [records(run)[-1]["step"]]
+
+
+def test_a_run_that_dies_in_its_last_evaluation_has_saved_and_evaluates_on_resume(
+    fit, monkeypatch, tmp_path
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(loop.Recorder, "evaluate", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            fit()
+    assert saved_steps(tmp_path / "run") == [4]
+    assert series(fit(resume=True), "val_loss") == series(fit("unbroken"), "val_loss")

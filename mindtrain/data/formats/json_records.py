@@ -12,13 +12,15 @@ from mindtrain.data.decoding import DOS_END_OF_FILE, open_text
 from mindtrain.data.formats import document
 from mindtrain.data.formats.document import MAX_NESTING, Document, Item, RecordError
 from mindtrain.data.formats.lines import chunks, lines
-from mindtrain.data.formats.text_field import TextField, whole_characters
+from mindtrain.data.formats.text_field import TextField, usual_field, whole_characters
 from mindtrain.errors import DataError
 
 _DECODER = json.JSONDecoder(strict=False)  # a raw tab in a string is not ambiguous
 _SPACE = re.compile(rf"[\s\ufeff{DOS_END_OF_FILE}]*")
 # An array, bare or as an object's first value, whose first item is a record or a string.
-_ARRAY = re.compile(r'\s*(?:\{\s*"(?:data|rows|records|items|train)"\s*:\s*)?\[(?=\s*(?:[{"\]]|$))')
+_ARRAY = re.compile(
+    r'\s*(?:\{\s*"(?:data|rows|records|items|train)"\s*:\s*)?\[(?=\s*(?:[{"\]]|$))', re.I
+)
 _SPREAD_OBJECT = re.compile(r"\s*\{[ \t]*\n")
 _LONGEST_LITERAL = 32  # an error this near the end of the buffer may be only a cut
 
@@ -30,7 +32,7 @@ def read_json(path: Path, config: DataConfig) -> Iterator[Item]:
     if array and "{" in array[0]:  # or is it a record's own list, with more records after it?
         with suppress(ValueError, RecursionError):
             first, end = _DECODER.raw_decode(head, head.index("{"))
-            array = None if len(first) > 1 or head[end:].strip() else array
+            array = None if usual_field(first, config.text_field) or head[end:].strip() else array
     if array or _SPREAD_OBJECT.match(head):
         return _read_values(path, config, array[0] if array else "")
     return _read_lines(path, config)
@@ -96,8 +98,15 @@ def _read_values(path: Path, config: DataConfig, opening: str) -> Iterator[Item]
             yield error.at(line)
         if opening and scanner.peek() != "]":
             scanner.expect(",")
-    for character in "]" * ("[" in opening) + "}" * ("{" in opening):
-        scanner.expect(character)
+    if opening:
+        scanner.expect("]")
+    if "{" in opening:
+        while scanner.peek() == ",":  # keys beside the array describe it
+            for separator in ",:":
+                scanner.expect(separator)
+                scanner.peek()
+                scanner.value()
+        scanner.expect("}")
     if scanner.peek():
         raise scanner.error("there is more after the end of the array")
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from mindtrain.data.config import DataConfig
 from mindtrain.data.formats import document
@@ -19,10 +20,7 @@ def read_parquet(path: Path, config: DataConfig) -> Iterator[Item]:
     number = 0
     try:
         with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            words = {
-                f.name: "a" if "string" in str(f.type) and not pa.types.is_nested(f.type) else None
-                for f in file.schema_arrow
-            }
+            words = {column.name: _example_of(column.type) for column in file.schema_arrow}
             column = find_field(words, config.text_field)
             field = TextField(column)
             for batch in file.iter_batches(_ROWS, columns=[column], use_threads=False):
@@ -41,3 +39,8 @@ def read_parquet(path: Path, config: DataConfig) -> Iterator[Item]:
             f"{path}, row {number + 1}: not whole, uncompressed Parquet "
             f"({str(error).strip()[:200]}). Download or copy it again."
         ) from None
+
+
+def _example_of(kind: Any) -> object:
+    """Enough of a value for finding the text column."""
+    return [] if kind.num_fields else "words" if "string" in str(kind) else 0

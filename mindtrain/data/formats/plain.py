@@ -10,7 +10,9 @@ from mindtrain.data.formats.lines import chunks
 
 
 def read_text(path: Path, config: DataConfig) -> Iterator[Item]:
-    yield Document(1, _without_outer_newlines(chunks(path, config.encoding)))
+    yield Document(
+        1, _without_outer_newlines(map(_without_joined_marks, chunks(path, config.encoding)))
+    )
 
 
 def _without_outer_newlines(chunks: Iterable[str]) -> Iterator[str]:
@@ -22,3 +24,8 @@ def _without_outer_newlines(chunks: Iterable[str]) -> Iterator[str]:
             body = text.rstrip("\n" + DOS_END_OF_FILE)
             held = text[len(body) :]
             yield body
+
+
+def _without_joined_marks(chunk: str) -> str:
+    """Files that were joined end to end keep their byte-order marks."""
+    return chunk.replace("\n\ufeff", "\n")

@@ -4,7 +4,7 @@ import csv
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mindtrain.data.archives import format_ending
 from mindtrain.data.config import DataConfig
@@ -17,6 +17,7 @@ from mindtrain.errors import DataError
 _DELIMITERS = ",;\t|"
 _ONE_COLUMN = "\x1f"  # a delimiter that text does not have
 _HEAD_LINES = 30
+_Splits = list[tuple[int, str, list[str]]]  # each line by each delimiter
 
 
 class _Header(NamedTuple):
@@ -35,7 +36,13 @@ def read_table(path: Path, config: DataConfig) -> Iterator[Item]:
     if header.line > 1:
         yield Title(header.line - 1)
     feed = _Feed(itertools.chain(head[header.line :], source), header.line)
-    rows = csv.reader(feed, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True)
+    rows = csv.reader(
+        feed,
+        delimiter=header.delimiter,
+        skipinitialspace=header.spaced,
+        strict=True,
+        quoting=_quoting(head, header),
+    )
     while True:
         line, feed.size = feed.line + 1, 0
         try:
@@ -80,7 +87,14 @@ def _text_of(row: list[str], header: _Header) -> str:
             f"the row has {len(row)} cells and the header {len(header.names)}. Put quotes round "
             f"a cell that has {header.delimiter!r} or a line break in it.",
         )
-    return row[header.column]
+    text, tabs = row[header.column], len(header.names) - 1
+    like_rows = 0 < tabs * text.count("\n") == text.count("\t")
+    if header.delimiter == "\t" and like_rows and '"' not in text:
+        raise RecordError(
+            "unclosed",
+            "a quote that opens here swallows the rows after it. Close it, or double it.",
+        )
+    return text
 
 
 def _find_header(path: Path, head: list[str | RecordError], named: str | None) -> _Header:
@@ -94,22 +108,53 @@ def _find_header(path: Path, head: list[str | RecordError], named: str | None) -
         _header(n, delimiter, cells, cells.index(key))
         for n, delimiter, cells in splits
         if (key := usual_field(cells, named)) is not None
-        and (n == 1 or not any(cell.strip().isdecimal() for cell in cells))
+        and _has_only_titles_above(n, delimiter, cells, splits)
     ]
-    # A title can be the single word "Text", and a data cell can be too.
-    if headers and (len(headers[0].names) > 1 or len({h.line for h in headers}) == 1):
-        return max((h for h in headers if h.line == headers[0].line), key=lambda h: len(h.names))
     if headers:
-        return max(headers, key=lambda header: len(header.names))
+        first = max((h for h in headers if h.line == headers[0].line), key=lambda h: len(h.names))
+        wider = (h for h in headers if len(h.names) > 1 and _has_rows_below(h, splits))
+        # A title can be the single word "Text".
+        return next(wider, first) if len(first.names) == 1 else first
     for number, problem in enumerate(head, 1):
         if isinstance(problem, RecordError):
             raise DataError(f"{path}, line {number}: {problem}")
     return _guess_header(path, splits, named)
 
 
-def _guess_header(
-    path: Path, splits: list[tuple[int, str, list[str]]], named: str | None
-) -> _Header:
+def _has_only_titles_above(line: int, delimiter: str, cells: list[str], splits: _Splits) -> bool:
+    """Else this is a row that happens to have a cell such as "article"."""
+    above = {
+        n: sum(bool(cell.strip()) for cell in row)
+        for n, d, row in splits
+        if d == delimiter and n < line
+    }
+    if not above:
+        return True
+    if any(cell.strip().isdecimal() for cell in cells):
+        return False
+    set_apart = not above.get(line - 1) and len(above) <= 3
+    return set_apart or (line == 2 and len(cells) == 1) or max(above.values()) < len(cells)
+
+
+def _has_rows_below(header: _Header, splits: _Splits) -> bool:
+    below = [row for n, d, row in splits if d == header.delimiter and n > header.line]
+    widths = [len(row) == len(header.names) for row in below]
+    plain = all(name == name.strip() for name in header.names) or header.line == 2
+    return plain and 2 * sum(widths) > len(widths)
+
+
+def _quoting(head: list[str | RecordError], header: _Header) -> Any:
+    """Much TSV is written with no quoting, and then a quote is only a quote."""
+    rows = [text for text in head[header.line :] if isinstance(text, str) and text.strip()]
+    if header.delimiter == "\t" and all(text.count("\t") == len(header.names) - 1 for text in rows):
+        try:
+            list(csv.reader(rows, delimiter="\t", strict=True))
+        except csv.Error:
+            return csv.QUOTE_NONE
+    return csv.QUOTE_MINIMAL
+
+
+def _guess_header(path: Path, splits: _Splits, named: str | None) -> _Header:
     """With no usual name: two lines of one width, with words in one column of the second."""
     by_place = {(number, delimiter): cells for number, delimiter, cells in splits}
     for number, delimiter, names in splits[: 5 * len(_DELIMITERS)]:

@@ -18,6 +18,10 @@ USUAL_FIELDS = (
     "正文",
     "内容",
 )
+_LABEL = re.compile(
+    r"(^|[\W_])(u?u?id|url|source|version|title|name|label|type|category|lang|language|date|split)$",
+    re.IGNORECASE,
+)
 _LETTER = re.compile(r"[^\W\d_]")
 
 
@@ -37,7 +41,16 @@ def find_field(record: Mapping[str, Any], named: str | None) -> str:
     """Else the only key with words in it. Between several, nothing is guessed."""
     if (found := usual_field(record, named)) is not None:
         return found
-    wordy = [k for k, value in record.items() if isinstance(value, str) and _LETTER.search(value)]
+    # With a list or a null beside it, the only string is more likely a label than the text.
+    flat = all(isinstance(value, str | int | float) for value in record.values())
+    wordy = [
+        key
+        for key, value in record.items()
+        if flat
+        and isinstance(value, str)
+        and _LETTER.search(value)
+        and not _LABEL.search(key.strip())
+    ]
     if len(wordy) == 1 and not named:
         return wordy[0]
     keys = [key[:40] for key in list(record)[:8]]
@@ -52,11 +65,17 @@ class TextField:
     """A file's first record settles the key, so one that lacks it later is an error."""
 
     def __init__(self, named: str | None) -> None:
-        self._key = named
+        self._key, self._guessed = named, False
 
     def document(self, record: Any, line: int) -> Document:
         if not isinstance(record, dict):
             raise RecordError("broken", 'not a JSON object. Write each record as {"text": "..."}.')
+        if self._guessed and (usual := usual_field(record, None)):
+            raise RecordError(
+                "mixed",
+                f'this record has "{usual}", but those before it only "{self._key}". Name the key '
+                "that holds the text with --text-field.",
+            )
         key = self._key if self._key in record else find_field(record, self._key)
         assert key is not None
         text = "" if record[key] is None else record[key]
@@ -65,7 +84,8 @@ class TextField:
                 "textless",
                 f'"{key}" is not a string. Make it one, or name another key with --text-field.',
             )
-        self._key = self._key or key
+        if self._key is None:
+            self._key, self._guessed = key, usual_field(record, None) is None
         return Document(line, [whole_characters(text)], self._key)
 
 
