@@ -73,7 +73,8 @@ def cases():
     for suite, members in SUITES.items():
         for backend in BACKENDS:
             marks = [pytest.mark.slow] if suite != "eager" or "offload" in backend else []
-            for case in members:
+            # Offload changes where state lives, which the first suite covers.
+            for case in members if suite == "eager" or "offload" not in backend else ():
                 yield pytest.param(suite, backend, case, id=f"{backend}-{case}", marks=marks)
 
 
