@@ -151,6 +151,7 @@ def test_a_fit_that_cannot_fit_is_refused_before_any_work(capsys, tmp_path, monk
     assert "Nothing fits 500 MiB" in said
 
 
+@pytest.mark.skipif(bool(torch.version.cuda), reason="the allowance is that of a CPU build")
 def test_a_run_stays_under_its_budget_and_follows_the_free_one(fit, corpus, tmp_path):
     recipe = {
         "model": "tiny",
