@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -39,10 +39,26 @@ def apply_recomputation(model: GPT, what: Recomputation, own: Checkpointer | Non
     if what.mode == "segments":
         # Stopping early would leave a block between its backend's two hooks.
         _recompute_segments(model, what, own or partial(run, early_stop=False))
+    elif what.mode in ("attention", "ffn"):
+        for block in list(model.blocks)[: what.layers]:
+            half = getattr(block, what.mode)
+            half.__class__ = _recomputing(type(half), own)
     elif what.mode != "none":
         for block in list(model.blocks)[: what.layers]:
-            part = getattr(block, what.mode) if what.mode in ("attention", "ffn") else block
-            part.forward = partial(run, part.forward)
+            block.forward = partial(run, block.forward)
+
+
+@cache
+def _recomputing(kind: type, own: Checkpointer | None) -> type:
+    """One subclass for all blocks. With a wrapper each, every block would be compiled anew."""
+
+    def forward(self: Any, *inputs: Any) -> Any:
+        def plain(*inputs: Any) -> Any:
+            return kind.forward(self, *inputs)  # type: ignore[attr-defined]
+
+        return own(plain, *inputs) if own else checkpoint(plain, *inputs, use_reentrant=False)
+
+    return type(kind.__name__, (kind,), {"forward": forward})
 
 
 def _keep_costly(widths: tuple[int, ...], ctx: Any, op: Any, *args: Any, **_: Any) -> Any:
