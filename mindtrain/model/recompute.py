@@ -42,7 +42,7 @@ def apply_recomputation(model: GPT, what: Recomputation, own: Checkpointer | Non
     elif what.mode in ("attention", "ffn"):
         for block in list(model.blocks)[: what.layers]:
             half = getattr(block, what.mode)
-            half.__class__ = _recomputing(type(half), own)
+            half.__class__ = _recomputing(half.__class__, own)
     elif what.mode != "none":
         for block in list(model.blocks)[: what.layers]:
             block.forward = partial(run, block.forward)
