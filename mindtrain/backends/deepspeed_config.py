@@ -6,9 +6,9 @@ from typing import Any
 
 from mindtrain.backends.config import BackendConfig
 from mindtrain.backends.contract import Blueprint
+from mindtrain.backends.footprint import Sizes
 from mindtrain.errors import ConfigError
 from mindtrain.model.config import pad_to_tile
-from mindtrain.model.weights import empty_model
 
 Json = dict[str, Any]
 
@@ -85,9 +85,8 @@ def _from_switches(config: BackendConfig, blueprint: Blueprint, ranks: int) -> J
 
 
 def _tunable(config: BackendConfig, blueprint: Blueprint, cuda: bool) -> Json:
-    model = empty_model(blueprint.model)
-    bucket = min(_LARGEST_BUCKET, pad_to_tile(sum(p.numel() for p in model.parameters()) // 16))
-    block = sum(p.numel() for p in model.blocks[0].parameters())
+    sizes = Sizes.of(blueprint.model)
+    bucket = min(_LARGEST_BUCKET, pad_to_tile(sizes.total // 16))
     zero: Json = {
         "reduce_bucket_size": bucket,
         "allgather_bucket_size": bucket,
@@ -96,7 +95,7 @@ def _tunable(config: BackendConfig, blueprint: Blueprint, cuda: bool) -> Json:
     if zero_stage(config) == 3:  # by default, a model below 1B parameters is never released
         zero |= {
             "stage3_max_reuse_distance": 0,
-            "stage3_prefetch_bucket_size": block,
+            "stage3_prefetch_bucket_size": sizes.block,
             "stage3_param_persistence_threshold": blueprint.model.hidden_size,
         }
     for part in {"none": (), "optimizer": ("optimizer",), "all": ("optimizer", "param")}[

@@ -22,8 +22,10 @@ class MemoryConfig:
 
     def budget_bytes(self, free: int) -> int | None:
         """GB means GiB, as on a card's box."""
-        if self.budget is None or self.budget.lower() == "auto":
-            return self.budget and free  # type: ignore[return-value]
+        if self.budget is None:
+            return None
+        if self.budget.lower() == "auto":
+            return free
         match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *([kmgt])i?b?", self.budget.strip().lower())
         if match:
             return int(float(match[1]) * 1024 ** _UNITS[match[2]])

@@ -38,6 +38,11 @@ class Plan:
     def with_settings(self, **changes: Any) -> "Plan":
         return dataclasses.replace(self, settings=dataclasses.replace(self.settings, **changes))
 
+    def with_mode(self, mode: str, layers: int | None = None) -> "Plan":
+        return self.with_settings(
+            grad_checkpointing=mode, recompute_layers=layers, recompute_segments=None
+        )
+
     def with_micro_batch(self, rows: int) -> "Plan":
         return dataclasses.replace(self, micro_batch=rows)
 

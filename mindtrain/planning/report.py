@@ -54,12 +54,7 @@ def itemised(plan: Plan) -> str:
 
 
 def modes(plan: Plan) -> dict[str, dict[str, float]]:
-    plans = {
-        mode: plan.with_settings(
-            grad_checkpointing=mode, recompute_layers=None, recompute_segments=None
-        )
-        for mode in get_args(Mode)
-    }
+    plans = {mode: plan.with_mode(mode) for mode in get_args(Mode)}
     return {
         mode: {
             "peak_bytes": other.peak_bytes,

@@ -22,10 +22,6 @@ _MOST_FILLER = 0.1
 _SHORTEST_SUGGESTION = 128
 
 
-class DoesNotFit(ConfigError):
-    pass
-
-
 def fit_budget(asked: Plan, budget: int, may_shard: bool) -> Plan:
     """`asked` has the largest micro-batch to consider. The recipe never changes."""
     if asked.fits(budget):
@@ -37,7 +33,7 @@ def fit_budget(asked: Plan, budget: int, may_shard: bool) -> Plan:
                 return lean
             choices = [lean.with_micro_batch(rows) for rows in _micro_batches(asked)]
             return _first_that_fits(choices, budget)
-    raise DoesNotFit(_refusal(asked, budget, may_shard))
+    raise ConfigError(_refusal(asked, budget, may_shard))
 
 
 def _shardings(asked: Plan, may_shard: bool) -> Iterator[Plan]:
@@ -55,13 +51,7 @@ def _is_possible(plan: Plan) -> bool:
 
 
 def _leanest(plan: Plan) -> Plan:
-    return _in_mode(plan.with_micro_batch(1), "block")
-
-
-def _in_mode(plan: Plan, mode: str, layers: int | None = None) -> Plan:
-    return plan.with_settings(
-        grad_checkpointing=mode, recompute_layers=layers, recompute_segments=None
-    )
+    return plan.with_micro_batch(1).with_mode("block")
 
 
 def _least_recomputation(plan: Plan, budget: int) -> Plan:
@@ -70,8 +60,8 @@ def _least_recomputation(plan: Plan, budget: int) -> Plan:
         return plan
     asked, layers = plan.settings.grad_checkpointing, plan.model.num_layers
     stronger = _MODES[max(1, _MODES.index(asked) if asked in _MODES else len(_MODES) - 1) :]
-    mode = next(mode for mode in stronger if _in_mode(plan, mode).fits(budget))
-    return _first_that_fits([_in_mode(plan, mode, k) for k in (*range(1, layers), None)], budget)
+    mode = next(mode for mode in stronger if plan.with_mode(mode).fits(budget))
+    return _first_that_fits([plan.with_mode(mode, k) for k in (*range(1, layers), None)], budget)
 
 
 def _micro_batches(asked: Plan) -> list[int]:

@@ -16,7 +16,7 @@ from mindtrain.planning import report
 from mindtrain.tracking.metrics_file import Record, read_records
 from mindtrain.tracking.trackers import Tracker, open_tracker
 from mindtrain.training.config import Config, flatten
-from mindtrain.training.loop import train
+from mindtrain.training.loop import is_due, train
 from mindtrain.training.recorder import Recorder
 from mindtrain.training.recovery import explaining_out_of_memory
 from mindtrain.training.run import Run, assemble
@@ -69,7 +69,7 @@ def fit(config: Config) -> dict[str, Any]:
 def _owes_evaluation(run: Run, history: Path) -> bool:
     """Whether the run was stopped between a save and the evaluation of the same step."""
     step, every = run.start.step, run.config.train.eval_every
-    due = step > 0 and (step == run.total_steps or (every > 0 and step % every == 0))
+    due = step > 0 and (step == run.total_steps or is_due(step, every))
     return due and not any(r["step"] == step and "val_loss" in r for r in read_records(history))
 
 

@@ -41,9 +41,9 @@ def train(run: Run, recorder: Recorder, saver: Saver, stop: StopRequests) -> Pos
 
             first, last = step == run.start.step + 1, step == run.last_step
             ending = stop.agreed() or last
-            evaluating = last or (_due(step, config.train.eval_every) and not ending)
-            saving = ending or _due(step, config.checkpoint.every)
-            if not (first or evaluating or saving or _due(step, config.tracking.log_every)):
+            evaluating = last or (is_due(step, config.train.eval_every) and not ending)
+            saving = ending or is_due(step, config.checkpoint.every)
+            if not (first or evaluating or saving or is_due(step, config.tracking.log_every)):
                 continue
 
             position = replace(position, skipped_steps=skipped.total)
@@ -66,5 +66,5 @@ def train(run: Run, recorder: Recorder, saver: Saver, stop: StopRequests) -> Pos
     return position
 
 
-def _due(step: int, every: int) -> bool:
+def is_due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
