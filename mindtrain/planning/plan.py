@@ -19,7 +19,7 @@ from mindtrain.optim.config import OptimConfig
 from mindtrain.planning.trace import MicroStep, Moment, Trace, trace
 
 MIB = 2**20
-# What a process holds beside its tensors. CUDA's figures are assumed, and the CPU's measured.
+# What a process holds beside its tensors. All are round estimates.
 _RUNTIME = {"cuda": 600 * MIB, "cpu": 450 * MIB, "mps": 450 * MIB}
 _NCCL, _CPU_COMPILER, _CPU_DEEPSPEED = 500 * MIB, 250 * MIB, 100 * MIB
 FRAGMENTATION = 0.05
