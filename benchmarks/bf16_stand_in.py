@@ -31,6 +31,11 @@ def _product(a, b, out=None):
     return out
 
 
+def _product_plus(bias, a, b, beta=1, alpha=1, out=None):
+    product = _product(a, b, out)
+    return (product if alpha == 1 else product.mul_(alpha)).add_(bias, alpha=beta)
+
+
 def _override(name, replacement):
     original = torch.library.get_kernel(f"aten::{name}", "CPU")
 
@@ -46,3 +51,5 @@ def install() -> None:
     with warnings.catch_warnings(action="ignore"):  # that a kernel is being overridden
         _override("mm", _product)
         _override("mm.out", _product)
+        _override("addmm", _product_plus)
+        _override("addmm.out", _product_plus)

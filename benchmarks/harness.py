@@ -7,11 +7,14 @@ import statistics
 import subprocess
 import sys
 from importlib.metadata import version
+from importlib.util import find_spec
 
 import torch
 
 
-def in_fresh_process(module: str, case: dict, env: dict | None = None, ranks: int = 0) -> dict:
+def in_fresh_process(
+    module: str, case: dict, env: dict | None = None, ranks: int = 0, python: str = sys.executable
+) -> dict:
     """Runs `python -m module CASE`, whose last line of output is its result."""
     launcher = [
         "-m",
@@ -19,7 +22,7 @@ def in_fresh_process(module: str, case: dict, env: dict | None = None, ranks: in
         "--master_addr=127.0.0.1",
         f"--nproc_per_node={ranks}",
     ]
-    words = [sys.executable, *(launcher if ranks else []), "-m", module, json.dumps(case)]
+    words = [python, *(launcher if ranks else []), "-m", module, json.dumps(case)]
     done = subprocess.run(words, capture_output=True, text=True, env=os.environ | (env or {}))
     if done.returncode:
         sys.exit(f"{module} failed on {case}:\n{done.stderr[-4000:]}")
@@ -36,4 +39,5 @@ def machine() -> str:
     else:
         name = torch.cpu.get_capabilities().get("cpu_name", platform.machine())
         hardware = f"{name}, {os.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()}"
-    return f"{hardware}; torch {version('torch')}, transformers {version('transformers')}"
+    packages = [name for name in ("torch", "transformers") if find_spec(name)]
+    return f"{hardware}; " + ", ".join(f"{name} {version(name)}" for name in packages)

@@ -1,6 +1,7 @@
 """Peak memory beside transformers, each case in a fresh process: python -m benchmarks.memory"""
 
-from benchmarks.harness import in_fresh_process, machine
+from benchmarks.harness import machine
+from benchmarks.trainers import measure
 
 SHAPE = {"model": "minimind2-small", "batch_size": 16, "max_seq_len": 512, "precision": "bf16"}
 # Without it, glibc keeps freed tensors, and resident memory says little about what is in use.
@@ -11,8 +12,8 @@ OURS = {"block": (BLOCK, 0.8), "block, adamw8bit": (BLOCK | {"optimizer": "adamw
 
 
 def peak_mib(trainer: str, settings: dict) -> float:
-    case = SHAPE | {"trainer": trainer, "train_steps": 2, "compile": False} | settings
-    return in_fresh_process("benchmarks.trainers", case, RETURN_FREED_MEMORY)["peak_bytes"] / 2**20
+    case = SHAPE | {"train_steps": 2, "compile": False} | settings
+    return measure(trainer, case, RETURN_FREED_MEMORY)["peak_bytes"] / 2**20
 
 
 def main() -> None:

@@ -7,6 +7,8 @@ import sys
 import tempfile
 from unittest.mock import patch
 
+import torch
+
 from benchmarks import bf16_stand_in
 from benchmarks.harness import in_fresh_process, machine
 from benchmarks.live_tensors import counting_environment, start_counting
@@ -28,6 +30,7 @@ EAGER = [
     *(f"2x512x1 {SMALL} --amp --grad-checkpointing {mode}" for mode in MODES),
     f"2x256x2 {SMALL} --grad-checkpointing --recompute-layers 2",
     f"1x128x1 {SMALL} --optimizer adamw8bit",
+    "1x128x1 --model minimind2-small --num-layers 2 --optimizer muon",
     "2x512x1 --model minimind2 --num-layers 2 --amp",
     "1x512x1 --model minimind2-moe --num-layers 2 --amp --grad-checkpointing ffn",
     "2x512x1 --model minimind3 --num-layers 2",
@@ -40,6 +43,7 @@ COMPILED = [
     f"2x512x1 {SMALL} --compile --amp",
     f"2x512x1 {SMALL} --compile --amp --grad-checkpointing",
     f"2x512x1 {SMALL} --compile --amp --grad-checkpointing selective",
+    f"1x512x2 {SMALL} --compile --amp",
     "16x256x2 --model tiny-moe --compile",
 ]
 SHARDED = [
@@ -60,7 +64,14 @@ SHARDED = [
         (1, "--zero-stage 3 --grad-checkpointing"),
     ]
 ]
-GROUPS = {"eager": (EAGER, 0, 0.05), "compiled": (COMPILED, 0, 0.15), "sharded": (SHARDED, 2, 0.15)}
+ON_A_GPU = [f"32x512x2 {SMALL} --amp --grad-checkpointing {mode}" for mode in ("none", "block")]
+QUICK = [*ON_A_GPU, f"{ON_A_GPU[0]} --compile"] if torch.cuda.is_available() else EAGER[:2]
+GROUPS = {
+    "quick": (QUICK, 0, 0.15),
+    "eager": (EAGER, 0, 0.05),
+    "compiled": (COMPILED, 0, 0.15),
+    "sharded": (SHARDED, 2, 0.15),
+}
 
 
 def measure(case: str, folder: str) -> dict:
@@ -110,6 +121,8 @@ def main(groups: list[str]) -> None:
             f"{group}: {len(cases)} runs, largest error {worst:.1%} (target: {target:.0%})",
             flush=True,
         )
+        if worst > target:
+            sys.exit(1)
 
 
 if __name__ == "__main__" and "".join(sys.argv[1:]).startswith("{"):
@@ -120,4 +133,4 @@ if __name__ == "__main__" and "".join(sys.argv[1:]).startswith("{"):
     if os.environ.get("RANK", "0") == "0":
         print(json.dumps(results))
 elif __name__ == "__main__":
-    main(sys.argv[1:] or list(GROUPS))
+    main(sys.argv[1:] or ["eager", "compiled", "sharded"])

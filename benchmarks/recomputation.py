@@ -29,14 +29,15 @@ MODES = {
 } | {"ffn, first 7": {"grad_checkpointing": "ffn", "recompute_layers": 7}}
 
 
-def one_step(settings: dict, rows: int) -> tuple[float, int]:
+def one_step(settings: dict, rows: int, model=MODEL, length: int = LENGTH) -> tuple[float, int]:
     read = start_counting()
-    with open_backend(BackendConfig(**settings, precision="bf16", force_precision=True)) as backend:
-        backend.setup(Blueprint(MODEL, partial(initial_weight, 0), OptimConfig(), rows, LENGTH, 1))
-        ids = torch.randint(MODEL.vocab_size, (rows, LENGTH))
-        batches = [Batch(ids, ids, torch.full((rows,), LENGTH))]
+    config = BackendConfig(**{"precision": "bf16"} | settings, force_precision=True)
+    with open_backend(config) as backend:
+        backend.setup(Blueprint(model, partial(initial_weight, 0), OptimConfig(), rows, length, 1))
+        ids = torch.randint(model.vocab_size, (rows, length))
+        batches = [Batch(ids, ids, torch.full((rows,), length))]
         began = time.perf_counter()
-        train_step(backend, LanguageModelling(MODEL), batches, 1e-4).grad_norm.item()
+        train_step(backend, LanguageModelling(model), batches, 1e-4).grad_norm.item()
         return time.perf_counter() - began, read()
 
 

@@ -26,7 +26,8 @@ class BackendConfig:
     precision: Literal["fp32", "bf16", "fp16"] = setting("fp32", "of the matrix products")
     force_precision: bool = setting(False, "keep bf16 or fp16 where it is emulated, and so slow")
     tf32: bool = setting(False, "TensorFloat-32 for fp32 matrix products on CUDA")
-    compile: bool = setting(False, "compile each block")
+    compile: bool = setting(False, "compile the blocks and the loss head")
+    cuda_graphs: bool = setting(False, "replay compiled blocks as CUDA graphs, for small models")
     grad_checkpointing: Mode = setting(
         "none", "what the backward pass recomputes instead of keeping"
     )
@@ -49,6 +50,8 @@ class BackendConfig:
 
     def __post_init__(self) -> None:
         check_fields(self, "backend")
+        if self.cuda_graphs and not self.compile:
+            raise ConfigError("--cuda-graphs replays compiled blocks. Add --compile.")
         if self.recompute_layers and self.grad_checkpointing == "none":
             raise ConfigError("--recompute-layers needs a mode. Add --grad-checkpointing.")
         if self.recompute_segments and self.grad_checkpointing != "segments":

@@ -41,6 +41,8 @@ class Backend(ABC):
     def __init__(self, config: BackendConfig, world: World) -> None:
         self.config = config
         self.world = world
+        if config.cuda_graphs and config.name != "single":
+            raise ConfigError("--cuda-graphs needs --backend single, on one device. Leave it out.")
         self.check()
 
     @abstractmethod
@@ -58,6 +60,13 @@ class Backend(ABC):
             raise ConfigError(
                 f"--backend {self.config.name} shards or offloads fp32 optimizer state, and cannot "
                 "take adamw8bit's. Use --optimizer adamw, or adamw8bit on one device or with ddp."
+            )
+
+    def _refuse_muon(self, blueprint: Blueprint) -> None:
+        if blueprint.optim.name == "muon":
+            raise ConfigError(
+                f"Muon needs whole matrices, and --backend {self.config.name} cuts them up. Use "
+                "--backend ddp or fairscale, or --optimizer adamw."
             )
 
     def _refuse_mps(self) -> None:

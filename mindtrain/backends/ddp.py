@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from mindtrain.backends.contract import Blueprint
@@ -14,7 +13,6 @@ from mindtrain.backends.native import TorchBackend
 from mindtrain.backends.process_group import require_process_group
 from mindtrain.backends.transforms import eagerly
 from mindtrain.model.loss import loss_head
-from mindtrain.optim.optimizers import update_unless
 
 
 class DDPBackend(TorchBackend):
@@ -44,13 +42,12 @@ class DDPBackend(TorchBackend):
         with eagerly(self.config):
             for _ in range(2):
                 wrapped(ids, head=loss_head(ids))["loss"].backward()
-        self.optimizer.zero_grad(set_to_none=False)
+        self._clear_gradients()
         return wrapped
 
     def _micro_step(self, last: bool) -> AbstractContextManager[Any]:
         return nullcontext() if last else self.wrapped.no_sync()
 
-    def _update(self, lr: float, skip: Tensor) -> None:
-        update_unless(skip, self.optimizer, lr)
+    def _clear_gradients(self) -> None:
         # The gradients are the buckets. Dropped, they would come back as a second copy.
         self.optimizer.zero_grad(set_to_none=False)

@@ -57,6 +57,7 @@ class DeepSpeedBackend(Backend):
 
     def native_options(self, blueprint: Blueprint) -> dict[str, Any]:
         self._refuse_8bit_state(blueprint)
+        self._refuse_muon(blueprint)
         if self.config.grad_checkpointing == "none":
             checkpointing = "off"
         elif self._uses_own_checkpoint:
@@ -128,7 +129,7 @@ class DeepSpeedBackend(Backend):
         self._saving: AbstractContextManager[Any] = (
             WeightViews(model) if self._stage == 3 else nullcontext()
         )
-        groups = parameter_groups(blueprint.optim, model.named_parameters())
+        groups = parameter_groups(blueprint.optim, model.named_parameters(), matrices={})
         optimizer = make_optimizer(blueprint.optim, groups)
         self.engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
         self._state = ZeroState(self.engine, self.world)

@@ -53,9 +53,13 @@ def choose_device(name: str, launch: Launch | None = None) -> torch.device:
     return torch.device(kind, index)
 
 
+def card_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+
+
 def describe_device(device: torch.device) -> str:
     if device.type == "cuda":
-        return f"{device} ({torch.cuda.get_device_name(device)})"
+        return f"{device} ({card_name(device)})"
     return f"cpu ({torch.get_num_threads()} threads)" if device.type == "cpu" else device.type
 
 
@@ -68,7 +72,10 @@ def adapt_to_device(config: BackendConfig, device: torch.device) -> BackendConfi
         config = dataclasses.replace(config, precision=real)  # type: ignore[arg-type]
     if config.compile and (missing := _missing_for_compile(device)):
         say(f"Not compiling: that needs {missing}.")
-        config = dataclasses.replace(config, compile=False)
+        config = dataclasses.replace(config, compile=False, cuda_graphs=False)
+    if config.cuda_graphs and device.type != "cuda":
+        say("Not using CUDA graphs: that needs a CUDA card.")
+        config = dataclasses.replace(config, cuda_graphs=False)
     if config.tf32 and not (device.type == "cuda" and _is_fast("bf16", device)):
         say("Not using TF32: that needs a CUDA card from Ampere on.")
         config = dataclasses.replace(config, tf32=False)

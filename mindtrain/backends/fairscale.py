@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,9 +15,12 @@ from mindtrain.backends.contract import Blueprint
 from mindtrain.backends.footprint import Footprint, Sizes
 from mindtrain.backends.native import TorchBackend
 from mindtrain.backends.process_group import require_process_group
-from mindtrain.checkpoint import keys
 from mindtrain.errors import require_extra
-from mindtrain.optim.optimizers import make_optimizer, parameter_groups, update_unless, zero_state
+from mindtrain.optim.optimizers import (
+    Groups,
+    update_unless,
+    zero_state,
+)
 
 
 class FairscaleBackend(TorchBackend):
@@ -37,21 +42,25 @@ class FairscaleBackend(TorchBackend):
         }
 
     def footprint(self, blueprint: Blueprint) -> Footprint:
-        sizes, shares = Sizes.of(blueprint.model), [0] * self.world.size
-        for size in sizes.each:  # as OSS deals them out
+        whole, sizes = super().footprint(blueprint), Sizes.of(blueprint.model)
+        shares = [0] * self.world.size
+        for size in sizes.each.values():  # as OSS deals them out
             shares[shares.index(min(shares))] += size
         reduced_at_once = blueprint.accumulation == 1
         gradients = max(shares) + sizes.largest if reduced_at_once else sizes.total
-        return Footprint(
-            4 * sizes.total, 4 * min(gradients, sizes.total), 8 * max(shares), sharded=True
+        return replace(
+            whole,
+            gradients=4 * min(gradients, sizes.total),
+            optimizer=whole.optimizer * max(shares) / sizes.total,
+            sharded=True,
         )
 
-    def _build_optimizer(self, blueprint: Blueprint) -> torch.optim.Optimizer:
+    def _build_optimizer(self, blueprint: Blueprint, groups: Groups) -> torch.optim.Optimizer:
         from fairscale.optim import OSS
 
         require_process_group(self.world)
-        groups = parameter_groups(blueprint.optim, self.parameters.items())
-        self._oss = OSS(groups, optim=lambda share: make_optimizer(blueprint.optim, share))
+        self._oss = OSS(groups, optim=partial(super()._build_optimizer, blueprint))
+        self._for_muon = {p for group in groups for p in group.get("matrices", ())}
         self._owners = {
             parameter: rank
             for rank, share in enumerate(self._oss.partition_parameters())
@@ -81,10 +90,12 @@ class FairscaleBackend(TorchBackend):
 
     def _update(self, lr: float, skip: Tensor) -> None:
         update_unless(skip, self.optimizer, lr, through=self._oss)
+
+    def _clear_gradients(self) -> None:
         self._oss.zero_grad()
 
     def _whole_state(self, parameter: nn.Parameter) -> Iterator[tuple[str, Tensor]]:
-        state = self.optimizer.state.get(parameter) or zero_state(parameter)
-        for slot in keys.ADAM_SLOTS:
-            dist.broadcast(state[slot], self._owners[parameter])
-            yield slot, state[slot].cpu()
+        state = self.optimizer.state.get(parameter)
+        for slot, value in (state or zero_state(parameter, parameter in self._for_muon)).items():
+            dist.broadcast(value, self._owners[parameter])
+            yield slot, value.cpu()

@@ -1,6 +1,7 @@
 """What a backend holds on each device, apart from activations."""
 
 from dataclasses import dataclass
+from functools import cache
 
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.weights import empty_model
@@ -19,6 +20,7 @@ class Footprint:
     host: float = 0  # offloaded, per rank
     sharded: bool = False
     casts_weights: bool = False  # 16-bit weights and residual stream, in place of autocast
+    keeps_copies: bool = False  # of the blocks' matrices in 16 bits, counted in `weights`
 
 
 @dataclass(frozen=True)
@@ -29,11 +31,13 @@ class Sizes:
     block: int
     root: int
     largest: int
-    each: tuple[int, ...]
+    each: dict[str, int]
 
     @classmethod
+    @cache
     def of(cls, config: ModelConfig) -> "Sizes":
         model = empty_model(config)
-        each = tuple(parameter.numel() for parameter in model.parameters())
+        each = {name: parameter.numel() for name, parameter in model.named_parameters()}
         block = sum(parameter.numel() for parameter in model.blocks[0].parameters())
-        return cls(sum(each), block, sum(each) - block * config.num_layers, max(each), each)
+        total = sum(each.values())
+        return cls(total, block, total - block * config.num_layers, max(each.values()), each)

@@ -46,6 +46,7 @@ class FSDPBackend(TorchBackend):
 
     def native_options(self, blueprint: Blueprint) -> dict[str, Any]:
         self._refuse_8bit_state(blueprint)
+        self._refuse_muon(blueprint)
         replicas, count = self.world.size // self._shards, blueprint.accumulation
         across = ", set_requires_all_reduce on the last" if replicas > 1 else ""
         dtype = DTYPES[self.config.precision]
@@ -103,6 +104,9 @@ class FSDPBackend(TorchBackend):
         if self._shards < self.world.size:
             self.wrapped.set_requires_all_reduce(last)
         return nullcontext()
+
+    def _copied_weights(self, blueprint: Blueprint) -> list[str]:
+        return []  # it gathers them in 16 bits
 
     def _precision(self) -> AbstractContextManager[Any]:
         return nullcontext()

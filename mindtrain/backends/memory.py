@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import platform
 import re
 import sys
@@ -15,7 +16,9 @@ from mindtrain.backends.world import World
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _SMALLEST_CUDA_CONTEXT = 250 * 2**20
-_M_MMAP_THRESHOLD = -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+KEEP_FREED_PAGES = ((_M_TRIM_THRESHOLD, 2**31 - 1), (_M_MMAP_THRESHOLD, 2**25))
+_RETURN_FREED_PAGES = ((_M_TRIM_THRESHOLD, 2**17), (_M_MMAP_THRESHOLD, 2**16))
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|_STATUS_ALLOC_FAILED")
 
 
@@ -42,8 +45,21 @@ def hold_memory_under(device: torch.device, budget: int, predicted: int, runtime
     if device.type == "cuda":
         total = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, (budget - runtime) / total), device)
-    elif device.type == "cpu" and predicted > budget / 2 and platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**16)  # freed tensors go back to the system
+    elif device.type == "cpu" and predicted > budget / 2:
+        _tune_malloc(_RETURN_FREED_PAGES)
+
+
+def reuse_freed_memory(device: torch.device) -> None:
+    """glibc would give freed tensors back to the system, and fault them in again every step."""
+    by_user = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if device.type == "cpu" and not by_user:
+        _tune_malloc(KEEP_FREED_PAGES)
+
+
+def _tune_malloc(options: tuple[tuple[int, int], ...]) -> None:
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in options:
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

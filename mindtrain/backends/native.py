@@ -16,10 +16,13 @@ from mindtrain.backends.transforms import evaluating, recompute_and_compile
 from mindtrain.checkpoint import keys
 from mindtrain.errors import require_extra
 from mindtrain.model.gpt import GPT
+from mindtrain.model.linear import WorkingCopies
+from mindtrain.model.matrices import hidden_matrices
 from mindtrain.model.weights import load_model
 from mindtrain.objectives.contract import Forward
 from mindtrain.optim.eight_bit import AdamW8bit
 from mindtrain.optim.optimizers import (
+    Groups,
     allocate_state,
     make_optimizer,
     parameter_groups,
@@ -45,13 +48,33 @@ class TorchBackend(Backend):
 
     def footprint(self, blueprint: Blueprint) -> Footprint:
         sizes = Sizes.of(blueprint.model)
-        state, temporaries = state_bytes(blueprint.optim, sizes.each)
-        return Footprint(4 * sizes.total, 4 * sizes.total, state, late_buffers=temporaries)
+        state, temporaries = state_bytes(
+            blueprint.optim, sizes.each, hidden_matrices(blueprint.model)
+        )
+        copies = 2 * sum(sizes.each[name] for name in self._copied_weights(blueprint))
+        return Footprint(
+            4 * sizes.total + copies,
+            4 * sizes.total,
+            state,
+            late_buffers=temporaries,
+            keeps_copies=copies > 0,
+        )
+
+    def _copied_weights(self, blueprint: Blueprint) -> list[str]:
+        """Cast once a step where that is free: a backward pass keeps the casts anyway, unless
+        it recomputes them."""
+        reused = blueprint.accumulation > 1 and self.config.precision != "fp32"
+        free = self.config.grad_checkpointing == "none" and not self.config.cuda_graphs
+        return list(hidden_matrices(blueprint.model)) if reused and free else []
 
     def setup(self, blueprint: Blueprint) -> None:
         self.model = self._build_model(blueprint)
         self.parameters = dict(self.model.named_parameters())
-        self.optimizer = self._build_optimizer(blueprint)
+        matrices = hidden_matrices(blueprint.model)
+        groups = parameter_groups(blueprint.optim, self.parameters.items(), matrices)
+        self.optimizer = self._build_optimizer(blueprint, groups)
+        copied, dtype = self._copied_weights(blueprint), DTYPES[self.config.precision]
+        self._copies = WorkingCopies(self.model, copied, dtype) if copied else None
         self._grad_clip = blueprint.optim.grad_clip
         fp16 = self.config.precision == "fp16"
         tokens = blueprint.micro_batch * blueprint.length * blueprint.accumulation
@@ -64,9 +87,8 @@ class TorchBackend(Backend):
         recompute_and_compile(model, self.config)
         return model
 
-    def _build_optimizer(self, blueprint: Blueprint) -> torch.optim.Optimizer:
-        groups = parameter_groups(blueprint.optim, self.parameters.items())
-        return make_optimizer(blueprint.optim, groups, self.config.compile)
+    def _build_optimizer(self, blueprint: Blueprint, groups: Groups) -> torch.optim.Optimizer:
+        return make_optimizer(blueprint.optim, groups, self.config.compile, self.config.precision)
 
     def _wrap(self) -> Any:
         return self.model
@@ -92,6 +114,9 @@ class TorchBackend(Backend):
         norm = self._clip()
         finite = norm.isfinite()
         self._update(lr, skip=~finite)
+        self._clear_gradients()
+        if self._copies:
+            self._copies.refresh()
         if self._loss_scale:
             self._loss_scale.update(finite)
         return StepResult(norm, finite)
@@ -112,6 +137,8 @@ class TorchBackend(Backend):
 
     def _update(self, lr: float, skip: Tensor) -> None:
         update_unless(skip, self.optimizer, lr)
+
+    def _clear_gradients(self) -> None:
         self.optimizer.zero_grad()
 
     @contextmanager
@@ -131,7 +158,7 @@ class TorchBackend(Backend):
         if isinstance(self.optimizer, AdamW8bit):
             return iter(self.optimizer.export(parameter).items())
         state = self.optimizer.state[parameter]
-        return ((slot, self._whole(state[slot])) for slot in keys.ADAM_SLOTS)
+        return ((slot, self._whole(value)) for slot, value in state.items())
 
     def _whole(self, tensor: Tensor) -> Tensor:
         return tensor.cpu()

@@ -1,6 +1,5 @@
 """The names of a checkpoint's tensors: the file's stem, a slash, and the name inside it."""
 
-ADAM_SLOTS = ("step", "exp_avg", "exp_avg_sq")
 LOSS_SCALE = "optimizer/loss_scale"
 
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from mindtrain.model.cache import LayerCache
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.cpu_attention import CausalAttention
+from mindtrain.model.linear import Linear
 from mindtrain.model.norm import RMSNorm, make_norm
 from mindtrain.model.rope import rotate
 
@@ -17,15 +18,15 @@ class Attention(nn.Module):
         self.heads = [config.num_heads, config.kv_heads, config.kv_heads]
         width = config.head_width
         self.norm = make_norm(config)
-        self.qkv = nn.Linear(config.hidden_size, sum(self.heads) * width, bias=config.qkv_bias)
+        self.qkv = Linear(config.hidden_size, sum(self.heads) * width, bias=config.qkv_bias)
         self.q_norm = RMSNorm(width, config.norm_eps) if config.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(width, config.norm_eps) if config.qk_norm else nn.Identity()
-        self.out = nn.Linear(config.num_heads * width, config.hidden_size, config.attention_bias)
+        self.out = Linear(config.num_heads * width, config.hidden_size, config.attention_bias)
 
     def forward(self, x: Tensor, rope: Tensor | None, cache: LayerCache | None) -> Tensor:
         fused = self.qkv(self.norm(x)).unflatten(-1, (sum(self.heads), -1))
         q, k, v = fused.split(self.heads, dim=2)  # [rows, length, heads, head_width]
-        q, k = self.q_norm(q), self.k_norm(k)
+        q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)  # autocast may widen them
         if rope is not None:
             # As a view, v would keep the unrotated q and k alive until the backward pass.
             q, k, v = rotate(q, rope), rotate(k, rope), v.contiguous()

@@ -37,6 +37,9 @@ class ModelConfig:
     head_bias: bool = setting(False, "bias on the output head")
     tie_head: bool = setting(True, "the output head shares the embedding's weights")
     dropout: float = setting(0.0, "on the embedding and each residual branch", at_least=0, below=1)
+    init_std: float | None = setting(
+        None, "of the initial weights; default: 0.5 / sqrt(hidden_size)", above=0
+    )
     use_moe: bool = setting(False, "a mixture of experts in every block")
     num_experts: int = setting(4, "routed experts per block", at_least=2)
     experts_per_token: int = setting(2, "routed experts that each token visits", at_least=1)
@@ -85,6 +88,10 @@ class ModelConfig:
         return self.ffn_size or pad_to_tile(max(1, math.floor(self.hidden_size * self.ffn_ratio)))
 
     @property
+    def initial_std(self) -> float:
+        return self.init_std or 0.5 / math.sqrt(self.hidden_size)
+
+    @property
     def routing_is_normalized(self) -> bool:
         # One weight rescaled to 1 is a constant, and would leave the router without a gradient.
         if self.normalize_routing is None:
@@ -93,4 +100,4 @@ class ModelConfig:
 
 
 # The model settings that leave a checkpoint's weights meaning what they did.
-FREE_SETTINGS = ("preset", "dropout", "balance_weight")
+FREE_SETTINGS = ("preset", "dropout", "balance_weight", "init_std")

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mindtrain.model.config import ModelConfig
+from mindtrain.model.linear import Linear
 from mindtrain.model.norm import make_norm
 
 
@@ -23,8 +24,8 @@ class MLP(nn.Module):
     def __init__(self, config: ModelConfig, width: int) -> None:
         super().__init__()
         self.activation = config.activation
-        self.up = nn.Linear(config.hidden_size, up_width(config, width), bias=config.ffn_bias)
-        self.down = nn.Linear(width, config.hidden_size, bias=config.ffn_bias)
+        self.up = Linear(config.hidden_size, up_width(config, width), bias=config.ffn_bias)
+        self.down = Linear(width, config.hidden_size, bias=config.ffn_bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(activate(self.up(x), self.activation))

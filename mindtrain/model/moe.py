@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.grouped import grouped_linear
+from mindtrain.model.linear import working_weight
 from mindtrain.model.mlp import MLP, activate, up_width
 from mindtrain.model.norm import make_norm
 
@@ -46,8 +47,9 @@ class MixtureOfExperts(nn.Module):
         order = chosen.flatten().argsort(stable=True)
         ends = load.cumsum(dim=0).int()
         tokens = x.flatten(0, 1).index_select(0, order // chosen.shape[-1])
-        inner = activate(grouped_linear(tokens, self.up, ends), self.config.activation)
-        outputs = grouped_linear(inner, self.down, ends)
+        inner = grouped_linear(tokens, working_weight(self, "up"), ends)
+        inner = activate(inner, self.config.activation)
+        outputs = grouped_linear(inner, working_weight(self, "down"), ends)
         return outputs.index_select(0, order.argsort()).unflatten(0, chosen.shape)
 
     def _routing_summary(self, probabilities: Tensor, visits: Tensor, real: Tensor) -> Tensor:

@@ -13,17 +13,15 @@ from mindtrain.seeds import derive_seed
 # From a parameter's name and whole shape to its fp32 value on the CPU.
 WeightSource = Callable[[str, torch.Size], Tensor]
 
-_STD = 0.02
 _RESIDUAL_WRITERS = ("out.weight", "down.weight", "ffn.down")
 
 
-def initial_weight(seed: int, name: str, shape: torch.Size) -> Tensor:
+def initial_weight(seed: int, name: str, shape: torch.Size, std: float = 0.02) -> Tensor:
     """Depends on its arguments alone, so every backend and device starts from the same model."""
     if name.endswith("bias"):
         return torch.zeros(shape, device="cpu")
     if name.endswith("norm.weight"):
         return torch.ones(shape, device="cpu")
-    std = _STD
     if name.endswith(_RESIDUAL_WRITERS):  # keeps the residual stream from growing with depth
         std /= math.sqrt(2 * (int(name.split(".")[1]) + 1))
     generator = torch.Generator().manual_seed(derive_seed(seed, "weight", name))

@@ -9,7 +9,9 @@ from mindtrain.fields import check_fields, setting
 
 @dataclass(frozen=True)
 class OptimConfig:
-    name: Literal["adamw", "adamw8bit"] = setting("adamw", "adamw8bit keeps its moments in 8 bits")
+    name: Literal["adamw", "adamw8bit", "muon"] = setting(
+        "adamw", "adamw8bit keeps its moments in 8 bits; muon takes fewer steps"
+    )
     lr: float = setting(5e-4, "peak learning rate", above=0)
     min_lr: float | None = setting(None, "final learning rate; default: lr / 10", at_least=0)
     warmup_steps: int | None = setting(None, "default: 5% of the run, up to 2,000", at_least=0)
@@ -19,6 +21,8 @@ class OptimConfig:
     beta1: float = setting(0.9, "Adam's first beta", at_least=0, below=1)
     beta2: float = setting(0.95, "Adam's second beta", at_least=0, below=1)
     eps: float = setting(1e-8, "Adam's epsilon", above=0)
+    muon_momentum: float = setting(0.95, "Muon's momentum", at_least=0, below=1)
+    muon_lr_scale: float = setting(1.0, "Muon's rate, as a multiple of lr", above=0)
     grad_clip: float = setting(1.0, "largest global gradient norm; 0: no clipping", at_least=0)
 
     def __post_init__(self) -> None:

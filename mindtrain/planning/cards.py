@@ -1,5 +1,6 @@
 """The cards that can be planned for, with their makers' dense peak rates."""
 
+import re
 from dataclasses import dataclass
 
 from mindtrain.errors import ConfigError, did_you_mean
@@ -11,6 +12,10 @@ class Card:
     gibibytes: int
     half_teraflops: float  # bf16 or fp16, accumulating in fp32
     single_teraflops: float
+    driver_name: str  # a pattern that leaves out the Ti, laptop and PCIe cards of other rates
+
+    def flops(self, precision: str) -> float:
+        return 1e12 * (self.single_teraflops if precision == "fp32" else self.half_teraflops)
 
     @property
     def memory(self) -> int:
@@ -19,11 +24,11 @@ class Card:
 
 _USABLE = 0.98  # the driver keeps the rest
 CARDS = (
-    Card("RTX 3060", 12, 25.5, 12.7),
-    Card("RTX 3090", 24, 71, 35.6),
-    Card("RTX 4090", 24, 165, 82.6),
-    Card("A100", 80, 312, 19.5),
-    Card("H100", 80, 989, 67),
+    Card("RTX 3060", 12, 25.5, 12.7, "RTX 3060$"),
+    Card("RTX 3090", 24, 71, 35.6, "RTX 3090$"),
+    Card("RTX 4090", 24, 165, 82.6, "RTX 4090$"),
+    Card("A100", 80, 312, 19.5, r"\bA[18]00\b(?!.*MIG)"),
+    Card("H100", 80, 989, 67, r"\b(H100 80GB HBM3|H200)$"),
 )
 
 
@@ -36,3 +41,7 @@ def find_card(name: str) -> Card:
             f"{', '.join(cards)}; for another, use --card A100 with its size as --memory-budget."
         )
     return cards[key]
+
+
+def recognise_card(driver_name: str) -> Card | None:
+    return next((card for card in CARDS if re.search(card.driver_name, driver_name)), None)

@@ -71,6 +71,7 @@ class Plan:
             length=self.length,
             dtype=DTYPES[self.settings.precision],
             casts_weights=self.footprint.casts_weights,
+            keeps_copies=self.footprint.keeps_copies,
             recomputation=recomputation_of(self.settings),
             compiled=self.settings.compile,
             device_type=self.world.device.type,

@@ -81,10 +81,8 @@ def on_cuda(plan: Plan, **settings: Any) -> Plan:
 
 
 def seconds_per_step(plan: Plan, card: Card) -> float:
-    peak = card.single_teraflops if plan.settings.precision == "fp32" else card.half_teraflops
-    return (
-        plan.traced.flops * plan.accumulation / (peak * 1e12 * _UTILISATION[plan.settings.compile])
-    )
+    rate = card.flops(plan.settings.precision) * _UTILISATION[plan.settings.compile]
+    return plan.traced.flops * plan.accumulation / rate
 
 
 def cards_table(plan: Plan, steps: int | None) -> str:

@@ -18,6 +18,7 @@ _SHARDINGS = (
     {"name": "deepspeed", "zero_stage": 2},
     {"name": "fsdp"},
 )
+_SHARDINGS_FOR_MUON = ({"name": "fairscale"},)
 _MOST_FILLER = 0.1
 _SHORTEST_SUGGESTION = 128
 
@@ -40,7 +41,8 @@ def _shardings(asked: Plan, may_shard: bool) -> Iterator[Plan]:
     yield asked
     chosen = any(getattr(asked.settings, s) != getattr(BackendConfig, s) for s in SHARDING_SWITCHES)
     if may_shard and asked.world.size > 1 and not chosen:
-        yield from filter(_is_possible, (asked.with_settings(**s) for s in _SHARDINGS))
+        choices = _SHARDINGS_FOR_MUON if asked.optim.name == "muon" else _SHARDINGS
+        yield from filter(_is_possible, (asked.with_settings(**s) for s in choices))
 
 
 def _is_possible(plan: Plan) -> bool:

@@ -20,7 +20,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from mindtrain.data.batch import Batch
 from mindtrain.model import attention, loss
 from mindtrain.model.config import ModelConfig
+from mindtrain.model.fusion import Function, fusing
 from mindtrain.model.gpt import GPT, Head
+from mindtrain.model.linear import WorkingCopies
+from mindtrain.model.matrices import hidden_matrices
 from mindtrain.model.recompute import Recomputation, apply_recomputation
 from mindtrain.model.weights import load_model
 from mindtrain.objectives.language import LanguageModelling
@@ -34,6 +37,7 @@ class MicroStep:
     length: int
     dtype: torch.dtype
     casts_weights: bool
+    keeps_copies: bool
     recomputation: Recomputation
     compiled: bool
     device_type: str
@@ -75,6 +79,9 @@ def _trace_every_block(step: MicroStep) -> Trace:
     with FakeTensorMode(), _as_on_device(step), _without_collector():
         stored = step.dtype if step.casts_weights else torch.float32
         model = load_model(step.model, lambda name, shape: torch.empty(shape, dtype=stored))
+        if step.keeps_copies:
+            for copy in WorkingCopies(model, list(hidden_matrices(step.model)), step.dtype).copies:
+                tracker.ignore(copy)
         _instrument(model, tracker)
         apply_recomputation(model, step.recomputation)
         objective = LanguageModelling(step.model)
@@ -82,7 +89,7 @@ def _trace_every_block(step: MicroStep) -> Trace:
         def forward(*inputs: Any, head: Head, **options: Any) -> Any:
             return model(*inputs, head=functools.partial(_watched, head, tracker), **options)
 
-        with tracker:
+        with tracker, fusing(functools.partial(_as_if_fused, tracker)):
             ids = torch.zeros(step.rows, step.length, dtype=torch.long)
             batch = Batch(ids, ids.clone(), torch.zeros(step.rows, dtype=torch.long))
             casting = stored != step.dtype
@@ -101,6 +108,16 @@ def _watched(head: Head, tracker: Tracker, *inputs: Any) -> dict[str, Tensor]:
     return results
 
 
+def _as_if_fused(tracker: Tracker, function: Function) -> Function:
+    def call(*inputs: Any) -> Any:
+        tracker.may_fuse = True
+        results = function(*inputs)
+        tracker.may_fuse = False
+        return results
+
+    return call
+
+
 def _instrument(model: GPT, tracker: Tracker) -> None:
     def hand_over(parameter: Tensor) -> None:  # from here on it is the backend's to account for
         parameter.grad = None
@@ -108,18 +125,18 @@ def _instrument(model: GPT, tracker: Tracker) -> None:
 
     def enter_half(module: nn.Module, inputs: Any) -> None:
         tracker.materialise(inputs[0])
-        tracker.in_block = True
+        tracker.may_fuse = True
 
-    def set_in_block(value: bool, *_: Any) -> None:
-        tracker.in_block = value
+    def set_may_fuse(value: bool, *_: Any) -> None:
+        tracker.may_fuse = value
 
     def leave_blocks(module: nn.Module, inputs: Any) -> None:
         tracker.materialise(inputs[0])
-        tracker.in_block = False
-        inputs[0].register_hook(lambda gradient: set_in_block(True))
+        tracker.may_fuse = False
+        inputs[0].register_hook(lambda gradient: set_may_fuse(True))
 
     def enter_blocks(module: nn.Module, inputs: Any) -> None:
-        inputs[0].register_hook(lambda gradient: set_in_block(False))
+        inputs[0].register_hook(lambda gradient: set_may_fuse(False))
 
     for parameter in model.parameters():
         tracker.ignore(parameter)

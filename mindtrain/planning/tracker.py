@@ -31,7 +31,7 @@ class Tracker(TorchDispatchMode):
         # An allocation with +1 or -1, or the count of parameters that just got their gradient.
         self.events: list[tuple[Allocation, int] | int] = []
         self.flops = 0.0
-        self.in_head = self.in_block = False
+        self.in_head = self.may_fuse = False
         self._live: dict[int, Allocation | None] = {}
 
     def ignore(self, tensor: Tensor) -> None:
@@ -50,7 +50,7 @@ class Tracker(TorchDispatchMode):
         for tensor in outputs:
             self._note(tensor)
         if size := self._workspace(op, args, outputs):
-            workspace = Allocation(size, self.in_head, self.in_block and name not in _NEVER_FUSED)
+            workspace = Allocation(size, self.in_head, self.may_fuse and name not in _NEVER_FUSED)
             self.events += [(workspace, 1), (workspace, -1)]
         if name in _NEVER_FUSED:
             self.flops += _flops(name, args)
@@ -72,7 +72,7 @@ class Tracker(TorchDispatchMode):
     def _note(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
         if id(storage) not in self._live:
-            allocation = Allocation(storage.nbytes(), self.in_head, self.in_block)
+            allocation = Allocation(storage.nbytes(), self.in_head, self.may_fuse)
             self._live[id(storage)] = allocation
             self.events.append((allocation, 1))
             weakref.finalize(storage, self._release, id(storage), allocation)

@@ -54,6 +54,7 @@ SHORT_NAMES = {
     "backend.precision": ("precision", "amp", "amp_dtype", "dtype"),
     "backend.force_precision": ("force_precision",),
     "backend.compile": ("compile", "use_compile"),
+    "backend.cuda_graphs": ("cuda_graphs",),
     "backend.grad_checkpointing": ("grad_checkpointing", "use_checkpoint"),
     "backend.recompute_layers": ("recompute_layers",),
     "backend.recompute_segments": ("recompute_segments",),

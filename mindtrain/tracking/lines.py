@@ -14,6 +14,8 @@ def training_line(record: Record, total_steps: int, seconds_left: float) -> str:
         f"step {record['step']}/{total_steps}  {progress_note(record, seconds_left)}  "
         f"grad norm {record['grad_norm']:.3f}  lr {record['lr']:.2e}"
     )
+    if "mfu" in record:
+        line += f"  {record['mfu']:.0%} of the peak rate"
     if "expert_load" in record:
         line += "  experts " + " ".join(f"{share:.0%}" for share in record["expert_load"][:8])
     if record["skipped_steps"]:

@@ -5,7 +5,7 @@ import math
 
 from mindtrain.backends.config import BackendConfig
 from mindtrain.backends.contract import Backend
-from mindtrain.backends.memory import free_memory, hold_memory_under
+from mindtrain.backends.memory import free_memory, hold_memory_under, reuse_freed_memory
 from mindtrain.backends.registry import make_backend
 from mindtrain.backends.world import World
 from mindtrain.console import format_bytes, say
@@ -57,6 +57,7 @@ def leaves_batch_size_open(asked: Config) -> bool:
 
 def apply_budget(asked: Config, plan: Plan, backend: Backend) -> tuple[Plan, Backend]:
     """Collective. The choices are not saved with the run: a resume makes them for its devices."""
+    reuse_freed_memory(backend.world.device)
     if asked.memory.budget is None:
         return plan, backend
     world = backend.world

@@ -28,6 +28,8 @@ def check_resume(config: Config, source: Checkpoint) -> None:
     """Refuses what cannot go on from here, and announces what changes the run."""
     changes = _changes(config, source)
     refused = [t for key, t in changes.items() if _is_architecture(key) or key in _FIXED_ON_RESUME]
+    if (source.manifest.settings["optim"]["name"] == "muon") != (config.optim.name == "muon"):
+        refused.append(f"{changes['optim.name']}, which keeps another state")
     if refused:
         raise ConfigError(f"Cannot resume {source.folder}: {'; '.join(refused)}. {_START_ANEW}")
     if announced := [text for key, text in changes.items() if key.startswith(_RECIPE)]:

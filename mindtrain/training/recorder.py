@@ -6,10 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from mindtrain.backends.devices import card_name
 from mindtrain.backends.memory import peak_memory
 from mindtrain.checkpoint.manifest import Position
 from mindtrain.console import say
 from mindtrain.evaluation.held_out import held_out_scores
+from mindtrain.model.matrices import flops_per_token
+from mindtrain.planning.cards import recognise_card
 from mindtrain.planning.plan import Plan
 from mindtrain.tracking import lines
 from mindtrain.tracking.metrics_file import Record, append_record
@@ -37,12 +40,22 @@ class Recorder:
             "lr": lr,
             "tokens": position.tokens,
             "tokens_per_s": (position.tokens - before.tokens) / seconds,
+            **self._utilisation((position.cursor - before.cursor) / seconds),
             "skipped_steps": position.skipped_steps,
             **self._peak_memory(),
         }
         left = (self._run.last_step - position.step) * seconds / (position.step - before.step)
         self.note = lines.progress_note(record, left)
         self._write(record, lines.training_line(record, self._run.total_steps, left))
+
+    def _utilisation(self, rows_per_second: float) -> dict[str, float]:
+        """Of the cards' peak rate, where that is known for this precision."""
+        card, settings = recognise_card(card_name(self._world.device)), self._run.backend.config
+        if card is None or (settings.precision == "fp32" and settings.tf32):
+            return {}
+        model, length = self._run.config.model, self._run.blueprint.length
+        flops = rows_per_second * length * flops_per_token(model, length)
+        return {"mfu": flops / (card.flops(settings.precision) * self._world.size)}
 
     @contextmanager
     def off_the_clock(self) -> Iterator[None]:

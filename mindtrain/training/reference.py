@@ -1,16 +1,17 @@
-"""Plain single-device training in fp32. It shares no code with the backends that it checks."""
+"""Plain single-device training in fp32. It uses no backend."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from mindtrain.backends.contract import Blueprint
 from mindtrain.data.batch import Batch
+from mindtrain.model.matrices import hidden_matrices
 from mindtrain.model.weights import load_model
 from mindtrain.objectives.contract import Objective
-from mindtrain.optim.optimizers import parameter_groups
+from mindtrain.optim.optimizers import allocate_state, make_optimizer, parameter_groups
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,9 @@ def train_plainly(
 ) -> Trajectory:
     """`steps`: each step's whole global batch, and its learning rate."""
     model, optim = load_model(blueprint.model, blueprint.weights, device), blueprint.optim
-    groups = parameter_groups(optim, model.named_parameters())
-    optimizer = torch.optim.AdamW(groups, betas=(optim.beta1, optim.beta2), eps=optim.eps)
+    groups = parameter_groups(optim, model.named_parameters(), hidden_matrices(blueprint.model))
+    optimizer = make_optimizer(replace(optim, name=optim.name.removesuffix("8bit")), groups)  # type: ignore[arg-type]
+    allocate_state(optimizer)
     losses, norms = [], []
     for batch, lr in steps:
         counts, loss = objective.counts(batch), 0.0

@@ -94,10 +94,8 @@ def assemble(config: Config, backend: Backend, resume_from: Path | None = None) 
         recipe.check_resumed_data(config, data.train.fingerprint, resumed)
 
     start = resumed.manifest.position if resumed else Position()
-    blueprint = replace(
-        plan.blueprint,
-        weights=source.weight if source else partial(initial_weight, config.train.seed),
-    )
+    fresh = partial(initial_weight, config.train.seed, std=config.model.initial_std)
+    blueprint = replace(plan.blueprint, weights=source.weight if source else fresh)
     objective = LanguageModelling(config.model)
     steps = batching.total_steps(config.train, len(data.train), start)
     return Run(config, backend, blueprint, plan, objective, tokenizer, data, resumed, start, steps)

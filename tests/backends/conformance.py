@@ -2,7 +2,7 @@
 
 import json
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -47,9 +47,13 @@ class Case:
     precision: str = "fp32"
     mode: str = "none"
     compile: bool = False
+    optimizer: str = "adamw"
 
     def __str__(self):
-        return f"{self.model}-{self.precision}-{self.mode}" + "-compiled" * self.compile
+        return (
+            f"{self.model}-{self.precision}-{self.mode}-{self.optimizer}"
+            + "-compiled" * self.compile
+        )
 
 
 SUITES = {
@@ -64,6 +68,7 @@ SUITES = {
         Case("moe", "bf16", "block"),
         Case("dense", "fp16", "block"),
         Case("moe", "fp16"),
+        Case("moe", optimizer="muon"),
     ],
     "modes": [
         *(Case("moe", mode=mode) for mode in ("selective", "ffn", "attention", "segments")),
@@ -102,9 +107,12 @@ def share(batch, world):
     return batch.split(ROWS // world.size)[world.rank].split(MICRO_BATCH)
 
 
-def build(backend, model, source=weights):
+def build(backend, model, source=weights, optimizer="adamw"):
     accumulation = ROWS // MICRO_BATCH // backend.world.size
-    backend.setup(Blueprint(model, source, OPTIM, MICRO_BATCH, LENGTH, accumulation))
+    optim = replace(OPTIM, name=optimizer)
+    blueprint = Blueprint(model, source, optim, MICRO_BATCH, LENGTH, accumulation)
+    backend.native_options(blueprint)  # may refuse
+    backend.setup(blueprint)
 
 
 def train(backend, objective, steps):
@@ -137,7 +145,7 @@ def run_case(settings, case):
     objective, counters = LanguageModelling(model), torch._dynamo.utils.counters
     counters.clear()
     with open_backend(config) as backend:
-        build(backend, model)
+        build(backend, model, optimizer=case.optimizer)
         records = train(backend, objective, range(half))
         with backend.inference() as forward:
             batch = global_batch(half)
@@ -154,7 +162,7 @@ def run_case(settings, case):
         final = export(backend)
 
     with open_backend(config) as backend:
-        build(backend, model, lambda name, shape: halfway[f"model/{name}"].clone())
+        build(backend, model, lambda name, shape: halfway[f"model/{name}"].clone(), case.optimizer)
         backend.import_state(halfway)
         resumed = train(backend, objective, range(half, STEPS))
         same_state = all(value.equal(final[key]) for key, value in export(backend).items())

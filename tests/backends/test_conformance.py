@@ -2,12 +2,15 @@
 
 import functools
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+from mindtrain.model.matrices import hidden_matrices
 from mindtrain.model.weights import load_model
+from mindtrain.optim.optimizers import allocate_state, make_optimizer, parameter_groups
 from tests.backends import conformance
 from tests.backends.conformance import BACKENDS, MODELS, OPTIM, STEPS, SUITES, global_batch
 from tests.launching import torchrun
@@ -16,7 +19,7 @@ pytestmark = pytest.mark.timeout(1500)
 
 
 @functools.cache
-def plain_training(name):
+def plain_training(name, optimizer_name="adamw"):
     config = MODELS[name]
     model = load_model(config, conformance.weights)
     groups = [
@@ -24,6 +27,10 @@ def plain_training(name):
         {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, lr=OPTIM.lr, betas=(0.9, 0.95))
+    if optimizer_name == "muon":  # which test_muon.py holds against torch's
+        optim = replace(OPTIM, name="muon")
+        groups = parameter_groups(optim, model.named_parameters(), hidden_matrices(config))
+        allocate_state(optimizer := make_optimizer(optim, groups))
     losses, norms = [], []
     for batch in map(global_batch, range(STEPS)):
         out = model(
@@ -84,7 +91,10 @@ def test_backend_follows_plain_training(results, suite, backend, case):
     if case.precision == "fp16" and backend.startswith("zero"):
         assert "--precision bf16" in result["refused"]
         return
-    losses, norms, state = plain_training(case.model)
+    if case.optimizer == "muon" and backend.startswith(("zero", "fsdp")):
+        assert "whole matrices" in result["refused"]
+        return
+    losses, norms, state = plain_training(case.model, case.optimizer)
     tolerance = 1e-4 if case.precision == "fp32" else 2e-2
     assert [r["loss"] for r in result["records"]] == pytest.approx(losses, abs=tolerance)
     assert [r["grad_norm"] for r in result["records"]] == pytest.approx(norms, rel=tolerance)

@@ -32,6 +32,8 @@ def planned(capsys, line):
     [
         {},
         {"grad_accum": 2, "grad_checkpointing": "block"},
+        {"grad_accum": 2, "amp": True, "force_precision": True, "batch_size": 2},
+        {"optimizer": "muon", "batch_size": 1},
         {"model": "tiny-moe", "grad_checkpointing": "selective", "dropout": 0.1},
         {"amp": True, "force_precision": True, "grad_checkpointing": "ffn", "batch_size": 4},
     ],
@@ -74,7 +76,7 @@ def test_the_plan_is_what_torchs_profiler_sees_and_nothing_later_is_higher(
 def test_extending_a_short_trace_gives_the_long_one(preset, mode):
     model = from_preset(preset, hidden_size=64, vocab_size=500, num_layers=7)
     step = trace.MicroStep(
-        model, 2, 32, torch.bfloat16, False, trace.Recomputation(mode), False, "cpu"
+        model, 2, 32, torch.bfloat16, False, False, trace.Recomputation(mode), False, "cpu"
     )
     short, long = trace.trace(step), trace._trace_every_block(step)
     assert set(short.moments) < set(long.moments)

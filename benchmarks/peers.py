@@ -1,0 +1,140 @@
+"""Trains a peer on one case, and prints its speed and memory. Run by the other benchmarks.
+
+It imports nothing of mindtrain's, so that litgpt's own environment can run it. The tokens are
+random and already in memory, which spares the peers a loader.
+"""
+
+import ctypes
+import json
+import platform
+import re
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+from benchmarks import bf16_stand_in
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def transformers_model(shape):
+    import transformers
+
+    if shape.positions == "learned":
+        config = transformers.GPT2Config(
+            vocab_size=shape.vocab_size,
+            n_embd=shape.hidden_size,
+            n_layer=shape.num_layers,
+            n_head=shape.num_heads,
+            activation_function={"gelu": "gelu_pytorch_tanh", "relu": "relu"}[shape.activation],
+            tie_word_embeddings=shape.tie_head,
+            use_cache=False,
+            **dict.fromkeys(("attn_pdrop", "resid_pdrop", "embd_pdrop"), 0.0),
+        )
+    else:
+        kind = "Qwen3Moe" if shape.use_moe else "Qwen3" if shape.qk_norm else "Llama"
+        experts = {
+            "num_experts": shape.num_experts,
+            "num_experts_per_tok": shape.experts_per_token,
+            "moe_intermediate_size": shape.ffn_size,
+        }
+        config = getattr(transformers, f"{kind}Config")(
+            vocab_size=shape.vocab_size,
+            hidden_size=shape.hidden_size,
+            intermediate_size=shape.ffn_size,
+            num_hidden_layers=shape.num_layers,
+            num_attention_heads=shape.num_heads,
+            num_key_value_heads=shape.num_kv_heads,
+            head_dim=shape.hidden_size // shape.num_heads,
+            tie_word_embeddings=shape.tie_head,
+            use_cache=False,
+            **experts if shape.use_moe else {},
+        )
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def transformers_trainer(shape, case):
+    model = transformers_model(shape).to(DEVICE).train()
+    if case.get("grad_checkpointing"):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    forward = torch.compile(model) if case["compile"] else model
+    return model, lambda ids: forward(input_ids=ids, labels=ids).loss
+
+
+def litgpt_trainer(shape, case):
+    """The model, compilation and loss of its `pretrain` command."""
+    from litgpt import GPT, Config
+    from litgpt.utils import chunked_cross_entropy
+
+    config = Config(
+        block_size=case["max_seq_len"],
+        padded_vocab_size=shape.vocab_size,
+        n_layer=shape.num_layers,
+        n_embd=shape.hidden_size,
+        n_head=shape.num_heads,
+        n_query_groups=shape.num_kv_heads,
+        intermediate_size=shape.ffn_size,
+        rotary_percentage=1.0,
+        parallel_residual=False,
+        bias=False,
+        norm_class_name="RMSNorm",
+        mlp_class_name="LLaMAMLP",
+    )
+    model = GPT(config)
+    model.apply(model._init_weights)
+    if shape.tie_head:
+        model.transformer.wte.weight = model.lm_head.weight
+    forward = torch.compile(model.to(DEVICE)) if case["compile"] else model.to(DEVICE)
+    return model, lambda ids: chunked_cross_entropy(forward(ids), ids.roll(-1, 1))
+
+
+def memory(field: str) -> int:
+    if DEVICE == "cuda":
+        return torch.cuda.max_memory_allocated()
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def train(case: dict) -> dict:
+    shape, before = SimpleNamespace(**case["shape"]), memory("VmRSS")
+    model, loss_of = TRAINERS[case["trainer"]][0](shape, case)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-4, fused=True)
+
+    def step() -> float:
+        began = time.perf_counter()
+        for _ in range(case.get("grad_accum", 1)):
+            size = case["batch_size"], case["max_seq_len"]
+            ids = torch.randint(shape.vocab_size, size, device=DEVICE)
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=case["precision"] == "bf16"):
+                loss = loss_of(ids)
+            loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        loss.item()
+        return case.get("grad_accum", 1) * ids.numel() / (time.perf_counter() - began)
+
+    speeds = [step() for _ in range(case["train_steps"])]
+    result = {"speeds": speeds[1:], "peak_bytes": memory("VmHWM") - before}
+    if case.get("tuned") and DEVICE == "cpu" and platform.libc_ver()[0] == "glibc":
+        for option, value in case["tuned"]:
+            ctypes.CDLL(None).mallopt(option, value)
+        result["tuned_speeds"] = [step() for _ in speeds[1:]]
+    return result
+
+
+# Memory is counted from after these imports. Any torch optimizer imports the compiler's front end.
+TRAINERS = {
+    "transformers": (transformers_trainer, "transformers.models.llama.modeling_llama"),
+    "litgpt": (litgpt_trainer, "litgpt"),
+}
+
+if __name__ == "__main__":
+    case = json.loads(sys.argv[1])
+    if case["precision"] == "bf16" and bf16_stand_in.is_needed():
+        bf16_stand_in.install()
+    for module in ("torch._dynamo", TRAINERS[case["trainer"]][1]):
+        __import__(module)
+    print(json.dumps(train(case)))

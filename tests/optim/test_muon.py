@@ -1,0 +1,72 @@
+from functools import partial
+
+import pytest
+import torch
+
+from mindtrain import MindtrainError
+from mindtrain.model.matrices import hidden_matrices
+from mindtrain.model.presets import from_preset
+from mindtrain.model.weights import initial_weight, load_model
+from mindtrain.optim.config import OptimConfig
+from mindtrain.optim.optimizers import (
+    allocate_state,
+    make_optimizer,
+    parameter_groups,
+    update_unless,
+)
+from tests.support import assert_identical_runs, series
+
+MODEL = from_preset("tiny-moe", hidden_size=16, vocab_size=20, ffn_size=8, shared_experts=2)
+OPTIM = OptimConfig(name="muon", lr=0.01, muon_lr_scale=2)
+
+
+def separately(name, tensor):
+    if "qkv" in name:
+        return [tensor[:16], tensor[16:24], tensor[24:]]
+    if name.endswith(("up", "down")):
+        return [m for expert in tensor for m in (expert.chunk(2) if "up" in name else [expert])]
+    if "shared.up" in name:
+        return list(tensor.chunk(4))
+    return [tensor] if name.endswith(("out.weight", "down.weight")) else []
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 1e-5), ("fp32", 0.05)])
+def test_it_is_torchs_muon_on_each_matrix_and_adamw_on_the_rest(precision, tolerance):
+    start = partial(initial_weight, 0)
+    ours, theirs = (dict(load_model(MODEL, start).named_parameters()) for _ in range(2))
+    groups = parameter_groups(OPTIM, ours.items(), hidden_matrices(MODEL))
+    optimizer = make_optimizer(OPTIM, groups, precision=precision)
+    allocate_state(optimizer)
+    parts = {name: separately(name, p.detach()) for name, p in theirs.items()}
+    matrices = [matrix for some in parts.values() for matrix in some]
+    rest = [
+        {"params": [p], "weight_decay": 0.1 * (p.dim() > 1)}
+        for name, p in theirs.items()
+        if not parts[name]
+    ]
+    plain = [
+        torch.optim.Muon(matrices, lr=0.02, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(rest, lr=0.01, betas=(0.9, 0.95)),
+    ]
+    torch.manual_seed(0)
+    for broken in (False, True, False, False):
+        for name, parameter in ours.items():
+            theirs[name].grad = gradient = torch.randn_like(parameter)
+            parameter.grad = gradient * (torch.nan if broken else 1)
+            for matrix, part in zip(parts[name], separately(name, gradient), strict=True):
+                matrix.grad = part
+        update_unless(torch.tensor(broken), optimizer, OPTIM.lr)
+        for reference in [] if broken else plain:
+            reference.step()
+    for name, expected in theirs.items():
+        moved = (expected - start(name, expected.shape)).norm()
+        assert (ours[name] - expected).norm() <= tolerance * moved, name
+
+
+def test_a_run_learns_and_resumes_exactly_but_not_as_adamw(fit):
+    settings = {"optimizer": "muon", "model": "tiny-moe", "train_steps": 8, "lr": 0.02}
+    whole, halves = fit("whole", **settings), fit(**settings, stop_after=3)
+    with pytest.raises(MindtrainError, match=r"optim\.name was muon, now adamw"):
+        fit(**settings | {"optimizer": "adamw"}, resume=True)
+    assert_identical_runs(whole, fit(**settings, resume=True))
+    assert series(halves, "loss")[-1] < series(halves, "loss")[0] - 0.5
