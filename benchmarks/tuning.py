@@ -24,6 +24,7 @@ BASE = {
     "train_steps": 200,
     "eval_every": 0,
     "tracker": "none",
+    "tracking.picture": False,
 }
 
 

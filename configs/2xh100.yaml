@@ -2,6 +2,7 @@
 # --tokenizer openai-community/gpt2 to use that project's vocabulary instead of training one.
 model:
   preset: gpt-406m
+  init_std: 0.02
 data:
   max_seq_len: 1024
 train:
@@ -12,6 +13,7 @@ train:
 optim:
   lr: 3e-4
   min_lr: 3e-5
+  schedule: cosine
   warmup_steps: 2000
   weight_decay: 0.1
   beta1: 0.9

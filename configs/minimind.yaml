@@ -5,6 +5,7 @@ data:
   max_seq_len: 512
 model:
   preset: minimind2-small
+  init_std: 0.02
 train:
   batch_size: 32
   grad_accum: 8

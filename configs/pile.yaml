@@ -6,6 +6,7 @@ data:
   max_seq_len: 1024
 model:
   preset: gpt-406m
+  init_std: 0.02
 train:
   batch_size: 8
   grad_accum: 12
@@ -14,6 +15,7 @@ train:
 optim:
   lr: 3e-4
   min_lr: 3e-5
+  schedule: cosine
   warmup_steps: 2000
   weight_decay: 0.1
   beta1: 0.9

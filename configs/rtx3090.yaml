@@ -1,6 +1,7 @@
 # The 26M model with MiniMind2's recipe, on one 24 GB card. Add --data.
 model:
   preset: minimind2-small
+  init_std: 0.02
 data:
   max_seq_len: 512
 train:

@@ -32,8 +32,8 @@ def fit(config: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
 def load(
     checkpoint: str | os.PathLike[str], tokenizer: str | os.PathLike[str] | None = None
 ) -> "tuple[nn.Module, Tokenizer]":
-    """A run's or a checkpoint's model (on the CPU, in fp32 and eval mode) and its tokenizer."""
-    from mindtrain.checkpoint.reading import Checkpoint
+    """Whatever --checkpoint takes: the model (CPU, fp32, eval mode) and its tokenizer."""
+    from mindtrain.interop.sources import open_source
 
-    source = Checkpoint.find(Path(checkpoint))
+    source = open_source(os.fspath(checkpoint))
     return source.model(), source.tokenizer(os.fspath(tokenizer) if tokenizer else None)

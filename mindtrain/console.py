@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Protocol
 
+from mindtrain.redaction import redact
+
 if TYPE_CHECKING:
     from rich.console import Console
 
@@ -39,7 +41,7 @@ def _is_first_rank() -> bool:
 def say(text: str) -> None:
     if _is_first_rank():
         with suppress(OSError):  # a terminal that has gone, or a log on a full disk
-            _console().print(text)
+            _console().print(redact(text))
 
 
 @contextmanager

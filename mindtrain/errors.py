@@ -4,11 +4,16 @@ import difflib
 import importlib.util
 from collections.abc import Iterable
 
+from mindtrain.redaction import redact
+
 
 class MindtrainError(Exception):
     """Its message names the cause and the cure."""
 
     on_every_rank = False  # so that one of them reports it
+
+    def __str__(self) -> str:
+        return redact(super().__str__())
 
 
 class ConfigError(MindtrainError):

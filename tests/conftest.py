@@ -23,6 +23,21 @@ def shared():
 
 
 @pytest.fixture(scope="session")
+def hub():
+    def download(name, *files):
+        import huggingface_hub
+
+        try:
+            return huggingface_hub.snapshot_download(
+                name, allow_patterns=files, ignore_patterns="*/*"
+            )
+        except Exception as error:
+            pytest.skip(f"needs {name} from the Hugging Face hub: {type(error).__name__}")
+
+    return download
+
+
+@pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
     return write_corpus(tmp_path_factory.mktemp("corpus") / "corpus.jsonl")
 

@@ -58,7 +58,7 @@ class Job:
             file.seek(0)
         out, err = self._out.read(), self._err.read()
         assert timeout is None, f"timed out:\n{err[-6000:]}"
-        assert (self.process.returncode == 0) == succeeds, f"{out[-1000:]}\n{err[-6000:]}"
+        assert (self.process.returncode == 0) == succeeds, f"{out[-1000:]}\n{err[-9000:]}"
         return out, err
 
 

@@ -6,9 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file
 
 from mindtrain.cli.main import main
+from mindtrain.data.batch import Batch
 
 ROOT = Path(__file__).resolve().parents[1]
 SMALL = {
@@ -20,6 +22,7 @@ SMALL = {
     "log_every": 1,
     "lr": 3e-3,
     "tracker": "none",
+    "tracking.picture": False,
     "device": "cpu",
 }
 
@@ -35,6 +38,26 @@ def write_corpus(path, documents=60, seed=0):
     texts = (" ".join(sentence() for _ in range(rng.randint(2, 9))) for _ in range(documents))
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     return path
+
+
+def write_records(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def packed_batch(rows, length, vocabulary, seed=0, first_number=0):
+    """`rows`: the sizes of each row's sequences. A sequence's first target is not learned."""
+    ids, targets = torch.randint(
+        vocabulary, (2, len(rows), length), generator=torch.Generator().manual_seed(seed)
+    )
+    positions, sequences = torch.ones_like(ids), torch.full((len(rows), 256), -1)
+    for row, sizes in enumerate(rows):
+        positions[row, : sum(sizes)] = torch.tensor([n for size in sizes for n in range(size)])
+        sequences[row, : len(sizes)] = first_number + torch.arange(len(sizes))
+        targets[row, sum(sizes) :] = -100
+        first_number += len(sizes)
+    lengths = torch.tensor([sum(sizes) for sizes in rows])
+    return Batch(ids, targets.masked_fill(positions == 0, -100), lengths, positions, sequences)
 
 
 def flags(**settings):

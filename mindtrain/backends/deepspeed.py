@@ -23,7 +23,7 @@ from mindtrain.backends.zero3_segments import checkpoint_segment
 from mindtrain.backends.zero3_views import WeightViews
 from mindtrain.errors import ConfigError, require_extra
 from mindtrain.model.gpt import GPT
-from mindtrain.model.weights import load_model
+from mindtrain.model.weights import load_model, parameter_shapes
 from mindtrain.objectives.contract import Forward
 from mindtrain.optim.optimizers import make_optimizer, parameter_groups
 
@@ -81,12 +81,12 @@ class DeepSpeedBackend(Backend):
 
     def footprint(self, blueprint: Blueprint) -> Footprint:
         sizes, width = Sizes.of(blueprint.model), DTYPES[self.config.precision].itemsize
-        stage, offload, shard = self._stage, self.config.offload, sizes.total / self.world.size
+        stage, offload, shard = self._stage, self.config.offload, sizes.trained / self.world.size
         bucket = self._engine_config(blueprint)["zero_optimization"]["reduce_bucket_size"]
-        weights = width * (shard if stage == 3 else sizes.total)
+        weights = width * sizes.total / (self.world.size if stage == 3 else 1)
         gradients, persistent = 4 * shard, 4 * shard if stage == 3 else 0
         if stage == 1 and offload == "none":  # in bf16, beside an fp32 sum
-            gradients = (4 if width == 4 else 6) * sizes.total
+            gradients = (4 if width == 4 else 6) * sizes.trained
             persistent = 0 if width == 4 else gradients
         buffers = 2 * 4 * bucket + (width * (sizes.root + 3 * sizes.block) if stage == 3 else 0)
         # A tensor above the bucket's size is reduced by itself, through an fp32 copy.
@@ -95,7 +95,7 @@ class DeepSpeedBackend(Backend):
         if offload != "none":
             # Below stage 3, the fp32 sum of bf16 gradients stays on the device.
             persistent = 4 * shard if stage < 3 and width == 2 else 0
-            gradients = persistent + (width * sizes.total if stage == 1 else 0)
+            gradients = persistent + (width * sizes.trained if stage == 1 else 0)
             late = buffers + (width + 4) * sizes.largest
         return Footprint(
             weights=0 if offload == "all" else weights,
@@ -104,7 +104,7 @@ class DeepSpeedBackend(Backend):
             persistent_gradients=persistent,
             buffers=buffers,
             late_buffers=late,
-            host=on_host,
+            host=on_host + 4 * (sizes.total - sizes.trained),
             sharded=True,
             casts_weights=True,
         )
@@ -132,11 +132,14 @@ class DeepSpeedBackend(Backend):
         groups = parameter_groups(blueprint.optim, model.named_parameters(), matrices={})
         optimizer = make_optimizer(blueprint.optim, groups)
         self.engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+        shapes = parameter_shapes(blueprint.model)
         self._state = ZeroState(self.engine, self.world)
-        if self.config.precision != "fp32":  # its master weights are copies of the rounded ones
-            for name, parameter in model.named_parameters():
-                shape = getattr(parameter, "ds_shape", parameter.shape)
-                self._state.set_master_weight(parameter, blueprint.weights(name, shape))
+        for name, parameter in model.named_parameters():
+            if not parameter.requires_grad:
+                if self.world.rank == 0:  # the engine keeps no master copy of these
+                    self._state.frozen[name] = blueprint.weights(name, shapes[name])
+            elif self.config.precision != "fp32":  # its master weights are copies of rounded ones
+                self._state.set_master_weight(parameter, blueprint.weights(name, shapes[name]))
 
     def _start_deepspeed(self, config: dict[str, Any]) -> Any:
         require_process_group(self.world)

@@ -86,7 +86,7 @@ def _from_switches(config: BackendConfig, blueprint: Blueprint, ranks: int) -> J
 
 def _tunable(config: BackendConfig, blueprint: Blueprint, cuda: bool) -> Json:
     sizes = Sizes.of(blueprint.model)
-    bucket = min(_LARGEST_BUCKET, pad_to_tile(sizes.total // 16))
+    bucket = min(_LARGEST_BUCKET, pad_to_tile(sizes.trained // 16))
     zero: Json = {
         "reduce_bucket_size": bucket,
         "allgather_bucket_size": bucket,

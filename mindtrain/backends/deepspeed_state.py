@@ -28,7 +28,8 @@ class ZeroState:
     def __init__(self, engine: Any, world: World) -> None:
         """Creates Adam's state on the flat partitions, so that it can be read and written."""
         self._world, self._stage3 = world, engine.zero_optimization_stage() == 3
-        self._parameters = dict(engine.module.named_parameters())
+        self._parameters = {n: p for n, p in engine.module.named_parameters() if p.requires_grad}
+        self.frozen: dict[str, Tensor] = {}  # on the first rank's host
         zero, adam = engine.optimizer, engine.optimizer.optimizer
         if self._stage3:
             flats = zero.fp32_partitioned_groups_flat
@@ -42,6 +43,7 @@ class ZeroState:
     def export(self) -> Iterator[tuple[str, Tensor]]:
         from deepspeed import utils
 
+        yield from ((keys.weight(name), weight) for name, weight in self.frozen.items())
         for name, parameter in self._parameters.items():
             yield keys.weight(name), utils.safe_get_full_fp32_param(parameter).detach().cpu()
             yield keys.optimizer(name, "step"), self._steps[0].cpu()

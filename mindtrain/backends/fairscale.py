@@ -44,14 +44,14 @@ class FairscaleBackend(TorchBackend):
     def footprint(self, blueprint: Blueprint) -> Footprint:
         whole, sizes = super().footprint(blueprint), Sizes.of(blueprint.model)
         shares = [0] * self.world.size
-        for size in sizes.each.values():  # as OSS deals them out
+        for size in sizes.each_trained.values():  # as OSS deals them out
             shares[shares.index(min(shares))] += size
         reduced_at_once = blueprint.accumulation == 1
-        gradients = max(shares) + sizes.largest if reduced_at_once else sizes.total
+        gradients = max(shares) + sizes.largest if reduced_at_once else sizes.trained
         return replace(
             whole,
-            gradients=4 * min(gradients, sizes.total),
-            optimizer=whole.optimizer * max(shares) / sizes.total,
+            gradients=4 * min(gradients, sizes.trained),
+            optimizer=whole.optimizer * max(shares) / sizes.trained,
             sharded=True,
         )
 

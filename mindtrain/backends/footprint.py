@@ -1,10 +1,10 @@
 """What a backend holds on each device, apart from activations."""
 
 from dataclasses import dataclass
-from functools import cache
 
 from mindtrain.model.config import ModelConfig
-from mindtrain.model.weights import empty_model
+from mindtrain.model.lora import is_adapter
+from mindtrain.model.weights import parameter_shapes
 
 
 @dataclass(frozen=True)
@@ -30,14 +30,22 @@ class Sizes:
     total: int
     block: int
     root: int
-    largest: int
     each: dict[str, int]
+    each_trained: dict[str, int]
+
+    @property
+    def trained(self) -> int:
+        return sum(self.each_trained.values())
+
+    @property
+    def largest(self) -> int:
+        """Of the trained ones."""
+        return max(self.each_trained.values())
 
     @classmethod
-    @cache
     def of(cls, config: ModelConfig) -> "Sizes":
-        model = empty_model(config)
-        each = {name: parameter.numel() for name, parameter in model.named_parameters()}
-        block = sum(parameter.numel() for parameter in model.blocks[0].parameters())
+        each = {name: shape.numel() for name, shape in parameter_shapes(config).items()}
+        trained = {n: size for n, size in each.items() if is_adapter(n) or not config.lora_rank}
         total = sum(each.values())
-        return cls(total, block, total - block * config.num_layers, max(each.values()), each)
+        block = sum(size for name, size in each.items() if name.startswith("blocks.0."))
+        return cls(total, block, total - block * config.num_layers, each, trained)

@@ -59,17 +59,18 @@ class FSDPBackend(TorchBackend):
 
     def footprint(self, blueprint: Blueprint) -> Footprint:
         sizes, width = Sizes.of(blueprint.model), DTYPES[self.config.precision].itemsize
-        shard = 4 * sizes.total / self._shards
-        offloading = self.config.offload == "all" and self.world.device.type != "cpu"
-        resident = 0 if offloading else shard
+        weights, trained = (4 * count / self._shards for count in (sizes.total, sizes.trained))
+        resident = not (self.config.offload == "all" and self.world.device.type != "cpu")
+        share = sizes.trained / sizes.total
+        root_gradient = 0 if blueprint.model.lora_rank else 4 * sizes.root
         return Footprint(
-            weights=resident,
-            gradients=resident,
-            optimizer=2 * resident,
+            weights=weights * resident,
+            gradients=trained * resident,
+            optimizer=2 * trained * resident,
             # The root; this block, its gradient and the next; the last one's reduce-scatter.
-            buffers=width * (sizes.root + 3 * sizes.block) + 4 * sizes.block,
-            late_buffers=(width + 4) * sizes.root + 4 * sizes.block,
-            host=4 * shard if offloading else 0,
+            buffers=width * (sizes.root + 2 * sizes.block) + (width + 4) * sizes.block * share,
+            late_buffers=width * sizes.root + root_gradient + 4 * sizes.block * share,
+            host=0 if resident else weights + 3 * trained,
             sharded=True,
             casts_weights=True,
         )

@@ -49,12 +49,12 @@ class TorchBackend(Backend):
     def footprint(self, blueprint: Blueprint) -> Footprint:
         sizes = Sizes.of(blueprint.model)
         state, temporaries = state_bytes(
-            blueprint.optim, sizes.each, hidden_matrices(blueprint.model)
+            blueprint.optim, sizes.each_trained, hidden_matrices(blueprint.model)
         )
         copies = 2 * sum(sizes.each[name] for name in self._copied_weights(blueprint))
         return Footprint(
             4 * sizes.total + copies,
-            4 * sizes.total,
+            4 * sizes.trained,
             state,
             late_buffers=temporaries,
             keeps_copies=copies > 0,
@@ -73,13 +73,13 @@ class TorchBackend(Backend):
         matrices = hidden_matrices(blueprint.model)
         groups = parameter_groups(blueprint.optim, self.parameters.items(), matrices)
         self.optimizer = self._build_optimizer(blueprint, groups)
-        copied, dtype = self._copied_weights(blueprint), DTYPES[self.config.precision]
-        self._copies = WorkingCopies(self.model, copied, dtype) if copied else None
         self._grad_clip = blueprint.optim.grad_clip
         fp16 = self.config.precision == "fp16"
         tokens = blueprint.micro_batch * blueprint.length * blueprint.accumulation
         self._loss_scale = LossScale(self.world.device, tokens) if fp16 else None
         self.wrapped = self._wrap()
+        copied, dtype = self._copied_weights(blueprint), DTYPES[self.config.precision]
+        self._copies = WorkingCopies(self.model, copied, dtype) if copied else None
         allocate_state(self.optimizer)
 
     def _build_model(self, blueprint: Blueprint) -> GPT:
@@ -149,7 +149,7 @@ class TorchBackend(Backend):
     def export_state(self) -> Iterator[tuple[str, Tensor]]:
         for name, parameter in self.parameters.items():
             yield keys.weight(name), self._whole(parameter.detach())
-            for slot, value in self._whole_state(parameter):
+            for slot, value in self._whole_state(parameter) if parameter.requires_grad else ():
                 yield keys.optimizer(name, slot), value
         if self._loss_scale:
             yield keys.LOSS_SCALE, self._loss_scale.state()
@@ -165,7 +165,7 @@ class TorchBackend(Backend):
 
     def import_state(self, state: Mapping[str, Tensor]) -> None:
         for name, parameter in self.parameters.items():
-            if isinstance(self.optimizer, AdamW8bit):
+            if isinstance(self.optimizer, AdamW8bit) and parameter.requires_grad:
                 self.optimizer.restore(parameter, partial(_read_slot, state, name))
             for slot, value in self.optimizer.state.get(parameter, {}).items():
                 self._fill(value, state[keys.optimizer(name, slot)])

@@ -41,7 +41,7 @@ class SingleBackend(TorchBackend):
     def _wrap(self) -> Any:
         if self.config.cuda_graphs:  # else .grad would be a graph's output, which a replay reuses
             for parameter in self.parameters.values():
-                parameter.grad = torch.zeros_like(parameter)
+                parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
         return self.model
 
     def _micro_step(self, last: bool) -> AbstractContextManager[Any]:

@@ -44,10 +44,10 @@ def eagerly(config: BackendConfig) -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def evaluating(model: nn.Module, config: BackendConfig) -> Iterator[None]:
+def evaluating(model: nn.Module, config: BackendConfig) -> Iterator[nn.Module]:
     model.eval()
     try:
         with torch.no_grad(), eagerly(config):
-            yield
+            yield model
     finally:
         model.train()

@@ -14,6 +14,9 @@ from mindtrain.settings.resolve import resolve
 from mindtrain.settings.values import Field, convert, is_list, is_switch
 from mindtrain.training.config import Config
 
+_POSITIONAL = "runs"
+_VERBATIM = ("prompt", "stop", "system")  # text, whatever it looks like
+
 
 @dataclasses.dataclass(frozen=True)
 class Arguments:
@@ -35,7 +38,7 @@ class Flags:
     def __init__(self, command: str, summary: str, options: type, keys: tuple[str, ...]) -> None:
         self._parser = _Parser(
             prog=f"mindtrain {command}",
-            usage="%(prog)s [flags]",
+            usage="%(prog)s [flags]" + " RUN..." * (command == "report"),
             description=summary,
             epilog="Dashes and underscores are both accepted. A switch works bare, or with true, "
             "false, 1 or 0.",
@@ -59,13 +62,23 @@ class Flags:
 
         class Collect(argparse.Action):
             def __call__(self, _: Any, __: Any, value: Any, flag: str | None = None) -> None:
-                assert flag
+                flag = flag or _POSITIONAL
                 if is_list(field):  # a repeated flag adds to the list
                     earlier = [e.value for e in given if normalise(e.name) in names]
                     value = [*earlier[-1], *value] if earlier else value
                 given.append(Entry(flag, value))
 
         flags = ["--" + (name if "." in name else name.replace("_", "-")) for name in names]
+        if field.name == _POSITIONAL:
+            group.add_argument(
+                _POSITIONAL,
+                nargs="*",
+                default=argparse.SUPPRESS,
+                action=Collect,
+                metavar="RUN",
+                help=_help(field),
+            )
+            return
         self._spellings |= dict(zip(names, flags, strict=True))
         arity = {"nargs": "+"} if is_list(field) else {}
         group.add_argument(
@@ -85,8 +98,10 @@ class Flags:
             if field := self._own.get(normalise(entry.name)):
                 if field.name == "config" and "config" in own:
                     raise ConfigError("Give --config once, and the rest as flags.")
-                is_text = field.type is str and not entry.value  # an empty prompt
-                own[field.name] = "" if is_text else convert(field, entry.value, entry.name)
+                if field.name in _VERBATIM:
+                    own[field.name] = tuple(entry.value) if is_list(field) else entry.value
+                else:
+                    own[field.name] = convert(field, entry.value, entry.name)
             else:
                 settings.append(entry)
         return Arguments(self._options(**own), settings)
@@ -96,7 +111,9 @@ class Flags:
         for word in words:
             name, equals, value = word.partition("=")
             is_flag = word.startswith("--") and " " not in name
-            if result[-1:] == ["--prompt"] or (word[:1] == "-" and word[1:2].isdigit() and result):
+            if (result and result[-1][2:] in _VERBATIM) or (
+                word[:1] == "-" and word[1:2].isdigit() and result
+            ):
                 result[-1] += f"={word}"  # a value, whatever it looks like
             elif is_flag and normalise(name) not in self._spellings:
                 hint = did_you_mean("--" + name[2:].replace("_", "-"), self._spellings.values())

@@ -1,11 +1,13 @@
 """mindtrain generate"""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from mindtrain.cli.flags import Arguments
-from mindtrain.cli.options import FromCheckpoint
+from mindtrain.cli.options import RunningModel
+from mindtrain.console import say
+from mindtrain.errors import ConfigError
 from mindtrain.fields import setting
 from mindtrain.generation.config import SamplingConfig
 
@@ -13,29 +15,50 @@ SETTINGS = ()
 
 
 @dataclass(frozen=True)
-class Options(SamplingConfig, FromCheckpoint):
-    prompt: str = setting("", "the text to continue; default: start a new document")
+class Options(SamplingConfig, RunningModel):
+    prompt: tuple[str, ...] = setting(
+        (), "the text to continue; repeat it for several; default: start a new document"
+    )
+    prompts_file: str | None = setting(None, "a text file with a prompt on each line", path=True)
+    batch_size: int = setting(16, "prompts at a time", at_least=1)
 
 
 def run(arguments: Arguments) -> dict[str, Any]:
     options: Options = arguments.options
-    model, tokenizer, _ = options.load()
-    from mindtrain.generation.sampling import generate
-    from mindtrain.generation.streaming import stream_text
+    prompts = [*options.prompt, *_read_prompts(options.prompts_file)] or [""]
+    model, tokenizer = options.load()
+    from mindtrain.data.chat.template import ChatTemplate
+    from mindtrain.generation.sampling import Generation
 
-    prompt = tokenizer.encode(options.prompt)
-    token_ids: list[int] = []
+    ends = [ChatTemplate(tokenizer).end_id] if tokenizer.chat_template else []
+    results, remarks = [], set()
+    for start in range(0, len(prompts), options.batch_size):
+        batch = prompts[start : start + options.batch_size]
+        encoded = [tokenizer.start_ids + ids for ids in tokenizer.encode_batch(batch)]
+        generation = Generation(model, tokenizer, encoded, options, ends)
+        if len(prompts) == 1 and not options.json:
+            print(prompts[0], end="", flush=True)
+            for _, piece in generation.pieces():
+                print(piece, end="", flush=True)
+            print()
+        else:
+            for prompt, made in zip(batch, generation.run(), strict=True):
+                results.append({"prompt": prompt, "text": made.text, "token_ids": made.ids})
+                if not options.json:
+                    print(f"--- {len(results)}\n{prompt}{made.text}", flush=True)
+        remarks.update(generation.remarks())
+    for remark in sorted(remarks):
+        say(remark)
+    first = {key: results[0][key] for key in ("text", "token_ids")} if results else {}
+    return first | ({"results": results} if len(results) > 1 else {})
 
-    def tokens() -> Iterator[int]:
-        for token in generate(model, tokenizer, prompt, options):
-            token_ids.append(token)
-            yield token
 
-    pieces = stream_text(tokenizer, prompt, tokens())
-    if options.json:
-        return {"text": "".join(pieces), "token_ids": token_ids}
-    print(options.prompt + next(pieces, ""), end="", flush=True)
-    for piece in pieces:
-        print(piece, end="", flush=True)
-    print()
-    return {}
+def _read_prompts(file: str | None) -> list[str]:
+    if file is None:
+        return []
+    from mindtrain.data.formats.lines import chunks
+
+    prompts = [line for line in "".join(chunks(Path(file), None)).split("\n") if line.strip()]
+    if not prompts:
+        raise ConfigError(f"{file} holds no prompt. Write one on each line.")
+    return prompts

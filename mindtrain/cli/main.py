@@ -24,8 +24,11 @@ COMMANDS = {
     "tokenizer": "Train a SentencePiece tokenizer.",
     "plan": "Predict the memory and time of a fit, without a GPU or a model.",
     "verify": "Check that these settings train as a plain single device does.",
-    "eval": "Measure a model's loss on a text.",
-    "generate": "Continue a prompt.",
+    "eval": "Score a model on a text, or on a multiple-choice exam.",
+    "generate": "Continue one prompt or several.",
+    "chat": "Talk to a model in the terminal.",
+    "export": "Write a model for transformers, vLLM, llama.cpp, Ollama, MiniMind or PEFT.",
+    "report": "Plot a run, or compare several.",
 }
 _LOCAL_RANK = re.compile(r"--local[-_]rank=\d+")
 

@@ -1,12 +1,13 @@
 """Flags that several commands share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from mindtrain.errors import ConfigError
 from mindtrain.fields import setting
 
 if TYPE_CHECKING:
+    from mindtrain.checkpoint.source import ModelSource
     from mindtrain.data.tokenizer import Tokenizer
     from mindtrain.model.gpt import GPT
 
@@ -25,18 +26,43 @@ class FromConfig(Output):
 
 @dataclass(frozen=True)
 class FromCheckpoint(Output):
-    checkpoint: str = setting("", "a run folder, or one of its checkpoints", path=True)
+    checkpoint: str = setting(
+        "",
+        "a run or checkpoint, a Hugging Face folder or hub name, or a MiniMind or "
+        "train-llm-from-scratch file",
+        path=True,
+    )
     tokenizer: str | None = setting(None, "default: the checkpoint's own", path=True)
-    device: str = setting("auto", "cuda, cuda:N, mps or cpu")
 
-    def load(self) -> "tuple[GPT, Tokenizer, int]":
-        """The model, its tokenizer, and the length of the rows that it was trained on."""
+    def open(self) -> "tuple[ModelSource, Tokenizer]":
         if not self.checkpoint:
             raise ConfigError("Name the model: --checkpoint RUN_FOLDER.")
-        from mindtrain.backends.devices import choose_device
-        from mindtrain.checkpoint.reading import Checkpoint
+        from mindtrain.interop.sources import open_source
 
-        source = Checkpoint.find(self.checkpoint)
-        tokenizer = source.tokenizer(self.tokenizer)
-        length = source.manifest.settings["data"]["max_seq_len"]
-        return source.model(choose_device(self.device)), tokenizer, length
+        source = open_source(self.checkpoint)
+        return source, source.tokenizer(self.tokenizer)
+
+
+@dataclass(frozen=True)
+class RunningModel(FromCheckpoint):
+    device: str = setting("auto", "cuda, cuda:N, mps or cpu")
+    rope_scaling: float | None = setting(
+        None, "stretch the trained length so many times, by YaRN", above=1
+    )
+
+    def load(self) -> "tuple[GPT, Tokenizer]":
+        source, tokenizer = self.open()
+        from mindtrain.backends.devices import choose_device
+
+        config = source.model_config
+        if self.rope_scaling and config.positions != "rope":
+            raise ConfigError("This model's positions are learned. Leave out --rope-scaling.")
+        if self.rope_scaling:
+            length = config.rope_original_length or config.trained_length or config.max_positions
+            source.model_config = replace(
+                config,
+                rope_scaling=self.rope_scaling,
+                rope_original_length=length,
+                max_positions=max(config.max_positions, int(length * self.rope_scaling)),
+            )
+        return source.model(choose_device(self.device)), tokenizer

@@ -1,5 +1,6 @@
 """mindtrain prepare"""
 
+import itertools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -8,10 +9,17 @@ from mindtrain.cli.options import FromConfig
 from mindtrain.fields import setting
 
 if TYPE_CHECKING:
-    from mindtrain.data.rows import Row
+    from mindtrain.data.rows import RowSet
     from mindtrain.data.tokenizer import Tokenizer
 
-SETTINGS = ("data.", "model.preset", "model.vocab_size", "train.objective")
+SETTINGS = (
+    "data.",
+    "model.preset",
+    "model.vocab_size",
+    "objective.name",
+    "objective.teacher",
+    "checkpoint.init_from",
+)
 
 
 @dataclass(frozen=True)
@@ -21,19 +29,22 @@ class Options(FromConfig):
 
 def run(arguments: Arguments) -> dict[str, Any]:
     config = arguments.config()
-    from mindtrain.data.prepare import check_sources, obtain_tokenizer, prepare
+    from mindtrain.data.prepare import check_sources, prepare
+    from mindtrain.training.ingredients import Ingredients
 
     check_sources(config.data)
-    tokenizer = obtain_tokenizer(config.data, config.model.vocab_size)
-    data = prepare(config.data, tokenizer)
+    given = Ingredients(config)
+    data, tokenizer = prepare(config.data, given.tokenizer, given.kind), given.tokenizer
     for index in range(min(arguments.options.show, len(data.train))):
-        print(f"row {index}\n{_describe(data.train[index], data.train.length, tokenizer)}\n")
+        print(f"row {index}\n{_describe(data.train, index, tokenizer)}\n")
     result = {
         "documents": data.documents,
         "tokens": data.tokens,
+        **data.details,
         "bytes_per_token": round(data.bytes / data.tokens, 3),
         "skipped": data.skipped,
         "train_rows": len(data.train),
+        "rows_filled": round(data.train.tokens / (len(data.train) * data.train.length), 3),
         "held_out_tokens": data.val.tokens,
         "vocab_size": tokenizer.vocab_size,
         "sha256": data.sha256,
@@ -44,11 +55,32 @@ def run(arguments: Arguments) -> dict[str, Any]:
     return result
 
 
-def _describe(row: "Row", length: int, tokenizer: "Tokenizer") -> str:
-    targets = row.targets.tolist()
-    return (
-        f"  text    {tokenizer.decode(targets)!r}\n"
-        f"  tokens  {[tokenizer.spelling(token) for token in targets]}\n"
-        f"  ids     {targets}\n"
-        f"  mask    {('1' * len(targets)).ljust(length, '0')}"
+def _describe(rows: "RowSet", index: int, tokenizer: "Tokenizer") -> str:
+    from mindtrain.data.chat.examples import LEARNED
+    from mindtrain.data.chat.packing import PackedRows
+
+    if not isinstance(rows, PackedRows):
+        ids = rows[index].targets.tolist()
+        mask = ("1" * len(ids)).ljust(rows.length, "0")
+        return f"  text    {tokenizer.decode(ids)!r}\n{_tokens(ids, mask, tokenizer)}"
+    lines = []
+    for number, stored in rows.sequences(index).items():
+        ids, marks = (stored % LEARNED).tolist(), (stored // LEARNED).tolist()
+        lines.append(f" sequence {number}")
+        for learned, group in itertools.groupby(zip(ids, marks, strict=True), lambda pair: pair[1]):
+            text = _with_control_tokens([token for token, _ in group], tokenizer)
+            lines.append(f"  {'learned' if learned else 'given':<8}{text!r}")
+        lines.append(_tokens(ids, "".join(map(str, marks)), tokenizer))
+    return "\n".join(lines)
+
+
+def _tokens(ids: list[int], mask: str, tokenizer: "Tokenizer") -> str:
+    return f"  tokens  {list(map(tokenizer.spelling, ids))}\n  ids     {ids}\n  mask    {mask}"
+
+
+def _with_control_tokens(ids: list[int], tokenizer: "Tokenizer") -> str:
+    control = set(tokenizer.control_tokens().values())
+    return "".join(
+        "".join(map(tokenizer.spelling, group)) if is_control else tokenizer.decode(group)
+        for is_control, group in itertools.groupby(ids, control.__contains__)
     )

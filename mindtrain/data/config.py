@@ -37,7 +37,8 @@ class DataConfig:
         "default: train one",
         path=True,
     )
-    max_seq_len: int = setting(512, "tokens per row", at_least=2)
+    max_seq_len: int = setting(512, "tokens per row; with DPO, per side of a pair", at_least=2)
+    packing: bool = setting(True, "several conversations to a row; false: one, padded")
     cache_dir: str | None = setting(
         None,
         "for tokenizers and shards; default: $MINDTRAIN_CACHE or ~/.cache/mindtrain",

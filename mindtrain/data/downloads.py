@@ -17,6 +17,7 @@ from mindtrain import console
 from mindtrain.data.cache import hash_of
 from mindtrain.data.readers import READERS, is_supported
 from mindtrain.errors import DataError
+from mindtrain.redaction import REDACTED
 
 _TIMEOUT_SECONDS = 30
 _ATTEMPTS = 4  # in a row without a byte gained
@@ -26,6 +27,8 @@ _NETWORK_ERRORS = (urllib.error.URLError, http.client.HTTPException, ConnectionE
 
 
 def file_name(url: str) -> str:
+    if f"={REDACTED}" in url:
+        raise DataError(f"The credential of {_shown(url)} was not saved. Give --data again.")
     try:
         parts = urlsplit(url)
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

@@ -4,19 +4,25 @@ from pathlib import Path
 
 from mindtrain import console
 from mindtrain.data.config import DataConfig
-from mindtrain.data.shards import ShardSet
+from mindtrain.data.shards import ShardSet, SourceRecord
 from mindtrain.data.sources import name_some
 
 _MANY_CONTROL_TOKENS = 10
 
 
-def report_findings(files: list[Path], stream: ShardSet, config: DataConfig) -> None:
-    pairs = list(zip(files, stream.sources, strict=True))
-    for reason in sorted({reason for source in stream.sources for reason in source.skipped}):
-        count = sum(source.skipped.get(reason, 0) for source in stream.sources)
+def report_skipped(files: list[Path], sources: list[SourceRecord], noun: str) -> None:
+    pairs = list(zip(files, sources, strict=True))
+    for reason in sorted({reason for source in sources for reason in source.skipped}):
+        count = sum(source.skipped.get(reason, 0) for source in sources)
         places = [f"{file} line {n}" for file, s in pairs for n in s.skipped_lines.get(reason, [])]
-        noun = "document" if count == 1 else "documents"
-        console.say(f"Skipped {count:,} {reason} {noun}: {name_some(places, count)}.")
+        nouns = noun + "s" * (count > 1)
+        what = f"{nouns} with {reason}" if reason == "nothing to learn" else f"{reason} {nouns}"
+        console.say(f"Skipped {count:,} {what}: {name_some(places, count)}.")
+
+
+def report_findings(files: list[Path], stream: ShardSet, config: DataConfig) -> None:
+    report_skipped(files, stream.sources, "document")
+    pairs = list(zip(files, stream.sources, strict=True))
     if titled := [f"{s.title_lines} in {file.name}" for file, s in pairs if s.title_lines]:
         console.say(f"Lines above a header are left out: {name_some(titled, len(titled))}.")
     found = [

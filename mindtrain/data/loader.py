@@ -6,13 +6,13 @@ from collections.abc import Generator, Iterator, Sequence
 import numpy as np
 import torch
 
-from mindtrain.data.batch import IGNORED, Batch
+from mindtrain.data.batch import Batch
 from mindtrain.data.prefetch import prefetched
-from mindtrain.data.rows import Row, Rows
+from mindtrain.data.rows import IGNORED, MAX_SEQUENCES, PackedRow, Row, RowSet
 
 
 def training_steps(
-    rows: Rows,
+    rows: RowSet,
     *,
     seed: int,
     cursor: int,
@@ -38,7 +38,7 @@ def training_steps(
 
 
 def evaluation_batches(
-    rows: Rows, *, micro_batch: int, rank: int, world_size: int, limit: int | None = None
+    rows: RowSet, *, micro_batch: int, rank: int, world_size: int, limit: int | None = None
 ) -> Iterator[Batch]:
     """Each of the first `limit` rows once over all ranks, in order."""
     for share in _shares(range(len(rows))[:limit], micro_batch, rank, world_size):
@@ -52,13 +52,19 @@ def _shares(positions: range, micro_batch: int, rank: int, world_size: int) -> I
         yield positions[first : first + micro_batch]
 
 
-def _batch(rows: Rows, chosen: Sequence[Row], size: int, pin_memory: bool) -> Batch:
+def _batch(rows: RowSet, chosen: Sequence[Row | PackedRow], size: int, pin_memory: bool) -> Batch:
     # Built in NumPy: torch operations in this thread would start a second pool of workers.
     input_ids = np.full((size, rows.length), rows.eos_id, dtype=np.int64)
     targets = np.full((size, rows.length), IGNORED, dtype=np.int64)
     lengths = np.zeros(size, dtype=np.int64)
+    positions = np.ones_like(input_ids)  # padding only goes on from the last sequence
+    sequences = np.full((size, MAX_SEQUENCES), -1, dtype=np.int64)
     for slot, row in enumerate(chosen):
         lengths[slot] = length = len(row.targets)
-        input_ids[slot, :length], targets[slot, :length] = row
-    tensors = map(torch.from_numpy, (input_ids, targets, lengths))
+        input_ids[slot, :length], targets[slot, :length] = row.input_ids, row.targets
+        if isinstance(row, PackedRow):
+            positions[slot, :length] = row.positions
+            sequences[slot, : len(row.sequences)] = row.sequences
+    arrays = [input_ids, targets, lengths] + [positions, sequences] * rows.is_packed
+    tensors = map(torch.from_numpy, arrays)
     return Batch(*(tensor.pin_memory() if pin_memory else tensor for tensor in tensors))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from mindtrain.data.cache import hash_of
-from mindtrain.data.rows import Row, Rows
+from mindtrain.data.rows import PackedRow, Row, Rows
 from mindtrain.data.shards import ShardSet
 from mindtrain.seeds import derive_seed
 
@@ -27,7 +27,7 @@ class MixedRows(Rows):
         self._takes = [w / sum(self._weights[i:]) for i, w in enumerate(self._weights)]
         self.fingerprint = hash_of([p.fingerprint for p in parts], list(map(str, self._shares)))
 
-    def at(self, seed: int, position: int) -> Row:
+    def at(self, seed: int, position: int) -> Row | PackedRow:
         for index, share in enumerate(self._takes):
             taken = position * share.numerator // share.denominator
             if (position + 1) * share.numerator // share.denominator > taken:

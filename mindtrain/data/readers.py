@@ -1,17 +1,17 @@
 """The documents in a file, whatever its format."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 from mindtrain.data.archives import DAMAGE, describe_damage, format_ending
 from mindtrain.data.config import DataConfig
-from mindtrain.data.formats.document import BadRecord, Document, Item
+from mindtrain.data.formats.document import BadRecord, Document, Item, Record, whole_record
 from mindtrain.data.formats.hdf5 import read_hdf5
-from mindtrain.data.formats.json_records import read_json
-from mindtrain.data.formats.parquet import read_parquet
+from mindtrain.data.formats.json_records import read_json, read_json_values
+from mindtrain.data.formats.parquet import read_parquet, read_parquet_records
 from mindtrain.data.formats.plain import read_text
-from mindtrain.data.formats.tables import read_table
+from mindtrain.data.formats.tables import read_table, read_table_records
 from mindtrain.errors import DataError
 
 T = TypeVar("T")
@@ -28,6 +28,7 @@ READERS: dict[str, Callable[[Path, DataConfig], Iterator[Item]]] = {
     ".h5": read_hdf5,
     ".hdf5": read_hdf5,
 }
+RECORD_ENDINGS = [e for e, read in READERS.items() if read in (read_json, read_table, read_parquet)]
 _SKIPPABLE = ("broken", "textless", "oversized")
 
 
@@ -49,11 +50,37 @@ def read_documents(path: Path, config: DataConfig) -> Iterator[Item]:
         if isinstance(item, Document) and not isinstance(item.chunks, list):
             item = item._replace(chunks=_naming_damage(path, item.chunks))
         if isinstance(item, BadRecord):
-            skippable = item.reason in _SKIPPABLE
-            if not (skippable and config.skip_bad_records):
-                offer = " --skip-bad-records leaves such records out." * skippable
-                raise DataError(f"{path}, line {item.line}: {item.message}{offer}")
+            stop_or_skip(path, item, config)
         yield item
+
+
+def read_records(
+    path: Path, config: DataConfig, keys: Sequence[str], columns: Sequence[str] = ()
+) -> Iterator[Record | BadRecord]:
+    """A table's header names one of `keys`; one without a header has these `columns`."""
+
+    def items() -> Iterator[Record | BadRecord]:
+        reader = READERS[format_ending(path)]
+        if reader is read_json:
+            yield from read_json_values(path, config, whole_record, whole_record)
+        elif reader is read_table:
+            yield from read_table_records(path, config, keys, columns)
+        elif reader is read_parquet:
+            yield from read_parquet_records(path)
+        else:
+            raise DataError(f"{path} has no records. Give one of {', '.join(RECORD_ENDINGS)}.")
+
+    for item in _naming_damage(path, items()):
+        if isinstance(item, BadRecord):
+            stop_or_skip(path, item, config)
+        yield item
+
+
+def stop_or_skip(path: Path, record: BadRecord, config: DataConfig) -> None:
+    skippable = record.reason in _SKIPPABLE
+    if not (skippable and config.skip_bad_records):
+        offer = " --skip-bad-records leaves such records out." * skippable
+        raise DataError(f"{path}, line {record.line}: {record.message}{offer}")
 
 
 def _naming_damage(path: Path, items: Iterable[T]) -> Iterator[T]:

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,9 @@ from mindtrain.data.cache import hash_of
 from mindtrain.data.order import row_at
 from mindtrain.data.shards import ShardSet
 
+IGNORED = -100  # a target that is not learned
+MAX_SEQUENCES = 256  # in a packed row
+
 
 class Row(NamedTuple):
     """Both of one length: `Rows.length`, or less in the last row, which the loader pads."""
@@ -20,7 +24,39 @@ class Row(NamedTuple):
     targets: NDArray[np.int64]
 
 
-class Rows:
+class PackedRow(NamedTuple):
+    input_ids: NDArray[np.int64]
+    targets: NDArray[np.int64]
+    positions: NDArray[np.int64]
+    sequences: NDArray[np.int64]  # their numbers
+
+
+class RowSet(ABC):
+    length: int
+    eos_id: int
+    tokens: int
+    fingerprint: str
+    is_packed = False
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __getitem__(self, index: int) -> Row | PackedRow: ...
+
+    def __iter__(self) -> Iterator[Row | PackedRow]:
+        return (self[index] for index in range(len(self)))
+
+    def at(self, seed: int, position: int) -> Row | PackedRow:
+        """The row at this position of a run."""
+        return self[row_at(seed, len(self), position)]
+
+    def passes(self, rows: int) -> list[float]:
+        """How often a run of so many rows goes through each source that has a weight."""
+        return [rows / len(self)]
+
+
+class Rows(RowSet):
     """Every token of `spans` is a target once. The first token of a span follows an eos."""
 
     def __init__(self, shards: ShardSet, spans: Sequence[range], length: int) -> None:
@@ -35,17 +71,6 @@ class Rows:
 
     def __len__(self) -> int:
         return -(-self.tokens // self.length)
-
-    def __iter__(self) -> Iterator[Row]:
-        return (self[index] for index in range(len(self)))
-
-    def at(self, seed: int, position: int) -> Row:
-        """The row at this position of a run."""
-        return self[row_at(seed, len(self), position)]
-
-    def passes(self, rows: int) -> list[float]:
-        """How often a run of so many rows goes through each source that has a weight."""
-        return [rows / len(self)]
 
     def __getitem__(self, index: int) -> Row:
         position = range(len(self))[index] * self.length

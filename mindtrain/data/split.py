@@ -11,10 +11,14 @@ _MIN_TAIL_TOKENS = 64
 _MAX_SHIFT_TOKENS = 2**20
 
 
+def default_fraction(tokens: int) -> float:
+    return min(DEFAULT_FRACTION, DEFAULT_MAX_TOKENS / tokens)
+
+
 def hold_out_tails(shards: ShardSet, fraction: float | None) -> tuple[list[range], list[range]]:
     """The training spans and the held-out spans; with two tokens or more, neither is empty."""
     if fraction is None:
-        fraction = min(DEFAULT_FRACTION, DEFAULT_MAX_TOKENS / len(shards))
+        fraction = default_fraction(len(shards))
     train: list[range] = []
     held_out: list[range] = []
     start, owed = 0, 0.0

@@ -1,5 +1,6 @@
 """SentencePiece models and tokenizer.json files behind one interface."""
 
+import copy
 import hashlib
 import json
 import re
@@ -7,14 +8,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar, SupportsInt
+from typing import Any, ClassVar, SupportsInt
 
 import numpy as np
 import sentencepiece
 import tokenizers
 from numpy.typing import NDArray
 
-from mindtrain.data.tokenizer_files import CONFIG_FILE, JSON_FILE, MODEL_FILE, find_tokenizer_file
+from mindtrain.data.tokenizer_files import (
+    CONFIG_FILE,
+    JSON_FILE,
+    MODEL_FILE,
+    TEMPLATE_FILE,
+    find_tokenizer_file,
+)
 from mindtrain.errors import DataError
 
 END_OF_TEXT = "<|endoftext|>"
@@ -41,9 +48,13 @@ class Tokenizer(ABC):
     unk_id: int | None
 
     def __init__(self, model: bytes, config: bytes | None) -> None:
-        self._model = model
-        self._config = config
-        self.sha256 = hashlib.sha256(model).hexdigest()
+        self.model_bytes = model
+        self.settings = _parse_settings(config)  # its tokenizer_config.json
+        self.start_ids: list[int] = []  # what its model expects before a text, such as Llama's <s>
+
+    @cached_property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.model_bytes).hexdigest()
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
@@ -58,6 +69,31 @@ class Tokenizer(ABC):
                 f"The text is not valid Unicode at character {error.start + 1}. Pass it as UTF-8."
             ) from None
         return self._encode(texts) if texts else []
+
+    def encode_within(self, text: str, first: bool) -> list[int]:
+        """A stretch between control tokens, as the whole text would have it."""
+        return self.encode(text)
+
+    @property
+    def chat_template(self) -> str | None:
+        template = self.settings.get("chat_template")
+        if isinstance(template, list):  # several, by name
+            named = (t for t in template if isinstance(t, dict) and t.get("name") == "default")
+            template = next(named, {}).get("template")
+        return template if isinstance(template, str) else None
+
+    def with_chat_template(self, template: str) -> "Tokenizer":
+        changed = copy.copy(self)
+        changed.settings = self.settings | {"chat_template": template}
+        return changed
+
+    def has_tokens_of(self, other: "Tokenizer") -> bool:
+        def tokens(tokenizer: Tokenizer) -> list[str]:
+            return [
+                tokenizer.spelling(i).replace(SPACE_MARK, " ") for i in range(tokenizer.vocab_size)
+            ]
+
+        return self.sha256 == other.sha256 or tokens(self) == tokens(other)
 
     def decode(self, ids: Iterable[SupportsInt]) -> str:
         """Control tokens give no text, nor do the spare ids of a padded embedding table."""
@@ -80,9 +116,9 @@ class Tokenizer(ABC):
 
     def save(self, folder: str | Path) -> list[Path]:
         folder = Path(folder)
-        files = {self.file_name: self._model}
-        if self._config is not None:
-            files[CONFIG_FILE] = self._config
+        files = {self.file_name: self.model_bytes}
+        if self.settings:
+            files[CONFIG_FILE] = json.dumps(self.settings, indent=1).encode()
         for name in (JSON_FILE, CONFIG_FILE):
             if name not in files and (folder / name).exists():
                 raise DataError(
@@ -115,10 +151,7 @@ class Tokenizer(ABC):
     def _byte_count(self, token_id: int) -> int: ...
 
     def _find_eos(self, model_choice: Sequence[str] = ()) -> int:
-        try:
-            named = json.loads(self._config or "{}").get("eos_token")
-        except (ValueError, AttributeError) as error:
-            raise DataError(f"its {CONFIG_FILE} is not a JSON object ({error})") from None
+        named = self.settings.get("eos_token")
         if isinstance(named, dict):
             named = named.get("content")
         for spelling in [str(named)] if named else [*model_choice, *_USUAL_END_TOKENS]:
@@ -128,6 +161,13 @@ class Tokenizer(ABC):
             f"it has no token {named or 'to end a document with'}; name one of its tokens as "
             f'"eos_token" in a {CONFIG_FILE} beside it'
         )
+
+
+def _parse_settings(config: bytes | None) -> dict[str, Any]:
+    try:
+        return dict(json.loads(config or "{}").items())
+    except (ValueError, AttributeError, RecursionError) as error:
+        raise DataError(f"its {CONFIG_FILE} is not a JSON object ({error})") from None
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -145,6 +185,8 @@ class SentencePieceTokenizer(Tokenizer):
         own_eos = self._processor.eos_id()
         self.eos_id = self._find_eos([self.spelling(own_eos)] if own_eos >= 0 else [])
         self._space_mark_ids = self._spell_space_mark()
+        if self.settings.get("add_bos_token") and self._processor.bos_id() >= 0:
+            self.start_ids = [self._processor.bos_id()]
 
     def token_id(self, spelling: str) -> int | None:
         found: int = self._processor.PieceToId(spelling)
@@ -191,6 +233,8 @@ class JsonTokenizer(Tokenizer):
         try:
             description = json.loads(model)
             description.update(truncation=None, padding=None)
+            if str(self.settings.get("tokenizer_class")).startswith("GPT2Tokenizer"):
+                self._split_as_gpt2(description)
             if "dropout" in description["model"]:
                 description["model"]["dropout"] = None
             self._backend = tokenizers.Tokenizer.from_str(json.dumps(description))
@@ -205,10 +249,25 @@ class JsonTokenizer(Tokenizer):
         self.unk_id = self.token_id(unknown) if unknown else description["model"].get("unk_id")
         self._control_ids = {i for i, token in self._added.items() if token.special}
         self._control_ids |= {self.eos_id} | ({self.unk_id} if self.unk_id is not None else set())
+        whole = self._backend.encode("a")
+        self.start_ids = whole.ids[: [*whole.special_tokens_mask, 0].index(0)]
+        self._spaces_first_only = '"prepend_scheme": "first"' in json.dumps(
+            description.get("pre_tokenizer")
+        )
         spellings = [self.spelling(i) for i in sorted(self._control_ids)]
         self._inside_control_token = re.compile(
             "|".join(f"(?<={re.escape(s[:1])})(?={re.escape(s[1:])})" for s in spellings)
         )
+
+    def _split_as_gpt2(self, description: dict[str, Any]) -> None:
+        """For this class transformers 5 keeps only the byte-level step, and our ids are its ids.
+
+        That drops SmolLM2's splitting of digits, which changes the white space before a number.
+        """
+        steps = (description.get("pre_tokenizer") or {}).get("pretokenizers", [])
+        if last := [step for step in steps if step["type"] == "ByteLevel"]:
+            description["pre_tokenizer"] = last[0] | {"use_regex": True}
+            self.model_bytes = json.dumps(description, ensure_ascii=False).encode()
 
     def token_id(self, spelling: str) -> int | None:
         return self._backend.token_to_id(spelling)
@@ -224,6 +283,14 @@ class JsonTokenizer(Tokenizer):
                 parts = self._encode_plainly(self._inside_control_token.split(text))
                 batch[index] = [i for part in parts for i in part]
         return batch
+
+    def encode_within(self, text: str, first: bool) -> list[int]:
+        return (self if first or not self._spaces_first_only else self._unspaced).encode(text)
+
+    @cached_property
+    def _unspaced(self) -> Tokenizer:
+        model = re.sub(rb'("prepend_scheme":\s*)"first"', rb'\1"never"', self.model_bytes)
+        return JsonTokenizer(model, json.dumps(self.settings).encode())
 
     def _encode_plainly(self, texts: list[str]) -> list[list[int]]:
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
@@ -257,9 +324,11 @@ def load_tokenizer(source: str | Path) -> Tokenizer:
     try:
         model = path.read_bytes()
         config = config_path.read_bytes() if config_path.is_file() else None
-        if path.suffix.lower() == ".json" or model.startswith(b"{"):
-            return JsonTokenizer(model, config)
-        return SentencePieceTokenizer(model, config)
+        is_json = path.suffix.lower() == ".json" or model.startswith(b"{")
+        tokenizer: Tokenizer = (JsonTokenizer if is_json else SentencePieceTokenizer)(model, config)
+        if (template := path.with_name(TEMPLATE_FILE)).is_file():
+            return tokenizer.with_chat_template(template.read_text("utf-8-sig", "replace"))
+        return tokenizer
     except OSError as error:
         raise DataError(f"Cannot read the tokenizer {path}: {error.strerror}.") from None
     except DataError as error:

@@ -9,6 +9,7 @@ from mindtrain.errors import DataError
 JSON_FILE = "tokenizer.json"
 MODEL_FILE = "tokenizer.model"
 CONFIG_FILE = "tokenizer_config.json"
+TEMPLATE_FILE = "chat_template.jinja"
 # Where both are present, tokenizer.json also holds the tokens that were added later.
 _PREFERENCE = (JSON_FILE, MODEL_FILE, "spiece.model")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -28,12 +29,12 @@ def local_tokenizer_file(source: str | Path) -> Path | None:
             if (path / name).is_file():
                 return path / name
         raise DataError(f"The folder {path} holds no {JSON_FILE} and no {MODEL_FILE}.")
-    if isinstance(source, str) and _is_hub_name(source):
+    if isinstance(source, str) and is_hub_name(source):
         return None
     raise DataError(f"The tokenizer {path} does not exist.{suggest_path(path)}")
 
 
-def _is_hub_name(source: str) -> bool:
+def is_hub_name(source: str) -> bool:
     if not _HUB_NAME.fullmatch(source) or source.lower().endswith((".json", ".model")):
         return False
     return "/" not in source or not Path(source).parent.is_dir()
@@ -54,7 +55,8 @@ def _download(name: str) -> Path:
     try:
         for file in _PREFERENCE:
             if path := fetch(file):
-                fetch(CONFIG_FILE)  # lands beside it
+                fetch(CONFIG_FILE)  # these land beside it
+                fetch(TEMPLATE_FILE)
                 return path
         reason = f"it has no {JSON_FILE} and no {MODEL_FILE}"
     except Exception as error:  # which HTTP library's errors come through depends on the version

@@ -1,28 +1,29 @@
 """Loss, perplexity and bits per byte on rows of tokens."""
 
 import math
+from collections import Counter
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mindtrain.backends.world import World
 from mindtrain.console import progress
-from mindtrain.data.batch import IGNORED
 from mindtrain.data.loader import evaluation_batches
-from mindtrain.data.rows import Rows
+from mindtrain.data.rows import IGNORED, RowSet
 from mindtrain.data.tokenizer import Tokenizer
-from mindtrain.model.loss import loss_head
-from mindtrain.objectives.contract import Forward
+from mindtrain.objectives.contract import Forward, Objective
 
 
 def held_out_scores(
     model: Forward,
-    rows: Rows,
+    objective: Objective,
+    rows: RowSet,
     tokenizer: Tokenizer,
     world: World,
     micro_batch: int,
     limit: int | None = None,
-) -> dict[str, float]:
+) -> dict[str, Any]:
     """Call without gradients. An end-of-document token adds to the loss, but has no bytes."""
     token_bytes = tokenizer.token_bytes()
     count = min(len(rows), limit or len(rows))
@@ -30,20 +31,19 @@ def held_out_scores(
     batches = evaluation_batches(
         rows, micro_batch=micro_batch, rank=world.rank, world_size=world.size, limit=limit
     )
-    nats, tokens, size = 0.0, 0, 0
+    own: Counter[str] = Counter()
+    sums: dict[str, Tensor] = {}
     with progress("evaluating", count) as report:
         for index, batch in enumerate(batches, 1):
-            targets = batch.targets[batch.targets != IGNORED].numpy()
-            tokens, size = tokens + len(targets), size + int(token_bytes[targets].sum())
-            batch = batch.to(world.device)
-            sums: dict[str, Tensor] = model(batch.input_ids, head=loss_head(batch.targets))
-            nats += sums["loss"].item()
+            size = int(token_bytes[batch.targets[batch.targets != IGNORED].numpy()].sum())
+            own.update(objective.counts(batch) | {"bytes": size})
+            for name, value in objective.sums(model, batch.to(world.device)).items():
+                sums[name] = sums.get(name, 0) + value.cpu().double()
             report(index * micro_batch * world.size)
-    totals = world.sum(torch.tensor([nats, tokens, size], dtype=torch.float64))
-    loss = totals[0] / totals[1]
-    return {
-        "loss": loss.item(),
-        "perplexity": loss.exp().item(),
-        "bpb": (totals[0] / totals[2]).item() / math.log(2),
-        "tokens": int(totals[1]),
+    counts = dict(zip(own, world.sum(torch.tensor(list(own.values()))).tolist(), strict=True))
+    sums = {name: world.sum(value) for name, value in sums.items()}
+    return objective.metrics(sums, counts) | {
+        "perplexity": (sums["nats"] / counts["targets"]).exp().item(),
+        "bpb": (sums["nats"] / counts["bytes"]).item() / math.log(2),
+        "tokens": counts["targets"],
     }

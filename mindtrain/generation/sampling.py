@@ -1,49 +1,122 @@
-"""Continuing a prompt, a token at a time."""
+"""Continuing prompts, a token at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mindtrain.console import say
 from mindtrain.data.tokenizer import Tokenizer
 from mindtrain.errors import ConfigError
 from mindtrain.generation.config import SamplingConfig
+from mindtrain.generation.streaming import Continuation
 from mindtrain.model.cache import LayerCache
+from mindtrain.model.config import ModelConfig
 from mindtrain.model.gpt import GPT
+from mindtrain.model.packing import Packing
 from mindtrain.seeds import derive_seed
 
 
-@torch.no_grad()
-def generate(
-    model: GPT, tokenizer: Tokenizer, prompt: list[int], config: SamplingConfig
-) -> Iterator[int]:
-    """The continuation, up to but without the end of the document."""
-    ids = prompt or [tokenizer.eos_id]
-    limit = model.config.max_positions
-    if len(ids) > limit:
-        raise ConfigError(
-            f"The prompt has {len(ids)} tokens; this model takes {limit}. Shorten it."
-        )
-    count = min(config.max_new_tokens, limit + 1 - len(ids))
-    cache = [LayerCache(len(ids) + count) for _ in model.blocks]
+class Generation:
+    """One batch of prompts. Each gets the text that it would get alone."""
+
+    def __init__(
+        self,
+        model: GPT,
+        tokenizer: Tokenizer,
+        prompts: Sequence[list[int]],
+        config: SamplingConfig,
+        ends: Collection[int] = (),
+    ) -> None:
+        """`ends`: tokens that end a text, beside the end of a document."""
+        self._model, self._config, self._vocabulary = model, config, tokenizer.vocab_size
+        self._prompts = [prompt or [tokenizer.eos_id] for prompt in prompts]
+        self._ends = {tokenizer.eos_id, *ends}
+        self.continuations = [Continuation(tokenizer, prompt, config.stop) for prompt in prompts]
+        longest, limit = max(map(len, self._prompts)), model.config.max_positions
+        if longest > limit:
+            raise ConfigError(
+                f"The prompt has {longest:,} tokens; this model takes {limit:,}. Shorten it"
+                + (", or raise --rope-scaling." if model.config.positions == "rope" else ".")
+            )
+
+    def run(self) -> list[Continuation]:
+        for _ in self.pieces():
+            pass
+        return self.continuations
+
+    @torch.inference_mode()
+    def pieces(self) -> Iterator[tuple[int, str]]:
+        """A prompt's index and more of its text, as it comes."""
+        model, config, prompts = self._model, self._config, self._prompts
+        device, width = model.embedding.device, max(map(len, prompts))
+        limit = model.config.max_positions
+        room = [min(config.max_new_tokens, limit + 1 - len(prompt)) for prompt in prompts]
+        cache = [LayerCache(width + max(room)) for _ in model.blocks]
+        generators = [_generator(config.seed) for _ in prompts]
+        # Shorter prompts are padded in front, by what is to the model another sequence.
+        ids = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=device)
+        starts = torch.tensor([[width - len(p)] for p in prompts], device=device)
+        is_ragged, active = any(len(p) < width for p in prompts), set(range(len(prompts)))
+        while active:
+            packing = None
+            if is_ragged:
+                places = cache[0].length + torch.arange(ids.shape[1], device=device) - starts
+                packing = Packing(places.clamp(0, limit - 1), (places >= 0).long())
+            logits = model(ids, head=last_logits, cache=cache, packing=packing)["logits"]
+            logits = logits[:, : self._vocabulary].float().cpu()  # the model's may be padded
+            chosen = [0] * len(prompts)
+            for row in sorted(active):
+                text = self.continuations[row]
+                penalised = _penalise(logits[row], prompts[row], text.ids, config)
+                chosen[row] = token = choose_token(penalised, config, generators[row])
+                piece = "" if token in self._ends else text.add(token)
+                if token in self._ends or text.stopped or len(text.ids) == room[row]:
+                    active.remove(row)
+                    piece += text.finish(by_itself=token in self._ends)
+                if piece:
+                    yield row, piece
+            ids = torch.tensor(chosen, device=device)[:, None]
+
+    def remarks(self) -> list[str]:
+        """Once it has run: what the user should know about its length."""
+        lengths = [
+            len(prompt) + len(text.ids)
+            for prompt, text in zip(self._prompts, self.continuations, strict=True)
+        ]
+        config = self._model.config
+        if max(lengths) > config.max_positions:
+            return [f"Stopped at this model's limit of {config.max_positions:,} positions."]
+        if config.positions == "rope" and max(lengths) > (reach := reach_of(config)):
+            return [
+                f"That went past the {reach:,} tokens that the model is made for, where its text "
+                "gets worse. --rope-scaling 4 stretches the trained length fourfold, by YaRN."
+            ]
+        return []
+
+
+def reach_of(config: ModelConfig) -> int:
+    """The longest text that the model can be expected to follow."""
+    stretched = (config.rope_scaling or 0) * (config.rope_original_length or 0)
+    return min(
+        config.max_positions, int(max(stretched, config.trained_length or config.max_positions))
+    )
+
+
+def _generator(seed: int | None) -> torch.Generator:
     generator = torch.Generator()
-    generator.manual_seed(generator.seed() if config.seed is None else derive_seed(config.seed))
-    for _ in range(count):
-        inputs = torch.tensor([ids], device=model.embedding.device)
-        logits = model(inputs, head=_last_logits, cache=cache)["logits"]
-        # The model's vocabulary may be padded beyond the tokenizer's.
-        ids = [choose_token(logits[0, : tokenizer.vocab_size].float().cpu(), config, generator)]
-        if ids[0] == tokenizer.eos_id:
-            return
-        yield ids[0]
-    if count < config.max_new_tokens:
-        say(f"\nStopped at this model's limit of {limit} positions.")
+    return generator.manual_seed(generator.seed() if seed is None else derive_seed(seed))
 
 
-def _last_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> dict[str, Tensor]:
+def last_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> dict[str, Tensor]:
     return {"logits": F.linear(hidden[:, -1], weight, bias)}
+
+
+def _penalise(logits: Tensor, prompt: list[int], ids: list[int], config: SamplingConfig) -> Tensor:
+    if (penalty := config.repetition_penalty) != 1:
+        seen = torch.tensor(prompt + ids)
+        logits[seen] = torch.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
+    return logits
 
 
 def choose_token(logits: Tensor, config: SamplingConfig, generator: torch.Generator) -> int:

@@ -31,6 +31,11 @@ class ModelConfig:
     positions: Literal["rope", "learned"] = setting("rope", "position encoding")
     max_positions: int = setting(32768, "the longest sequence that the model takes", at_least=2)
     rope_base: float = setting(1e6, "base of RoPE's frequencies", above=0)
+    rope_scaling: float | None = setting(None, "YaRN: stretches RoPE so many times", above=1)
+    rope_original_length: int | None = setting(None, "the length that YaRN stretches", at_least=2)
+    trained_length: int | None = setting(
+        None, "the longest rows that the first weights have seen; default: their own", at_least=1
+    )
     qkv_bias: bool = setting(False, "bias on queries, keys and values")
     attention_bias: bool = setting(False, "bias on the attention output")
     ffn_bias: bool = setting(False, "biases in the feed-forward layers")
@@ -48,9 +53,20 @@ class ModelConfig:
         None, "rescale the chosen experts' weights to sum to 1; default: unless there is just one"
     )
     balance_weight: float = setting(0.1, "weight of the expert balance loss", at_least=0)
+    lora_rank: int = setting(0, "train only adapters of this rank; 0: all weights", at_least=0)
+    lora_alpha: float | None = setting(
+        None, "adapters are scaled by alpha / rank; default: twice the rank", above=0
+    )
+    lora_targets: tuple[str, ...] = setting(
+        (), "of q, k, v, o, gate, up and down; default: all that the model has"
+    )
 
     def __post_init__(self) -> None:
         check_fields(self, "model")
+        object.__setattr__(self, "lora_targets", tuple(self.lora_targets))  # JSON gives a list
+        self._check_lora()
+        if self.rope_scaling and not (self.positions == "rope" and self.rope_original_length):
+            raise ConfigError("model.rope_scaling needs RoPE, and model.rope_original_length.")
         if self.head_size is None and self.hidden_size % self.num_heads:
             nearest = max(1, round(self.hidden_size / self.num_heads / 2)) * 2 * self.num_heads
             raise ConfigError(
@@ -74,6 +90,31 @@ class ModelConfig:
             )
         if self.use_moe and self.ffn_bias:
             raise ConfigError("Experts have no biases. With --use-moe, add --model.ffn_bias false.")
+
+    def _check_lora(self) -> None:
+        if not self.lora_rank and (self.lora_alpha or self.lora_targets):
+            raise ConfigError("--lora-alpha and --lora-targets need a --lora-rank.")
+        if unknown := self.adapted - self._adaptable:
+            known = ", ".join(sorted(name.removesuffix("_proj") for name in self._adaptable))
+            raise ConfigError(
+                f"LoRA cannot adapt {min(unknown).removesuffix('_proj')} in this model. Choose "
+                f"--lora-targets among {known}."
+            )
+
+    @property
+    def _adaptable(self) -> set[str]:
+        ffn = ["gate"] * (self.activation == "swiglu") + ["up", "down"]
+        return {f"{name}_proj" for name in (*"qkvo", *([] if self.use_moe else ffn))}
+
+    @property
+    def adapted(self) -> set[str]:
+        """The projections that have an adapter, by PEFT's names."""
+        names = ",".join(self.lora_targets).lower().replace("_proj", "").replace(",", " ").split()
+        return ({f"{name}_proj" for name in names} or self._adaptable) if self.lora_rank else set()
+
+    @property
+    def lora_scale(self) -> float:
+        return self.lora_alpha / self.lora_rank if self.lora_alpha else 2.0
 
     @property
     def kv_heads(self) -> int:
@@ -100,4 +141,5 @@ class ModelConfig:
 
 
 # The model settings that leave a checkpoint's weights meaning what they did.
-FREE_SETTINGS = ("preset", "dropout", "balance_weight", "init_std")
+FREE_SETTINGS = ("preset", "dropout", "balance_weight", "init_std", "trained_length")
+LORA_SETTINGS = ("lora_rank", "lora_alpha", "lora_targets")

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 _QUERIES = 64
+_LEAST_EXPONENT = -50.0  # as good as zero; what underflows takes a very slow path
 _SCORES = 2**20  # at a time, so that they stay in the cache
 
 
@@ -17,29 +18,30 @@ class CausalAttention(torch.autograd.Function):
     """On [rows, heads, length, head_width], with as many or fewer key and value heads."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         out, log_sums = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-            q, k, v, 0.0, True
+            q, k, v, 0.0, True, scale=scale
         )
+        ctx.scale = scale
         ctx.save_for_backward(q, k, v, out, log_sums)
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return _gradients(grad, *ctx.saved_tensors)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *_gradients(grad, *ctx.saved_tensors, ctx.scale), None
 
 
 @torch.library.custom_op("mindtrain::attention_gradients", mutates_args=())
 def _gradients(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sums: Tensor
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sums: Tensor, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    results = _empty_gradients(grad, q, k, v, out, log_sums)
+    results = _empty_gradients(grad, q, k, v, out, log_sums, scale)
     count = _rows_at_a_time(q)
     inputs = (grad, q, k, v, out, log_sums[..., None])
     with torch.autocast("cpu", enabled=False):
         for start in range(0, len(q), count):
             rows = slice(start, start + count)
-            parts = _gradients_of_rows(*(_by_kv_head(x[rows], k.shape[1]) for x in inputs))
+            parts = _gradients_of_rows(scale, *(_by_kv_head(x[rows], k.shape[1]) for x in inputs))
             for result, part in zip(results, parts, strict=True):
                 target = result[rows].unflatten(1, (k.shape[1], -1)).transpose(2, 3)
                 target.copy_(part.view(target.shape))
@@ -48,7 +50,7 @@ def _gradients(
 
 @_gradients.register_fake
 def _empty_gradients(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sums: Tensor
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sums: Tensor, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     def like(x: Tensor) -> Tensor:  # laid out as the projection's output is
         return x.new_empty(x.transpose(1, 2).shape).transpose(1, 2)
@@ -73,9 +75,9 @@ def _by_kv_head(x: Tensor, kv_heads: int) -> Tensor:
 
 
 def _gradients_of_rows(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sums: Tensor
+    scale: float, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sums: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    length, group, scale = k.shape[1], q.shape[1] // k.shape[1], q.shape[2] ** -0.5
+    length, group = k.shape[1], q.shape[1] // k.shape[1]
     grad_q, grad_k, grad_v = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
     expected = (grad * out).sum(dim=2, keepdim=True)
     future = torch.ones(_QUERIES, _QUERIES, dtype=torch.bool).triu(1).repeat_interleave(group, 0)
@@ -85,7 +87,9 @@ def _gradients_of_rows(
         weights = torch.baddbmm(
             log_sums[:, queries], q[:, queries], k[:, :stop].mT, beta=-1, alpha=scale
         )
-        weights.exp_()[:, :, start:].masked_fill_(future[: size * group, :size], 0)
+        weights.clamp_(min=_LEAST_EXPONENT).exp_()[:, :, start:].masked_fill_(
+            future[: size * group, :size], 0
+        )
         grad_v[:, :stop] += weights.mT @ grad[:, queries]
         grad_scores = (grad[:, queries] @ v[:, :stop].mT).sub_(expected[:, queries]).mul_(weights)
         grad_q[:, queries] = grad_scores @ k[:, :stop]

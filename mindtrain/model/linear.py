@@ -6,10 +6,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mindtrain.model.config import ModelConfig
+from mindtrain.model.lora import Parts, joint_factors
+
 
 class Linear(nn.Linear):
+    """One or several matrices, end to end, with the adapters that the config gives them."""
+
+    def __init__(self, config: ModelConfig, inputs: int, parts: Parts, bias: bool) -> None:
+        super().__init__(inputs, sum(parts.values()), bias)
+        self.parts, self.lora_scale = dict(parts), config.lora_scale
+        self.is_adapted = not config.adapted.isdisjoint(parts)
+        for part, rows in parts.items():
+            if part in config.adapted:
+                setattr(self, f"{part}_a", nn.Parameter(torch.empty(config.lora_rank, inputs)))
+                setattr(self, f"{part}_b", nn.Parameter(torch.empty(rows, config.lora_rank)))
+
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, working_weight(self, "weight"), self.bias)
+        result = F.linear(x, working_weight(self, "weight"), self.bias)
+        if not self.is_adapted:
+            return result
+        a, b = joint_factors(self.parts, lambda name: getattr(self, name, None))
+        return result + F.linear(F.linear(x, a) * self.lora_scale, b)
 
 
 def working_weight(module: nn.Module, name: str) -> Tensor:
@@ -31,12 +49,14 @@ class WorkingCopies:
     """Of the named parameters, which must be used through `working_weight`."""
 
     def __init__(self, model: nn.Module, names: list[str], dtype: torch.dtype) -> None:
-        self._weights = [model.get_parameter(name).detach() for name in names]
-        self.copies = [weight.to(dtype) for weight in self._weights]
+        # The parameters themselves: a backend may move their data.
+        self._weights: list[Tensor] = [model.get_parameter(name) for name in names]
+        self.copies = [weight.detach().to(dtype) for weight in self._weights]
         for name, copy in zip(names, self.copies, strict=True):
             owner, _, leaf = name.rpartition(".")
             # Not a buffer, which DDP would broadcast at every step.
             setattr(model.get_submodule(owner), f"{leaf}_copy", copy)
 
+    @torch.no_grad()
     def refresh(self) -> None:
         torch._foreach_copy_(self.copies, self._weights)

@@ -24,8 +24,9 @@ class MLP(nn.Module):
     def __init__(self, config: ModelConfig, width: int) -> None:
         super().__init__()
         self.activation = config.activation
-        self.up = Linear(config.hidden_size, up_width(config, width), bias=config.ffn_bias)
-        self.down = Linear(width, config.hidden_size, bias=config.ffn_bias)
+        parts = {"gate_proj": width} if config.activation == "swiglu" else {}
+        self.up = Linear(config, config.hidden_size, parts | {"up_proj": width}, config.ffn_bias)
+        self.down = Linear(config, width, {"down_proj": config.hidden_size}, config.ffn_bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(activate(self.up(x), self.activation))
@@ -37,6 +38,6 @@ class DenseFeedForward(nn.Module):
         self.norm = make_norm(config)
         self.mlp = MLP(config, config.ffn_width)
 
-    def forward(self, x: Tensor, real: Tensor) -> tuple[Tensor, None]:
+    def forward(self, x: Tensor, members: Tensor | None) -> tuple[Tensor, None]:
         """The signature of MixtureOfExperts, with no routing to report."""
         return self.mlp(self.norm(x)), None

@@ -25,8 +25,11 @@ class MixtureOfExperts(nn.Module):
         # Several shared experts add up to one wider MLP.
         self.shared = MLP(config, config.shared_experts * width) if config.shared_experts else None
 
-    def forward(self, x: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the output, and [the balance loss summed over rows, tokens per expert...]."""
+    def forward(self, x: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the output, and [the balance loss summed over sequences, tokens per expert...].
+
+        members: [rows, sequences, length]; 1 where a real token belongs to a sequence.
+        """
         x = self.norm(x)
         with torch.autocast(x.device.type, enabled=False):  # rounding would change the choice
             probabilities = F.linear(x.float(), self.router.float()).softmax(dim=-1)
@@ -40,7 +43,8 @@ class MixtureOfExperts(nn.Module):
         mixed = (outputs * weights[..., None].to(outputs.dtype)).sum(dim=2)
         if self.shared is not None:
             mixed = mixed + self.shared(x)
-        return mixed, self._routing_summary(probabilities, visits, real)
+        with torch.autocast(x.device.type, enabled=False):
+            return mixed, self._routing_summary(probabilities, visits, members)
 
     def _run_experts(self, x: Tensor, chosen: Tensor, load: Tensor) -> Tensor:
         """Each chosen expert's output for each token: [rows, length, k, hidden]."""
@@ -52,11 +56,10 @@ class MixtureOfExperts(nn.Module):
         outputs = grouped_linear(inner, working_weight(self, "down"), ends)
         return outputs.index_select(0, order.argsort()).unflatten(0, chosen.shape)
 
-    def _routing_summary(self, probabilities: Tensor, visits: Tensor, real: Tensor) -> Tensor:
-        # Per row and without padding, so that it does not depend on how rows are batched.
-        lengths = real.sum(dim=1, keepdim=True).clamp(min=1)
-        load = (visits * real[..., None]).sum(dim=1).float()  # [rows, experts]
+    def _routing_summary(self, probabilities: Tensor, visits: Tensor, members: Tensor) -> Tensor:
+        # Per sequence and without padding, so that neither batching nor packing changes it.
+        lengths = members.sum(dim=2, keepdim=True).clamp(min=1)
+        load = members @ visits.float()  # [rows, sequences, experts]
         share = load / (lengths * self.config.experts_per_token)
-        mean_probability = (probabilities * real[..., None]).sum(dim=1) / lengths
-        balance = self.config.num_experts * (share * mean_probability).sum()
-        return torch.cat((balance[None], load.sum(dim=0)))
+        balance = self.config.num_experts * (share * (members @ probabilities) / lengths).sum()
+        return torch.cat((balance[None], load.sum(dim=(0, 1))))

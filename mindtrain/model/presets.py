@@ -27,6 +27,7 @@ _GPT = {
     "ffn_bias": True,
 }
 
+IMPORTED = "imported"  # stands for a preset where a foreign config gives every setting
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": _TINY,
     "tiny-moe": {**_TINY, "use_moe": True},
@@ -68,9 +69,9 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 def from_preset(preset: str = ModelConfig.preset, **overrides: Any) -> ModelConfig:
-    if preset not in PRESETS:
+    if preset not in (*PRESETS, IMPORTED):
         raise ConfigError(
             f"There is no model named {preset!r}.{did_you_mean(preset, PRESETS)} "
             f"The models are {', '.join(PRESETS)}."
         )
-    return ModelConfig(preset=preset, **{**PRESETS[preset], **overrides})
+    return ModelConfig(preset=preset, **{**PRESETS.get(preset, {}), **overrides})

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -18,10 +19,12 @@ _RESIDUAL_WRITERS = ("out.weight", "down.weight", "ffn.down")
 
 def initial_weight(seed: int, name: str, shape: torch.Size, std: float = 0.02) -> Tensor:
     """Depends on its arguments alone, so every backend and device starts from the same model."""
-    if name.endswith("bias"):
+    if name.endswith(("bias", "_proj_b")):
         return torch.zeros(shape, device="cpu")
     if name.endswith("norm.weight"):
         return torch.ones(shape, device="cpu")
+    if name.endswith("_proj_a"):  # the spread of PEFT's
+        std = (3 * shape[1]) ** -0.5
     if name.endswith(_RESIDUAL_WRITERS):  # keeps the residual stream from growing with depth
         std /= math.sqrt(2 * (int(name.split(".")[1]) + 1))
     generator = torch.Generator().manual_seed(derive_seed(seed, "weight", name))
@@ -42,5 +45,10 @@ def load_model(
     return model
 
 
+@cache
+def parameter_shapes(config: ModelConfig) -> dict[str, torch.Size]:
+    return {name: parameter.shape for name, parameter in empty_model(config).named_parameters()}
+
+
 def count_parameters(config: ModelConfig) -> int:
-    return sum(parameter.numel() for parameter in empty_model(config).parameters())
+    return sum(shape.numel() for shape in parameter_shapes(config).values())

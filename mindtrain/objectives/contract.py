@@ -1,8 +1,11 @@
 """What the loop needs from an objective."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from mindtrain.data.batch import Batch
@@ -11,21 +14,45 @@ from mindtrain.data.batch import Batch
 Forward = Callable[..., Any]
 
 
-class Objective(Protocol):
+@dataclass(frozen=True)
+class Start:
+    """What an objective may use before the first step."""
+
+    device: torch.device
+    dtype: torch.dtype
+    saved: Mapping[str, Tensor]  # a resumed checkpoint's tensors
+    sequences: int  # in the data
+    # Calls its argument on this rank's share of all rows, without gradients or dropout.
+    sweep: Callable[[Callable[[Forward, Batch], None]], None]
+    sum_over_ranks: Callable[[Tensor], Tensor]
+
+
+class Objective(ABC):
     """A step minimises the sum over terms of weight × sum / count.
 
     Sums and counts are taken over the whole global batch, so how it is divided changes nothing.
     """
 
-    @property
-    def weights(self) -> Mapping[str, float]:
-        """By term. The term named `loss` counts the targets trained on."""
+    weights: Mapping[str, float]  # by term; one is named `loss`
 
+    def start(self, start: Start) -> None:  # noqa: B027
+        """Collective."""
+
+    def state(self) -> dict[str, Tensor]:
+        """What a checkpoint is to keep, under keys that start with `objective/`."""
+        return {}
+
+    @abstractmethod
     def counts(self, batch: Batch) -> dict[str, int]:
-        """Each term's count, from a batch that is still on the host."""
+        """Each term's count, and `targets`, from a batch that is still on the host."""
 
+    @abstractmethod
     def sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
-        """Each term's unnormalised sum, and any other sums that `metrics` wants."""
+        """Each term's unnormalised sum, and any other sums that `metrics` wants.
 
+        Without gradients it scores held-out rows, and must give `nats`: the targets' plain loss.
+        """
+
+    @abstractmethod
     def metrics(self, sums: Mapping[str, Tensor], counts: Mapping[str, int]) -> dict[str, Any]:
-        """What is logged for a step, from its global sums and counts."""
+        """What is logged, from global sums and counts."""

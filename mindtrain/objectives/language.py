@@ -1,28 +1,33 @@
-"""Next-token prediction."""
+"""Next-token prediction. Pretraining and SFT differ only in which targets count."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
-from mindtrain.data.batch import IGNORED, Batch
+from mindtrain.data.batch import Batch
+from mindtrain.data.rows import IGNORED
 from mindtrain.model.config import ModelConfig
+from mindtrain.model.gpt import Head
 from mindtrain.model.loss import loss_head
-from mindtrain.objectives.contract import Forward
+from mindtrain.model.packing import Packing
+from mindtrain.objectives.contract import Forward, Objective
 
 
-class LanguageModelling:
+class LanguageModelling(Objective):
     def __init__(self, model: ModelConfig) -> None:
-        self.weights = {"loss": 1.0}
-        if model.use_moe:
-            self.weights["balance_loss"] = model.balance_weight
+        self.weights = {"loss": 1.0} | (
+            {"balance_loss": model.balance_weight} if model.use_moe else {}
+        )
 
     def counts(self, batch: Batch) -> dict[str, int]:
-        counted = {"loss": batch.targets != IGNORED, "balance_loss": batch.lengths > 0}
-        return {term: int(counted[term].numpy().sum()) for term in self.weights}
+        targets = int((batch.targets != IGNORED).numpy().sum())
+        sequences = batch.lengths > 0 if batch.sequences is None else batch.sequences >= 0
+        return {"loss": targets, "targets": targets, "balance_loss": int(sequences.numpy().sum())}
 
     def sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
-        return model(batch.input_ids, head=loss_head(batch.targets), lengths=batch.lengths)
+        sums = run_model(model, batch, loss_head(batch.targets))
+        return sums | {"nats": sums["loss"].detach()}
 
     def metrics(self, sums: Mapping[str, Tensor], counts: Mapping[str, int]) -> dict[str, Any]:
         metrics: dict[str, Any] = {
@@ -35,3 +40,8 @@ class LanguageModelling:
             # A mean over layers would hide one that has collapsed.
             metrics["expert_load_max"] = shares.max().item()
         return metrics
+
+
+def run_model(model: Forward, batch: Batch, head: Head) -> dict[str, Tensor]:
+    packing = None if batch.positions is None else Packing.from_positions(batch.positions)
+    return model(batch.input_ids, head=head, lengths=batch.lengths, packing=packing)

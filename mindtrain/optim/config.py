@@ -12,10 +12,12 @@ class OptimConfig:
     name: Literal["adamw", "adamw8bit", "muon"] = setting(
         "adamw", "adamw8bit keeps its moments in 8 bits; muon takes fewer steps"
     )
-    lr: float = setting(5e-4, "peak learning rate", above=0)
+    lr: float = setting(
+        5e-4, "peak learning rate; default: by the model's width and the objective", above=0
+    )
     min_lr: float | None = setting(None, "final learning rate; default: lr / 10", at_least=0)
     warmup_steps: int | None = setting(None, "default: 5% of the run, up to 2,000", at_least=0)
-    schedule: Literal["cosine", "wsd"] = setting("cosine", "wsd: warm-up, stable, linear decay")
+    schedule: Literal["cosine", "wsd"] = setting("wsd", "wsd: warm-up, stable, linear decay")
     decay_fraction: float = setting(0.2, "share of a wsd run that decays", above=0, at_most=1)
     weight_decay: float = setting(0.1, "never applied to norms and biases", at_least=0)
     beta1: float = setting(0.9, "Adam's first beta", at_least=0, below=1)

@@ -23,6 +23,8 @@ def parameter_groups(
     undecayed: list[nn.Parameter] = []
     hidden: dict[nn.Parameter, list[int]] = {}
     for name, parameter in named:
+        if not parameter.requires_grad:
+            continue
         if config.name == "muon" and name in matrices:
             hidden[parameter] = matrices[name]
         else:  # by name, because a sharded parameter may have lost its shape

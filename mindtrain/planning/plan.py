@@ -14,9 +14,9 @@ from mindtrain.backends.registry import make_backend
 from mindtrain.backends.transforms import recomputation_of
 from mindtrain.backends.world import World
 from mindtrain.model.config import ModelConfig
-from mindtrain.model.weights import initial_weight
+from mindtrain.model.weights import count_parameters, initial_weight
 from mindtrain.optim.config import OptimConfig
-from mindtrain.planning.trace import MicroStep, Moment, Trace, trace
+from mindtrain.planning.trace import MicroStep, Moment, Task, Trace, trace
 
 MIB = 2**20
 # What a process holds beside its tensors. All are round estimates.
@@ -34,6 +34,7 @@ class Plan:
     length: int
     global_batch: int
     micro_batch: int
+    task: Task = Task()  # noqa: RUF009
 
     def with_settings(self, **changes: Any) -> "Plan":
         return dataclasses.replace(self, settings=dataclasses.replace(self.settings, **changes))
@@ -75,6 +76,7 @@ class Plan:
             recomputation=recomputation_of(self.settings),
             compiled=self.settings.compile,
             device_type=self.world.device.type,
+            task=self.task,
         )
         return trace(step)
 
@@ -101,6 +103,9 @@ class Plan:
             "buffers": buffers,
             "offloaded": held.host if self.world.device.type == "cpu" else 0,
         }
+        if self.task.teacher:
+            width = DTYPES[self.settings.precision].itemsize
+            items["teacher"] = width * count_parameters(self.task.teacher)
         return {name: round(size) for name, size in items.items()}
 
     @property

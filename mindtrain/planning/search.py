@@ -116,6 +116,7 @@ def _alternatives(lean: Plan, asked: BackendConfig, budget: int) -> Iterator[tup
         }
         smaller = {"--amp": lean.with_settings(precision="bf16")} | smaller | both
     lengths = [lean.length >> n for n in (1, 2, 3) if lean.length >> n >= _SHORTEST_SUGGESTION]
+    sides = 2 if lean.task.objective.name == "dpo" else 1
     counts = [count for count in (2, 4, 8, 16, 64) if count > lean.world.size]
 
     def on(devices: int) -> Plan:
@@ -128,7 +129,7 @@ def _alternatives(lean: Plan, asked: BackendConfig, budget: int) -> Iterator[tup
             f"--backend auto --offload {what}{instead}": unsharded.with_settings(offload=what)
             for what in ("optimizer", "all")
         },
-        {f"--max-seq-len {length}": replace(lean, length=length) for length in lengths},
+        {f"--max-seq-len {length // sides}": replace(lean, length=length) for length in lengths},
         {f"--backend fsdp on {count} devices{instead}": on(count) for count in counts},
     ]
     for kind in kinds:

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from mindtrain.data.batch import Batch
+from mindtrain.data.rows import MAX_SEQUENCES
 from mindtrain.model import attention, loss
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.fusion import Function, fusing
@@ -26,8 +27,17 @@ from mindtrain.model.linear import WorkingCopies
 from mindtrain.model.matrices import hidden_matrices
 from mindtrain.model.recompute import Recomputation, apply_recomputation
 from mindtrain.model.weights import load_model
-from mindtrain.objectives.language import LanguageModelling
+from mindtrain.objectives.config import ObjectiveConfig
+from mindtrain.objectives.contract import Objective, Start
+from mindtrain.objectives.registry import make_objective
 from mindtrain.planning.tracker import Tracker
+
+
+@dataclass(frozen=True)
+class Task:
+    objective: ObjectiveConfig = ObjectiveConfig()  # noqa: RUF009
+    is_packed: bool = False
+    teacher: ModelConfig | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,7 @@ class MicroStep:
     recomputation: Recomputation
     compiled: bool
     device_type: str
+    task: Task = Task()
 
 
 class Moment(NamedTuple):
@@ -63,7 +74,8 @@ def trace(step: MicroStep) -> Trace:
     # With all blocks alike, each figure is linear in their number, and the peak is at an end.
     two, three = (trace(replace(step, model=replace(step.model, num_layers=n))) for n in (2, 3))
     per_block = len(three.moments) - len(two.moments)
-    tail = 1 + per_block + 1 + (step.model.positions == "learned")  # the first block, the tables
+    tables = 0 if step.model.lora_rank else 1 + (step.model.positions == "learned")
+    tail = 1 + per_block + tables  # from the first block on
     head = len(two.moments) - tail + 1
     pairs = zip(
         two.moments[:head] + two.moments[-tail:],
@@ -84,14 +96,15 @@ def _trace_every_block(step: MicroStep) -> Trace:
                 tracker.ignore(copy)
         _instrument(model, tracker)
         apply_recomputation(model, step.recomputation)
-        objective = LanguageModelling(step.model)
+        objective = _started_objective(step, tracker)
 
         def forward(*inputs: Any, head: Head, **options: Any) -> Any:
             return model(*inputs, head=functools.partial(_watched, head, tracker), **options)
 
         with tracker, fusing(functools.partial(_as_if_fused, tracker)):
             ids = torch.zeros(step.rows, step.length, dtype=torch.long)
-            batch = Batch(ids, ids.clone(), torch.zeros(step.rows, dtype=torch.long))
+            packing = [ids.clone(), ids.new_zeros(step.rows, MAX_SEQUENCES)] * step.task.is_packed
+            batch = Batch(ids, ids.clone(), ids.new_zeros(step.rows), *packing)
             casting = stored != step.dtype
             with torch.autocast(
                 "cpu", step.dtype if casting else None, casting, cache_enabled=False
@@ -99,6 +112,17 @@ def _trace_every_block(step: MicroStep) -> Trace:
                 sums = objective.sums(forward, batch)
             torch.stack([sums[term] for term in objective.weights]).sum().backward()
     return Trace(_moments(tracker, step.compiled), tracker.flops)
+
+
+def _started_objective(step: MicroStep, tracker: Tracker) -> Objective:
+    def teacher_weight(name: str, shape: torch.Size) -> Tensor:
+        tracker.ignore(weight := torch.empty(shape, dtype=step.dtype))
+        return weight
+
+    teacher = (step.task.teacher, teacher_weight) if step.task.teacher else None
+    objective = make_objective(step.task.objective, step.model, teacher)
+    objective.start(Start(torch.device("cpu"), step.dtype, {}, 1, lambda _: None, lambda x: x))
+    return objective
 
 
 def _watched(head: Head, tracker: Tracker, *inputs: Any) -> dict[str, Tensor]:
@@ -140,7 +164,8 @@ def _instrument(model: GPT, tracker: Tracker) -> None:
 
     for parameter in model.parameters():
         tracker.ignore(parameter)
-        parameter.register_post_accumulate_grad_hook(hand_over)
+        if parameter.requires_grad:
+            parameter.register_post_accumulate_grad_hook(hand_over)
     for block in model.blocks:
         for half in block.children():
             half.register_forward_pre_hook(enter_half)
@@ -167,8 +192,9 @@ def _as_on_device(step: MicroStep) -> Iterator[None]:
     """The two choices that the model makes by device: the loss's chunks, and grouped queries."""
     attend = attention.attend
 
-    def with_repeated_heads(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return attend(q, *(x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v)))
+    def with_repeated_heads(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        return attend(q, k, v, scale)
 
     grouped = step.model.kv_heads < step.model.num_heads
     repeats = grouped and step.device_type == "cuda" and step.dtype == torch.float32

@@ -34,8 +34,8 @@ def make_layer(entries: Iterable[Entry]) -> Layer:
         field = FIELDS[KEYS[name]]
         value = anchored(field, convert(field, entry.value, f"{entry.origin}{entry.name}"))
         if name == "use_wandb":
-            if value != "none":
-                raise ConfigError("There is no Weights & Biases tracker yet. Use --tracker mlflow.")
+            if value != "none":  # off leaves the tracker as it is
+                layer[KEYS[name]] = "wandb"
         elif name == "amp":
             amp = value
         else:

@@ -15,9 +15,12 @@ from mindtrain.checkpoint.folders import (
 )
 from mindtrain.checkpoint.manifest import DamagedCheckpointError, Manifest
 from mindtrain.console import say
+from mindtrain.data.config import DataConfig
 from mindtrain.errors import ConfigError
-from mindtrain.model.config import FREE_SETTINGS, ModelConfig
+from mindtrain.model.config import FREE_SETTINGS, LORA_SETTINGS, ModelConfig
 from mindtrain.model.presets import from_preset
+from mindtrain.optim.config import OptimConfig
+from mindtrain.optim.defaults import default_lr
 from mindtrain.settings.files import find_config, read_config
 from mindtrain.settings.layer import Layer
 from mindtrain.training.config import Config, flatten
@@ -33,7 +36,8 @@ _REPLACES = {
     "train.global_batch": ("train.grad_accum",),
 }
 _NAME_A_RUN = ("checkpoint.out_dir", "checkpoint.run_name", "model.preset", "data.paths")
-_FREE_KEYS = {f"model.{name}" for name in FREE_SETTINGS} - {"model.preset"}
+_FREE_KEYS = {f"model.{name}" for name in (*FREE_SETTINGS, *LORA_SETTINGS)}
+_FREE_KEYS -= {"model.preset", "model.trained_length"}
 
 
 def resolve(config_file: str | Path | None, flags: Layer) -> Config:
@@ -49,10 +53,14 @@ def resolve(config_file: str | Path | None, flags: Layer) -> Config:
             del resumed["backend.name"]
         return _build(_stack(resumed, _without_other_model(file, flags), flags))
     if source := given.get("checkpoint.init_from"):
-        architecture = _architecture(_saved_settings(Path(source)))
+        from mindtrain.interop.sources import open_source
+
+        model = dataclasses.asdict(open_source(source).model_config)
+        architecture = _architecture(flatten({"model": model}))
         if any(architecture.get(key, value) != value for key, value in file.items()):
             say(f"The model is that of {source}, not that of {config_file}.")
-        return _build(_stack(file, architecture, flags))
+        inherited = {"model.balance_weight": model["balance_weight"]}
+        return _build(_stack(inherited, file, architecture, flags))
     return _build(given)
 
 
@@ -120,6 +128,16 @@ def section(layer: Layer, name: str) -> Layer:
 
 
 def _build(layer: Layer) -> Config:
-    builders = {part.name: part.type for part in dataclasses.fields(Config)}
-    builders["model"] = from_preset
-    return Config(**{name: build(**section(layer, name)) for name, build in builders.items()})  # type: ignore[operator]
+    model = from_preset(**section(layer, "model"))
+    rate = default_lr(
+        layer.get("optim.name", OptimConfig.name),
+        model.hidden_size,
+        layer.get("objective.name", "pretrain"),
+        pretrained=bool(layer.get("checkpoint.init_from")),
+        lora=model.lora_rank > 0,
+    )
+    rate = max(rate, layer.get("optim.min_lr") or 0)
+    length = min(DataConfig.max_seq_len, model.max_positions)
+    layer = {"optim.lr": rate, "data.max_seq_len": length} | layer
+    parts = {part.name: part.type for part in dataclasses.fields(Config) if part.name != "model"}
+    return Config(model, **{name: kind(**section(layer, name)) for name, kind in parts.items()})  # type: ignore[operator]

@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args, get_origin
 from jsonargparse import ArgumentError, ArgumentParser
 
 from mindtrain.checkpoint.config import LATEST
+from mindtrain.data.paths import expand_home
 from mindtrain.errors import ConfigError
 from mindtrain.fields import complaint
 from mindtrain.settings.text import json_object
@@ -74,7 +75,7 @@ def _convert_one(field: Field, kind: Any, raw: Any, where: str) -> Any:
     if get_origin(kind) is Literal or field.name == "preset":
         return _SYNONYMS.get(word, word)
     if kind is str:
-        return os.path.expanduser(text) if field.metadata["path"] else text  # noqa: PTH111
+        return str(expand_home(text)) if field.metadata["path"] and text[0] == "~" else text
     try:
         return _number(kind, word)
     except (ArgumentError, ValueError, OverflowError):
@@ -101,6 +102,9 @@ def anchored(field: Field, value: Any) -> Any:
     """Local paths made absolute, so that a saved config works from any folder."""
     if isinstance(value, tuple):
         return tuple(anchored(field, item) for item in value)
+    if field.name == "tasks" and "=" in value and "://" not in value:
+        task, _, path = value.partition("=")
+        return f"{task}={expand_home(path).absolute()}" if path else value
     if not (field.metadata["path"] and value) or field.name in ("out_dir", "resume"):
         return value
     is_local = "://" not in value and (is_list(field) or Path(value).exists())

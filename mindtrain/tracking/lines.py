@@ -14,6 +14,10 @@ def training_line(record: Record, total_steps: int, seconds_left: float) -> str:
         f"step {record['step']}/{total_steps}  {progress_note(record, seconds_left)}  "
         f"grad norm {record['grad_norm']:.3f}  lr {record['lr']:.2e}"
     )
+    if "margin" in record:
+        line += f"  accuracy {record['accuracy']:.0%}  margin {record['margin']:.3f}"
+    if "kl" in record:
+        line += f"  text loss {record['text_loss']:.4f}  KL {record['kl']:.4f}"
     if "mfu" in record:
         line += f"  {record['mfu']:.0%} of the peak rate"
     if "expert_load" in record:
@@ -27,8 +31,9 @@ def evaluation_line(record: Record) -> str:
     memory = format_bytes(record["peak_memory_bytes"])
     if "peak_reserved_bytes" in record:
         memory += f" allocated, {format_bytes(record['peak_reserved_bytes'])} reserved"
+    accuracy = f"accuracy {record['val_accuracy']:.0%}  " if "val_accuracy" in record else ""
     return (
-        f"step {record['step']}  held-out loss {record['val_loss']:.4f}  "
+        f"step {record['step']}  held-out loss {record['val_loss']:.4f}  {accuracy}"
         f"perplexity {record['val_perplexity']:,.1f}  {record['val_bpb']:.3f} bits per byte  "
         f"peak memory {memory}"
     )

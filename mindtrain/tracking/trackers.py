@@ -1,6 +1,5 @@
 """Trackers get a copy of every record. One that fails is named, and training goes on."""
 
-import os
 import queue
 import subprocess
 import sys
@@ -11,38 +10,48 @@ from pathlib import Path
 from typing import Any
 
 from mindtrain.console import say
+from mindtrain.errors import require_extra
 from mindtrain.tracking.config import TrackingConfig
 from mindtrain.tracking.metrics_file import Record, json_line
 
 _SECONDS_TO_FINISH = 60
+_NAMES = {"mlflow": "MLflow", "tensorboard": "TensorBoard", "wandb": "Weights & Biases"}
+_HINTS = {"wandb": " It needs `wandb login`, or WANDB_MODE=offline."}
 
 
 class Tracker:
     """Tracks nothing."""
 
     def log(self, record: Record) -> None:
-        pass
+        self._send({"record": record, "time": time.time()})
+
+    def log_text(self, name: str, text: str, step: int) -> None:
+        self._send({"name": name, "text": text, "step": step})
+
+    def log_picture(self, path: Path) -> None:
+        self._send({"picture": str(path.absolute())})
 
     def close(self, status: str) -> None:
         """`status`: FINISHED, KILLED (stopped early, and resumable) or FAILED."""
 
+    def _send(self, message: dict[str, Any]) -> None:
+        pass
 
-class MlflowTracker(Tracker):
-    def __init__(self, config: TrackingConfig, run: Path, params: dict[str, Any]) -> None:
+
+class _WorkerTracker(Tracker):
+    def __init__(self, start: dict[str, Any]) -> None:
         self._worker = subprocess.Popen(
-            [sys.executable, "-P", Path(__file__).with_name("mlflow_worker.py")],
+            [sys.executable, "-P", Path(__file__).with_name("worker.py")],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env=os.environ | {"MLFLOW_DISABLE_TELEMETRY": "true"},
             start_new_session=True,  # Ctrl-C is for the trainer, which then reports the status
             text=True,
         )
-        self._failed = False
+        self._kind, self._failed = start["tracker"], False
         self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
         threading.Thread(target=self._feed_worker, daemon=True).start()
-        start = {"folder": str(run.resolve()), "experiment": config.experiment, "params": params}
-        self._lines.put(json_line(start))
+        self._send(start)
 
     def _feed_worker(self) -> None:
         assert self._worker.stdin
@@ -51,13 +60,13 @@ class MlflowTracker(Tracker):
                 pipe.write(line)
                 pipe.flush()
 
-    def log(self, record: Record) -> None:
+    def _send(self, message: dict[str, Any]) -> None:
         if not self._has_failed():
-            self._lines.put(json_line(record | {"time": time.time()}))
+            self._lines.put(json_line(message))
 
     def close(self, status: str) -> None:
         assert self._worker.stdout
-        self._lines.put(json_line({"status": status}))
+        self._send({"status": status})
         self._lines.put("")
         try:
             self._worker.wait(_SECONDS_TO_FINISH)
@@ -69,12 +78,24 @@ class MlflowTracker(Tracker):
 
     def _has_failed(self) -> bool:
         assert self._worker.stdout
-        if not self._failed and self._worker.poll():
+        if not self._failed and (status := self._worker.poll()):
             self._failed = True
-            cause = (self._worker.stdout.read().split() or ["no answer"])[-1]
-            say(f"MLflow has stopped recording ({cause}). metrics.jsonl has every record.")
+            # Only a failure that it caught has left a line; waiting for another could block.
+            cause = self._worker.stdout.readline().strip() if status == 1 else ""
+            say(
+                f"{_NAMES[self._kind]} has stopped recording ({cause or 'no answer'}). "
+                f"metrics.jsonl has every record.{_HINTS.get(self._kind, '')}"
+            )
         return self._failed
 
 
-def open_tracker(config: TrackingConfig, run: Path, params: dict[str, Any]) -> Tracker:
-    return MlflowTracker(config, run, params) if config.tracker == "mlflow" else Tracker()
+def check_tracker(config: TrackingConfig) -> None:
+    if config.tracker in ("tensorboard", "wandb"):
+        require_extra(config.tracker, f"--tracker {config.tracker}")
+
+
+def open_tracker(config: TrackingConfig, run: Path, params: dict[str, Any], step: int) -> Tracker:
+    if config.tracker == "none":
+        return Tracker()
+    start = {"tracker": config.tracker, "folder": str(run.resolve()), "step": step}
+    return _WorkerTracker(start | {"experiment": config.experiment, "params": params})

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import yaml
 
@@ -11,10 +11,13 @@ from mindtrain.backends.config import BackendConfig
 from mindtrain.checkpoint.config import CheckpointConfig
 from mindtrain.data.config import DataConfig
 from mindtrain.errors import ConfigError
+from mindtrain.evaluation.config import parse_task
 from mindtrain.fields import check_fields, setting
 from mindtrain.model.config import ModelConfig
+from mindtrain.objectives.config import ObjectiveConfig
 from mindtrain.optim.config import OptimConfig
 from mindtrain.planning.config import MemoryConfig
+from mindtrain.redaction import redact
 from mindtrain.tracking.config import TrackingConfig
 
 CONFIG_VERSION = 1
@@ -47,10 +50,13 @@ class TrainConfig:
     eval_every: int = setting(500, "steps between evaluations; 0: only at the end", at_least=0)
     eval_rows: int | None = setting(None, "held-out rows to use; default: all", at_least=1)
     seed: int = setting(0, "for the initial weights, the data order and dropout")
-    objective: Literal["pretrain"] = setting("pretrain", "what the model learns")
+    tasks: tuple[str, ...] = setting((), "exams to sit at each evaluation, each as NAME=PATH")
+    task_limit: int | None = setting(None, "questions of each exam; default: all", at_least=1)
 
     def __post_init__(self) -> None:
         check_fields(self, "train")
+        for task in self.tasks:
+            parse_task(task)
         if self.steps and self.epochs:
             raise ConfigError("Give --train-steps or --epochs, not both.")
         if self.grad_accum and self.global_batch:
@@ -72,6 +78,7 @@ class TrainConfig:
 class Config:
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
+    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     backend: BackendConfig = field(default_factory=BackendConfig)
@@ -92,6 +99,14 @@ class Config:
                 f"{self.model.num_layers} layers. Leave it out for all of them."
             )
 
+        if self.model.lora_rank and self.optim.name == "muon":
+            raise ConfigError("Muon trains the matrices that LoRA freezes. Use --optimizer adamw.")
+
+    @property
+    def row_length(self) -> int:
+        """A row of DPO's holds both sides of its pairs."""
+        return self.data.max_seq_len * (2 if self.objective.name == "dpo" else 1)
+
     def changed(self, section: str, **values: Any) -> "Config":
         part = dataclasses.replace(getattr(self, section), **values)
         return dataclasses.replace(self, **{section: part})
@@ -100,7 +115,7 @@ class Config:
         """By section, in JSON's types."""
         return {
             section: {
-                name: list(value) if isinstance(value, tuple) else value
+                name: _storable(value)
                 for name, value in values.items()
                 if f"{section}.{name}" not in _NOT_SAVED
             }
@@ -110,6 +125,12 @@ class Config:
     def to_yaml(self) -> str:
         content = {"version": CONFIG_VERSION, **self.saved_settings()}
         return SAVED_CONFIG_HEADER + yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+
+
+def _storable(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return list(map(_storable, value))
+    return redact(value) if isinstance(value, str) else value
 
 
 def flatten(settings: dict[str, dict[str, Any]]) -> dict[str, Any]:

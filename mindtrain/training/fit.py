@@ -13,8 +13,10 @@ from mindtrain.checkpoint.manifest import Position
 from mindtrain.console import say
 from mindtrain.data.prepare import check_sources
 from mindtrain.planning import report
+from mindtrain.tracking.comparison import History
 from mindtrain.tracking.metrics_file import Record, read_records
-from mindtrain.tracking.trackers import Tracker, open_tracker
+from mindtrain.tracking.plots import PICTURE, draw
+from mindtrain.tracking.trackers import Tracker, check_tracker, open_tracker
 from mindtrain.training.config import Config, flatten
 from mindtrain.training.loop import is_due, train
 from mindtrain.training.recorder import Recorder
@@ -29,6 +31,7 @@ from mindtrain.training.summary import summary, warn_of_repeats
 def fit(config: Config) -> dict[str, Any]:
     """Returns the run folder, whether the run is finished, and the latest value of each metric."""
     began = time.monotonic()
+    check_tracker(config.tracking)
     # A resumed run needs only the checkpoint's copy of its tokenizer.
     check_sources(replace(config.data, tokenizer=None) if config.checkpoint.resume else config.data)
     with open_backend(config.backend) as backend, ExitStack() as held:
@@ -58,7 +61,9 @@ def fit(config: Config) -> dict[str, Any]:
         with stop.listening():
             position, latest = _train_and_track(run, folder.path, stop, owed)
     where, finished = shlex.quote(str(folder.path)), position.step == run.total_steps
-    if finished:
+    if finished and run.data.train.is_packed:
+        say(f"Done. Try it: mindtrain chat --checkpoint {where}")
+    elif finished:
         say(f'Done. Try it: mindtrain generate --checkpoint {where} --prompt "The"')
     else:
         stopped = f"Stopped after step {position.step} {stop.reason}".rstrip()
@@ -76,9 +81,8 @@ def _owes_evaluation(run: Run, history: Path) -> bool:
 def _train_and_track(
     run: Run, folder: Path, stop: StopRequests, evaluate_first: bool
 ) -> tuple[Position, Record]:
-    tracker, status = Tracker(), "FAILED"
-    if run.backend.world.rank == 0:
-        tracker = open_tracker(run.config.tracking, folder, flatten(run.config.saved_settings()))
+    is_first, status = run.backend.world.rank == 0, "FAILED"
+    tracker = _started_tracker(run, folder) if is_first else Tracker()
     try:
         recorder = Recorder(run, folder, tracker)
         if evaluate_first:
@@ -87,6 +91,8 @@ def _train_and_track(
         say("Training." + " The first step also compiles the model." * run.backend.config.compile)
         with closing(Saver(run, folder)) as saver:
             position = train(run, recorder, saver, stop)
+        if is_first and run.config.tracking.picture:
+            _leave_picture(folder, tracker)
         status = "FINISHED" if position.step == run.total_steps else "KILLED"
         return position, recorder.latest
     except KeyboardInterrupt:
@@ -94,3 +100,20 @@ def _train_and_track(
         raise
     finally:
         tracker.close(status)
+
+
+def _started_tracker(run: Run, folder: Path) -> Tracker:
+    config, step = run.config, run.start.step
+    tracker = open_tracker(config.tracking, folder, flatten(config.saved_settings()), step)
+    tracker.log_text("config.yaml", config.to_yaml(), step)
+    tracker.log_text("memory_plan.txt", f"{summary(run)}\n\n{report.itemised(run.plan)}\n", step)
+    return tracker
+
+
+def _leave_picture(folder: Path, tracker: Tracker) -> None:
+    try:
+        draw([History.read(folder, folder.resolve().name, {})], folder / PICTURE)
+    except OSError as error:  # the run itself is saved
+        say(f"Could not write {folder / PICTURE}: {error.strerror}.")
+    else:
+        tracker.log_picture(folder / PICTURE)

@@ -35,7 +35,7 @@ def train(run: Run, recorder: Recorder, saver: Saver, stop: StopRequests) -> Pos
                 position,
                 step=step,
                 cursor=position.cursor + global_batch(config.train),
-                tokens=position.tokens + outcome.counts["loss"],
+                tokens=position.tokens + outcome.counts["targets"],
             )
             saver.check()
 

@@ -12,20 +12,27 @@ from mindtrain.console import format_bytes, say
 from mindtrain.planning import report
 from mindtrain.planning.plan import Plan
 from mindtrain.planning.search import fit_budget
+from mindtrain.planning.trace import Task
 from mindtrain.training import batching
 from mindtrain.training.config import Config
+from mindtrain.training.ingredients import Ingredients
 
 
-def plan_of(config: Config, settings: BackendConfig, world: World) -> Plan:
+def plan_of(config: Config, settings: BackendConfig, world: World, given: Ingredients) -> Plan:
     """`settings` are the backend's as this machine will run them."""
     return Plan(
         model=config.model,
         optim=config.optim,
         settings=settings,
         world=dataclasses.replace(world, hosts=None),
-        length=config.data.max_seq_len,
+        length=config.row_length,
         global_batch=batching.global_batch(config.train),
         micro_batch=batching.micro_batch(config.train),
+        task=Task(
+            config.objective,
+            is_packed=given.kind != "text",
+            teacher=given.teacher.model_config if given.teacher else None,
+        ),
     )
 
 

@@ -8,12 +8,11 @@ from mindtrain.backends.devices import adapt_to_device, choose_device
 from mindtrain.backends.memory import free_memory
 from mindtrain.backends.world import World
 from mindtrain.console import format_bytes
-from mindtrain.data.tokenizer import load_tokenizer
 from mindtrain.planning import report
 from mindtrain.planning.cards import find_card
 from mindtrain.training import batching, memory
 from mindtrain.training.config import Config
-from mindtrain.training.run import fit_vocabulary
+from mindtrain.training.ingredients import Ingredients
 from mindtrain.training.summary import describe_backend, describe_model
 
 
@@ -25,9 +24,10 @@ def preview(
     device = torch.device("cuda") if card else choose_device(config.backend.device)
     world = World(device, size=devices, node_size=node_size or min(devices, 8))
     settings = config.backend if card else adapt_to_device(config.backend, device)
-    if config.data.tokenizer and not (config.checkpoint.init_from or config.checkpoint.resume):
-        config = fit_vocabulary(config, load_tokenizer(config.data.tokenizer), None)
-    plan = memory.plan_of(batching.settle_global_batch(config, devices), settings, world)
+    given = Ingredients(config, needs_data=False)
+    if not (config.checkpoint.init_from or config.checkpoint.resume):  # else the model is settled
+        config = given.fitted_config()
+    plan = memory.plan_of(batching.settle_global_batch(config, devices), settings, world, given)
     plan.backend.native_options(plan.blueprint)  # may refuse
     free = card.memory if card else free_memory(world)
     budget = memory.usable_budget(config, free, capped=device.type == "cuda")

@@ -1,25 +1,36 @@
 """Holding a config against the checkpoint that it starts from."""
 
+import dataclasses
+
 from mindtrain.checkpoint.reading import Checkpoint
+from mindtrain.checkpoint.source import ModelSource
 from mindtrain.console import say
 from mindtrain.errors import ConfigError
-from mindtrain.model.config import FREE_SETTINGS
+from mindtrain.model.config import FREE_SETTINGS, LORA_SETTINGS
 from mindtrain.training.config import Config, flatten
 
 # With another value, the saved data position would mean nothing.
-_FIXED_ON_RESUME = ("data.max_seq_len", "train.seed")
-_RECIPE = ("model.", "optim.", "train.steps", "train.epochs", "train.global_batch")
+_FIXED_ON_RESUME = ("data.max_seq_len", "train.seed", "objective.name")
+_RECIPE = ("model.", "optim.", "objective.", "train.steps", "train.epochs", "train.global_batch")
 _START_ANEW = (
     "Flags and --config win over the saved settings: leave them out, or start a new run from "
     "these weights with --init-from."
 )
 
 
-def check_initialisation(config: Config, source: Checkpoint) -> None:
-    changes = _changes(config, source)
-    if refused := [text for key, text in changes.items() if _is_architecture(key)]:
+def check_initialisation(config: Config, source: ModelSource | None) -> None:
+    if source is None:
+        if config.model.lora_rank or config.objective.name == "dpo":
+            say("Warning: this fine-tunes random weights. Name a trained model with --init-from.")
+        return
+    refused = [
+        f"model.{name} was {value}, now {getattr(config.model, name)}"
+        for name, value in dataclasses.asdict(source.model_config).items()
+        if name not in (*FREE_SETTINGS, *LORA_SETTINGS) and value != getattr(config.model, name)
+    ]
+    if refused:
         raise ConfigError(
-            f"The model differs from {source.folder}: {'; '.join(refused)}. "
+            f"The model differs from {source.name}: {'; '.join(refused)}. "
             "Leave those settings out to use the checkpoint's."
         )
 

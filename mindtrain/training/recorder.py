@@ -10,15 +10,21 @@ from mindtrain.backends.devices import card_name
 from mindtrain.backends.memory import peak_memory
 from mindtrain.checkpoint.manifest import Position
 from mindtrain.console import say
+from mindtrain.evaluation.grading import grade, report
 from mindtrain.evaluation.held_out import held_out_scores
+from mindtrain.evaluation.multiple_choice import log_likelihoods
 from mindtrain.model.matrices import flops_per_token
+from mindtrain.objectives.contract import Forward
 from mindtrain.planning.cards import recognise_card
 from mindtrain.planning.plan import Plan
 from mindtrain.tracking import lines
 from mindtrain.tracking.metrics_file import Record, append_record
 from mindtrain.tracking.trackers import Tracker
 from mindtrain.training.run import Run
+from mindtrain.training.samples import sample_text
 from mindtrain.training.step import Outcome
+
+_HELD_OUT = ("loss", "perplexity", "bpb", "accuracy", "margin")
 
 
 class Recorder:
@@ -74,12 +80,26 @@ class Recorder:
         run, rows = self._run, self._run.config.train.eval_rows
         with run.backend.inference() as model:
             scores = held_out_scores(
-                model, run.data.val, run.tokenizer, self._world, micro_batch, rows
+                model, run.objective, run.data.val, run.tokenizer, self._world, micro_batch, rows
             )
-        record = {f"val_{name}": scores[name] for name in ("loss", "perplexity", "bpb")}
-        record = {"step": position.step, **record, **self._peak_memory()}
+            marks = self._sit_exams(model, micro_batch)
+            if run.config.tracking.tracker != "none":
+                name = f"samples/step-{position.step:08d}.txt"
+                self._tracker.log_text(name, sample_text(run, model), position.step)
+        record = {f"val_{name}": scores[name] for name in _HELD_OUT if name in scores}
+        record = {"step": position.step, **record, **marks, **self._peak_memory()}
         self._write(record, lines.evaluation_line(record))
         return math.isfinite(scores["perplexity"])
+
+    def _sit_exams(self, model: Forward, micro_batch: int) -> Record:
+        run, marks = self._run, Record()
+        sizes = run.config.model.max_positions, micro_batch * run.blueprint.length
+        for task, questions in run.exams.items():
+            scores = log_likelihoods(model, run.tokenizer, questions, self._world, *sizes)
+            result = grade(questions, scores)
+            marks |= {f"{task}_{key}": result[key] for key in ("acc", "acc_norm", "chance")}
+            say(report({"task": task} | result | {"subjects": {}}))
+        return marks
 
     def _peak_memory(self) -> dict[str, int]:
         peaks = self._world.gather(peak_memory(self._world.device))

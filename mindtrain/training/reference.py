@@ -8,8 +8,8 @@ from torch import Tensor
 
 from mindtrain.backends.contract import Blueprint
 from mindtrain.data.batch import Batch
+from mindtrain.model.gpt import GPT
 from mindtrain.model.matrices import hidden_matrices
-from mindtrain.model.weights import load_model
 from mindtrain.objectives.contract import Objective
 from mindtrain.optim.optimizers import allocate_state, make_optimizer, parameter_groups
 
@@ -22,13 +22,13 @@ class Trajectory:
 
 
 def train_plainly(
+    model: GPT,
     blueprint: Blueprint,
     objective: Objective,
     steps: Iterable[tuple[Batch, float]],
-    device: torch.device,
 ) -> Trajectory:
     """`steps`: each step's whole global batch, and its learning rate."""
-    model, optim = load_model(blueprint.model, blueprint.weights, device), blueprint.optim
+    device, optim = model.embedding.device, blueprint.optim
     groups = parameter_groups(optim, model.named_parameters(), hidden_matrices(blueprint.model))
     optimizer = make_optimizer(replace(optim, name=optim.name.removesuffix("8bit")), groups)  # type: ignore[arg-type]
     allocate_state(optimizer)
@@ -37,7 +37,7 @@ def train_plainly(
         counts, loss = objective.counts(batch), 0.0
         for row in batch.split(1):  # one at a time, to fit wherever the run itself does
             sums = objective.sums(model, row.to(device))
-            means = {term: sums[term] / max(count, 1) for term, count in counts.items()}
+            means = {term: sums[term] / max(counts[term], 1) for term in objective.weights}
             torch.stack([objective.weights[t] * mean for t, mean in means.items()]).sum().backward()
             loss += means["loss"].item()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), optim.grad_clip or torch.inf)

@@ -1,27 +1,38 @@
 """Run assembly: the one place where the parts meet."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
+import torch
+from torch import Tensor
+
 from mindtrain.backends.contract import Backend, Blueprint
+from mindtrain.backends.devices import DTYPES
 from mindtrain.backends.world import World
 from mindtrain.checkpoint.manifest import Position
 from mindtrain.checkpoint.reading import Checkpoint
-from mindtrain.console import say
+from mindtrain.console import progress, say
 from mindtrain.data.batch import Batch
-from mindtrain.data.loader import training_steps
-from mindtrain.data.prepare import PreparedData, obtain_tokenizer, prepare
+from mindtrain.data.inputs import PreparedData
+from mindtrain.data.loader import evaluation_batches, training_steps
+from mindtrain.data.prepare import prepare
 from mindtrain.data.tokenizer import Tokenizer
 from mindtrain.errors import DataError
-from mindtrain.model.config import pad_to_tile
-from mindtrain.model.weights import initial_weight
-from mindtrain.objectives.contract import Objective
-from mindtrain.objectives.language import LanguageModelling
+from mindtrain.evaluation.config import parse_task
+from mindtrain.evaluation.exams import read_exam
+from mindtrain.evaluation.questions import Question
+from mindtrain.model.lora import is_adapter
+from mindtrain.model.weights import WeightSource, initial_weight
+from mindtrain.objectives.contract import Forward, Objective, Start
+from mindtrain.objectives.registry import make_objective
 from mindtrain.planning.plan import Plan
 from mindtrain.training import batching, memory, recipe
 from mindtrain.training.config import Config
+from mindtrain.training.ingredients import Ingredients
+
+Inference = Callable[[], AbstractContextManager[Forward]]
 
 
 @dataclass(frozen=True)
@@ -33,6 +44,7 @@ class Run:
     objective: Objective
     tokenizer: Tokenizer
     data: PreparedData
+    exams: dict[str, list[Question]]
     resumed: Checkpoint | None
     start: Position
     total_steps: int
@@ -42,9 +54,29 @@ class Run:
         return min(self.total_steps, self.config.train.stop_after or self.total_steps)
 
     def allocate(self) -> None:
-        self.backend.setup(self.blueprint)
+        backend = self.backend
+        backend.setup(self.blueprint)
         if self.resumed:
-            self.backend.import_state(self.resumed.state)
+            backend.import_state(self.resumed.state)
+        self.start_objective(backend.inference, backend.world, DTYPES[backend.config.precision])
+
+    def start_objective(self, inference: Inference, world: World, dtype: torch.dtype) -> None:
+        def sweep(visit: Callable[[Forward, Batch], None]) -> None:
+            say("Scoring the data with the first weights, once.")
+            size = self.blueprint.micro_batch
+            for rows in (self.data.train, self.data.val):
+                batches = evaluation_batches(
+                    rows, micro_batch=size, rank=world.rank, world_size=world.size
+                )
+                with inference() as model, progress("scoring", len(rows)) as report:
+                    for done, batch in enumerate(batches, 1):
+                        visit(model, batch.to(world.device))
+                        report(done * size * world.size)
+
+        saved = self.resumed.state if self.resumed else {}
+        self.objective.start(
+            Start(world.device, dtype, saved, self.data.sequences, sweep, world.sum)
+        )
 
     def batches(self, world: World, micro_batch: int) -> Generator[list[Batch], None, None]:
         train = self.config.train
@@ -62,60 +94,58 @@ class Run:
 
 def assemble(config: Config, backend: Backend, resume_from: Path | None = None) -> Run:
     """Prepares the data and checks every setting. Allocates no model."""
-    world, init_from = backend.world, config.checkpoint.init_from
-    resumed = Checkpoint(resume_from) if resume_from else None
-    source = resumed or (Checkpoint.find(init_from) if init_from else None)
-
-    def choose_tokenizer() -> Tokenizer:
-        return world.first_rank_first(lambda: _choose_tokenizer(config, source))
-
-    # One that must be trained can wait until the settings are known to be sound, and to fit.
-    tokenizer = choose_tokenizer() if source or config.data.tokenizer else None
-    if tokenizer:
-        config = fit_vocabulary(config, tokenizer, source)
-    asked = config
-    config = batching.settle_global_batch(config, world.size, resumed.manifest if resumed else None)
+    world, resumed = backend.world, Checkpoint(resume_from) if resume_from else None
+    given = Ingredients(config, resumed)
+    # A tokenizer that must be trained can wait until the settings are sound, and known to fit.
+    asked = world.first_rank_first(given.fitted_config)
+    config = batching.settle_global_batch(asked, world.size, resumed.manifest if resumed else None)
     if resumed:
         recipe.check_resume(config, resumed)
-    elif source:
-        recipe.check_initialisation(config, source)
-        config = config.changed("checkpoint", init_from=str(source.folder))  # its run may go on
-    plan = memory.plan_of(config, backend.config, world)
+    else:
+        recipe.check_initialisation(config, given.source)
+    plan = world.first_rank_first(lambda: memory.plan_of(config, backend.config, world, given))
     backend.native_options(plan.blueprint)  # may refuse
     plan, backend = memory.apply_budget(asked, plan, backend)
     if memory.leaves_batch_size_open(asked):
         config = config.changed("train", batch_size=None)
 
-    tokenizer = tokenizer or choose_tokenizer()
-    data = world.first_rank_first(lambda: prepare(config.data, tokenizer))
+    exams = world.first_rank_first(lambda: _read_exams(config))
+    data = world.first_rank_first(lambda: prepare(config.data, given.tokenizer, given.kind))
     if len(set(world.gather((data.train.fingerprint, data.val.fingerprint)))) > 1:
         raise DataError("The ranks have read different data. Give every node the same files.")
     if resumed:
         recipe.check_resumed_data(config, data.train.fingerprint, resumed)
 
     start = resumed.manifest.position if resumed else Position()
-    fresh = partial(initial_weight, config.train.seed, std=config.model.initial_std)
-    blueprint = replace(plan.blueprint, weights=source.weight if source else fresh)
-    objective = LanguageModelling(config.model)
-    steps = batching.total_steps(config.train, len(data.train), start)
-    return Run(config, backend, blueprint, plan, objective, tokenizer, data, resumed, start, steps)
+    teacher = (given.teacher.model_config, given.teacher.weight) if given.teacher else None
+    return Run(
+        config=config,
+        backend=backend,
+        blueprint=replace(plan.blueprint, weights=_first_weights(config, given)),
+        plan=plan,
+        objective=make_objective(config.objective, config.model, teacher),
+        tokenizer=given.tokenizer,
+        data=data,
+        exams=exams,
+        resumed=resumed,
+        start=start,
+        total_steps=batching.total_steps(config.train, len(data.train), start),
+    )
 
 
-def _choose_tokenizer(config: Config, source: Checkpoint | None) -> Tokenizer:
-    if source:
-        given = config.data.tokenizer
-        # The checkpoint has its own copy of a file that has since gone, or of a hub's.
-        is_own = given == source.manifest.settings["data"]["tokenizer"]
-        return source.tokenizer(None if is_own and not Path(given or "").exists() else given)
-    return obtain_tokenizer(config.data, config.model.vocab_size)
+def _first_weights(config: Config, given: Ingredients) -> WeightSource:
+    def weight(name: str, shape: torch.Size) -> Tensor:
+        if given.source and not is_adapter(name):
+            return given.source.weight(name, shape)
+        return initial_weight(config.train.seed, name, shape, config.model.initial_std)
+
+    return given.resumed.stored_weight if given.resumed else weight
 
 
-def fit_vocabulary(config: Config, tokenizer: Tokenizer, source: Checkpoint | None) -> Config:
-    """A tokenizer that the user brings decides the model's vocabulary."""
-    size, needed = config.model.vocab_size, tokenizer.vocab_size
-    if not config.data.tokenizer or needed <= size <= pad_to_tile(needed):
-        return config
-    if source:
-        return config.changed("model", vocab_size=source.model_config.vocab_size)
-    say(f"The tokenizer has {needed:,} tokens: the model's vocabulary is {pad_to_tile(needed):,}.")
-    return config.changed("model", vocab_size=pad_to_tile(needed))
+def _read_exams(config: Config) -> dict[str, list[Question]]:
+    exams: dict[str, list[Question]] = {}
+    for task, path in map(parse_task, config.train.tasks):
+        files = replace(config.data, paths=(path,), weights=())
+        exams[task] = exams.get(task, []) + read_exam(task, files, limit=config.train.task_limit)
+        say(f"{task}: {len(exams[task]):,} questions at each evaluation.")
+    return exams

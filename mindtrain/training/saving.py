@@ -1,5 +1,6 @@
 """When checkpoints are written and removed. Every call is collective."""
 
+import itertools
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -28,7 +29,9 @@ class Saver:
     def save(self, position: Position, wait: bool) -> None:
         self.finish()
         self._has_surplus = True
-        state = self._run.backend.export_state()
+        state = itertools.chain(
+            self._run.backend.export_state(), self._run.objective.state().items()
+        )
         if not self._is_writer:
             deque(state, maxlen=0)
         elif wait or not self._has_room_for_a_copy():

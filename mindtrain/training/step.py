@@ -47,10 +47,9 @@ def accumulate_step(
     on_micro_step: Callable[[float], None],
 ) -> tuple[dict[str, int], dict[str, Tensor]]:
     """Leaves the step's gradient with the backend. Returns the counts and this rank's sums."""
-    terms = list(objective.weights)
-    local = [[counts[term] for term in terms] for counts in map(objective.counts, batches)]
-    totals = backend.world.sum(torch.tensor(local).sum(dim=0))
-    counts = dict(zip(terms, totals.numpy().tolist(), strict=True))
+    terms, local = list(objective.weights), [objective.counts(batch) for batch in batches]
+    totals = backend.world.sum(torch.tensor([list(c.values()) for c in local]).sum(dim=0))
+    counts = dict(zip(local[0], totals.numpy().tolist(), strict=True))
     sums: dict[str, Tensor] = {}
 
     def share_of_loss(batch: Batch, model: Forward) -> Tensor:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from mindtrain.backends.contract import Backend, Blueprint
 from mindtrain.backends.devices import describe_device
+from mindtrain.backends.footprint import Sizes
 from mindtrain.console import say
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.weights import count_parameters
@@ -17,7 +18,7 @@ _MANY_PASSES = 4.5
 def summary(run: Run, folder: Path | None = None) -> str:
     config, real, world = run.config, run.backend.config, run.backend.world
     model, optim, rows = config.model, config.optim, global_batch(config.train)
-    length = config.data.max_seq_len
+    length = config.row_length
     micro, accumulation = run.blueprint.micro_batch, run.blueprint.accumulation
     slots = micro * accumulation * world.size
     filler = f" - {slots - rows} filler row(s)" if slots > rows else ""
@@ -27,7 +28,8 @@ def summary(run: Run, folder: Path | None = None) -> str:
     first = f" on the first {real.recompute_layers} block(s)" if real.recompute_layers else ""
     lines = {
         "model": describe_model(model),
-        "data": f"{run.data.train.tokens:,} tokens to train on, {run.data.val.tokens:,} held out",
+        "data": f"{run.data.train.tokens:,} tokens to train on, {run.data.val.tokens:,} held out"
+        + _describe_objective(run),
         "batch": f"batch {micro} × length {length} × accumulation {accumulation} × devices "
         f"{world.size}{filler} = {rows * length:,} tokens a step",
         "schedule": f"{run.total_steps:,} steps ({epochs:.2f} epochs), {optim.name} at "
@@ -44,6 +46,13 @@ def summary(run: Run, folder: Path | None = None) -> str:
     elif config.checkpoint.init_from:
         lines["weights"] = f"from {config.checkpoint.init_from}"
     return "\n".join(f"{label:<9}{text}" for label, text in lines.items())
+
+
+def _describe_objective(run: Run) -> str:
+    objective, rows = run.config.objective, run.data.train
+    filled = f", rows {rows.tokens / (len(rows) * rows.length):.0%} full" * rows.is_packed
+    teacher = f" from {objective.teacher}" if objective.teacher else ""
+    return f"{filled}; {objective.name}{teacher}" * (objective.name != "pretrain")
 
 
 def warn_of_repeats(run: Run) -> None:
@@ -66,6 +75,8 @@ def describe_model(model: ModelConfig) -> str:
     return (
         f"{model.preset}: {count_parameters(model):,} parameters, {model.num_layers} layers of "
         f"width {model.hidden_size}{experts}, vocabulary {model.vocab_size:,}"
+        + f"; LoRA trains {Sizes.of(model).trained:,}"
+        * (model.lora_rank > 0)
     )
 
 

@@ -6,13 +6,16 @@ from typing import Any
 
 import torch
 
+from mindtrain.backends.config import BackendConfig
 from mindtrain.backends.devices import exact_fp32
 from mindtrain.backends.memory import release_cached_memory
 from mindtrain.backends.registry import open_backend
+from mindtrain.backends.transforms import evaluating
 from mindtrain.backends.world import World
 from mindtrain.checkpoint import keys
 from mindtrain.console import say
 from mindtrain.data.prepare import check_sources
+from mindtrain.model.weights import load_model
 from mindtrain.optim.schedule import learning_rate
 from mindtrain.training.batching import global_batch
 from mindtrain.training.config import Config
@@ -63,7 +66,11 @@ def _reference(run: Run, rates: list[float]) -> Trajectory:
             closing(run.batches(World(device), global_batch(run.config.train))) as steps,
         ):
             pairs = ((batch, lr) for lr, (batch,) in zip(rates, steps, strict=False))
-            return train_plainly(run.blueprint, run.objective, pairs, device)
+            model = load_model(run.blueprint.model, run.blueprint.weights, device)
+            run.start_objective(
+                lambda: evaluating(model, BackendConfig()), World(device), torch.float32
+            )
+            return train_plainly(model, run.blueprint, run.objective, pairs)
 
     try:
         trajectory = train_on(run.backend.world.device)

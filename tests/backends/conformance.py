@@ -1,23 +1,28 @@
 """The cases that every backend must pass. As a program: runs one backend's, on each rank."""
 
 import json
+import random
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
 from mindtrain.backends.config import BackendConfig
 from mindtrain.backends.contract import Blueprint
+from mindtrain.backends.devices import DTYPES
 from mindtrain.backends.registry import open_backend
 from mindtrain.data.batch import Batch
 from mindtrain.errors import ConfigError
-from mindtrain.model.loss import loss_head
 from mindtrain.model.presets import from_preset
 from mindtrain.model.weights import initial_weight
-from mindtrain.objectives.language import LanguageModelling
+from mindtrain.objectives.config import ObjectiveConfig
+from mindtrain.objectives.contract import Start
+from mindtrain.objectives.registry import make_objective
 from mindtrain.optim.config import OptimConfig
 from mindtrain.training.step import train_step
+from tests.support import packed_batch
 
 STEPS, ROWS, LENGTH, VOCABULARY, MICRO_BATCH = 10, 8, 12, 61, 2
 OPTIM = OptimConfig(lr=2e-3, grad_clip=0.1, weight_decay=0.3)
@@ -26,6 +31,7 @@ MODELS = {
     "dense": from_preset("tiny", **SHAPE, ffn_size=48),
     "untied": from_preset("gpt-406m", **SHAPE, ffn_size=48, max_positions=LENGTH),
     "moe": from_preset("tiny-moe", **SHAPE, ffn_size=24, qk_norm=True),
+    "lora": from_preset("tiny", **SHAPE, ffn_size=48, lora_rank=3, lora_targets=("q", "v", "down")),
 }
 BACKENDS = {
     "ddp": {"name": "ddp"},
@@ -48,10 +54,11 @@ class Case:
     mode: str = "none"
     compile: bool = False
     optimizer: str = "adamw"
+    objective: str = "pretrain"
 
     def __str__(self):
         return (
-            f"{self.model}-{self.precision}-{self.mode}-{self.optimizer}"
+            f"{self.model}-{self.precision}-{self.mode}-{self.optimizer}-{self.objective}"
             + "-compiled" * self.compile
         )
 
@@ -75,7 +82,16 @@ SUITES = {
         Case("untied", "bf16", "selective"),
         Case("dense", "bf16", "segments"),
     ],
+    "objectives": [
+        Case("moe", objective="sft"),
+        Case("lora", objective="sft"),
+        Case("lora", "bf16", "block", objective="dpo"),
+        Case("untied", mode="selective", objective="dpo"),
+        Case("dense", mode="ffn", objective="distill"),
+        Case("moe", "bf16", objective="distill"),
+    ],
     "compiled": [
+        Case("lora", compile=True, objective="sft"),
         Case("dense", mode="selective", compile=True),
         Case("dense", mode="segments", compile=True),
         Case("dense", compile=True),
@@ -89,8 +105,19 @@ def weights(name, shape):
     return initial_weight(0, name, shape)
 
 
-def global_batch(step):
+def _rule(ids):
+    return (ids * 3 + 1) % 11
+
+
+def global_batch(step, objective="pretrain"):
     """Rows 0 to 3 go to the first of two ranks, two rows to a micro-batch."""
+    if objective != "pretrain":
+        rows = random.Random(step).choices([[3, 2, 4, 3], [5, 6], [2, 7]], k=ROWS)
+        rows[6:] = [[], []] if step % 3 == 0 else rows[6:]
+        batch = packed_batch(rows, LENGTH, VOCABULARY, step, first_number=4 * ROWS * step)
+        return replace(
+            batch, targets=batch.targets.where(batch.targets < 0, _rule(batch.input_ids))
+        )
     generator = torch.Generator().manual_seed(step)
     ids = torch.randint(VOCABULARY, (ROWS, LENGTH), generator=generator)
     lengths = torch.randint(1, LENGTH + 1, (ROWS,), generator=generator)
@@ -99,8 +126,23 @@ def global_batch(step):
         ids[4:] = 7
     if step % 3 == 0:  # a micro-batch with no target, now a rank's first and now its last
         lengths[4 + step % 2 * 2 :][:2] = 0
-    targets = ((ids * 3 + 1) % 11).masked_fill(torch.arange(LENGTH) >= lengths[:, None], -100)
+    targets = _rule(ids).masked_fill(torch.arange(LENGTH) >= lengths[:, None], -100)
     return Batch(ids, targets, lengths)
+
+
+def started_objective(case, inference, world, saved=None):
+    def sweep(visit):
+        with inference() as forward:
+            for step in range(STEPS):
+                for batch in share(global_batch(step, case.objective), world):
+                    visit(forward, batch.to(world.device))
+
+    config = ObjectiveConfig(case.objective, teacher="t" if case.objective == "distill" else None)
+    teacher = MODELS["untied"], lambda name, shape: initial_weight(1, name, shape, 0.3)
+    objective = make_objective(config, MODELS[case.model], teacher)
+    dtype = DTYPES[case.precision]
+    objective.start(Start(world.device, dtype, saved or {}, 4 * ROWS * STEPS, sweep, world.sum))
+    return objective
 
 
 def share(batch, world):
@@ -115,10 +157,10 @@ def build(backend, model, source=weights, optimizer="adamw"):
     backend.setup(blueprint)
 
 
-def train(backend, objective, steps):
+def train(backend, objective, steps, kind="pretrain"):
     world = backend.world
     outcomes = (
-        train_step(backend, objective, share(global_batch(s), world), OPTIM.lr) for s in steps
+        train_step(backend, objective, share(global_batch(s, kind), world), OPTIM.lr) for s in steps
     )
     return [outcome.metrics(objective, world) for outcome in outcomes]
 
@@ -127,10 +169,12 @@ def export(backend):
     return {key: tensor.clone() for key, tensor in backend.export_state()}
 
 
-class Poisoned(LanguageModelling):
-    def sums(self, model, batch):
-        sums = super().sums(model, batch)
-        return sums | {"loss": sums["loss"] * torch.nan}
+def poisoned(objective):
+    def sums(model, batch):
+        result = objective.sums(model, batch)
+        return result | {"loss": result["loss"] * torch.nan}
+
+    return SimpleNamespace(weights=objective.weights, counts=objective.counts, sums=sums)
 
 
 def run_case(settings, case):
@@ -142,29 +186,32 @@ def run_case(settings, case):
         compile=case.compile,
     )
     model, half = MODELS[case.model], STEPS // 2
-    objective, counters = LanguageModelling(model), torch._dynamo.utils.counters
+    kind, counters = case.objective, torch._dynamo.utils.counters
     counters.clear()
     with open_backend(config) as backend:
         build(backend, model, optimizer=case.optimizer)
-        records = train(backend, objective, range(half))
+        objective = started_objective(case, backend.inference, backend.world)
+        records = train(backend, objective, range(half), kind)
         with backend.inference() as forward:
-            batch = global_batch(half)
-            placed = batch.to(backend.world.device)
-            nats = forward(placed.input_ids, head=loss_head(placed.targets))["loss"].item()
-        halfway = export(backend)
+            batch = global_batch(half, kind)
+            nats = objective.sums(forward, batch.to(backend.world.device))["loss"].item()
+        halfway = backend.world.gather(export(backend))[0]
         result = {"inference": nats / objective.counts(batch)["loss"]}
         if case.precision != "fp16":  # where it would halve the scale, and so change the rounding
-            culprit = Poisoned(model) if backend.world.rank == backend.world.size - 1 else objective
+            culprit = (
+                poisoned(objective) if backend.world.rank == backend.world.size - 1 else objective
+            )
             outcome = train_step(backend, culprit, share(batch, backend.world), OPTIM.lr)
             unchanged = all(value.equal(halfway[key]) for key, value in export(backend).items())
             result["nan_skipped"] = all(backend.world.gather(unchanged and not outcome.applied))
-        records += train(backend, objective, range(half, STEPS))
+        records += train(backend, objective, range(half, STEPS), kind)
         final = export(backend)
 
     with open_backend(config) as backend:
         build(backend, model, lambda name, shape: halfway[f"model/{name}"].clone(), case.optimizer)
         backend.import_state(halfway)
-        resumed = train(backend, objective, range(half, STEPS))
+        objective = started_objective(case, backend.inference, backend.world, objective.state())
+        resumed = train(backend, objective, range(half, STEPS), kind)
         same_state = all(value.equal(final[key]) for key, value in export(backend).items())
     return result | {
         "records": records,

@@ -8,6 +8,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from mindtrain.backends.config import BackendConfig
+from mindtrain.backends.transforms import evaluating
+from mindtrain.backends.world import World
 from mindtrain.model.matrices import hidden_matrices
 from mindtrain.model.weights import load_model
 from mindtrain.optim.optimizers import allocate_state, make_optimizer, parameter_groups
@@ -19,7 +22,7 @@ pytestmark = pytest.mark.timeout(1500)
 
 
 @functools.cache
-def plain_training(name, optimizer_name="adamw"):
+def plain_training(name, optimizer_name="adamw", kind="pretrain"):
     config = MODELS[name]
     model = load_model(config, conformance.weights)
     groups = [
@@ -32,12 +35,23 @@ def plain_training(name, optimizer_name="adamw"):
         groups = parameter_groups(optim, model.named_parameters(), hidden_matrices(config))
         allocate_state(optimizer := make_optimizer(optim, groups))
     losses, norms = [], []
-    for batch in map(global_batch, range(STEPS)):
-        out = model(
-            batch.input_ids, lengths=batch.lengths, head=lambda *x: {"logits": F.linear(*x)}
-        )
-        loss = F.cross_entropy(out["logits"].transpose(1, 2), batch.targets)
-        balance = out.get("balance_loss", 0) / (batch.lengths > 0).sum()
+    case = conformance.Case(name, objective=kind)
+    objective = conformance.started_objective(
+        case, lambda: evaluating(model, BackendConfig()), World(torch.device("cpu"))
+    )
+    for batch in (global_batch(step, kind) for step in range(STEPS)):
+        if kind == "pretrain":
+            out = model(
+                batch.input_ids, lengths=batch.lengths, head=lambda *x: {"logits": F.linear(*x)}
+            )
+            loss = F.cross_entropy(out["logits"].transpose(1, 2), batch.targets)
+            balance = out.get("balance_loss", 0) / (batch.lengths > 0).sum()
+        else:  # which test_losses.py holds against their formulas
+            out, counts = objective.sums(model, batch), objective.counts(batch)
+            loss, balance = (
+                out["loss"] / counts["loss"],
+                out.get("balance_loss", 0) / counts["balance_loss"],
+            )
         (loss + config.balance_weight * balance).backward()
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), OPTIM.grad_clip).item())
         losses.append(loss.item())
@@ -94,11 +108,12 @@ def test_backend_follows_plain_training(results, suite, backend, case):
     if case.optimizer == "muon" and backend.startswith(("zero", "fsdp")):
         assert "whole matrices" in result["refused"]
         return
-    losses, norms, state = plain_training(case.model, case.optimizer)
+    losses, norms, state = plain_training(case.model, case.optimizer, case.objective)
     tolerance = 1e-4 if case.precision == "fp32" else 2e-2
     assert [r["loss"] for r in result["records"]] == pytest.approx(losses, abs=tolerance)
     assert [r["grad_norm"] for r in result["records"]] == pytest.approx(norms, rel=tolerance)
-    assert result["inference"] == pytest.approx(losses[STEPS // 2], abs=tolerance)
+    if case.objective != "distill":  # whose held-out loss is the plain one
+        assert result["inference"] == pytest.approx(losses[STEPS // 2], abs=tolerance)
     assert result["resume_identical"]
     assert case.precision == "fp16" or result["nan_skipped"]
     assert result["graph_breaks"] == []

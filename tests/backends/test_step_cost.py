@@ -82,8 +82,10 @@ def test_a_step_with_a_record_does(fit, monkeypatch):
     )
 
 
-@pytest.mark.parametrize("model", ["tiny", "tiny-moe"])
-def test_weights_are_cast_once_a_step_with_the_same_result(fit, model):
+@pytest.mark.parametrize(
+    ("model", "backend"), [("tiny", "single"), ("tiny-moe", "ddp"), ("tiny", "fairscale")]
+)
+def test_weights_are_cast_once_a_step_with_the_same_result(fit, model, backend):
     class Casts(TorchDispatchMode):
         count = 0
 
@@ -95,6 +97,7 @@ def test_weights_are_cast_once_a_step_with_the_same_result(fit, model):
             return func(*args, **kwargs or {})
 
     settings = AMP | {"model": model, "model.ffn_size": 44, "grad_accum": 3, "batch_size": 2}
+    settings["backend"] = backend
     with Casts() as kept:
         once = fit("once", **settings)
     with Casts() as redone:

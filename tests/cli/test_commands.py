@@ -7,7 +7,7 @@ import pytest
 import sentencepiece
 
 from mindtrain.cli.main import COMMANDS
-from tests.support import ROOT, SMALL, command, flags, records, series
+from tests.support import ROOT, SMALL, command, flags, records, series, write_records
 
 CONFIGS = sorted(path.name for path in (ROOT / "configs").glob("*.yaml"))
 SHRUNK = {"hidden_size": 64, "num_layers": 1, "vocab_size": 320, "max_seq_len": 16}
@@ -19,10 +19,14 @@ def empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_every_shipped_config_runs_shrunk(name, corpus, capsys):
+def test_every_shipped_config_runs_shrunk(name, corpus, trained, tmp_path, capsys):
+    if name.endswith(("sft.yaml", "lora.yaml", "dpo.yaml")):
+        pairs = [{"prompt": "a", "chosen": "the cat", "rejected": "a dog"}] * 4
+        corpus = write_records(tmp_path / "pairs.jsonl", pairs)
     shrunk = flags(
         **SHRUNK, data=corpus, train_steps=2, tracker="none", compile=False, tokenizer="null"
     )
+    shrunk += ["--teacher", trained] * ("distill" in name)
     status, out, _ = command(capsys, "fit", "--config", name, *shrunk, "--json")
     result = json.loads(out)
     assert (status, result["step"], result["out_dir"]) == (0, 2, f"runs/{name[:-5]}")

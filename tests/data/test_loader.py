@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import torch
 
-from mindtrain.data.batch import IGNORED
 from mindtrain.data.config import DataConfig
 from mindtrain.data.loader import evaluation_batches, training_steps
 from mindtrain.data.order import row_at
 from mindtrain.data.prefetch import prefetched
 from mindtrain.data.prepare import prepare
+from mindtrain.data.rows import IGNORED
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import torch
 import mindtrain
 from mindtrain.generation.config import SamplingConfig
 from mindtrain.generation.sampling import choose_token
-from mindtrain.generation.streaming import stream_text
+from mindtrain.generation.streaming import Continuation
 from tests.support import command
 
 
@@ -52,4 +52,58 @@ def test_streaming_never_splits_a_character(trained):
     _, tokenizer = mindtrain.load(trained)
     ids = tokenizer.encode("龘🙂")
     assert len(ids) == 7
-    assert list(stream_text(tokenizer, tokenizer.encode("饕餮盛宴"), ids)) == ["龘", "🙂"]
+    text = Continuation(tokenizer, tokenizer.encode("饕餮盛宴"))
+    assert [piece for piece in map(text.add, ids) if piece] == ["龘", "🙂"]
+
+
+def test_a_stop_string_is_never_shown_even_in_part(trained):
+    _, tokenizer = mindtrain.load(trained)
+    text = Continuation(tokenizer, [], ["QXZ"])
+    assert [text.add(token) for token in tokenizer.encode("QXQXZ")] == ["", "", "QX", "", ""]
+    assert (text.stopped, text.finish(False), text.text) == (True, "", "QX")
+
+
+def generated(capsys, run, *words):
+    status, out, said = command(capsys, "generate", "--checkpoint", run, *words, "--json")
+    return (json.loads(out) if status == 0 else None), said
+
+
+@pytest.mark.parametrize("model", ["tiny-moe", "gpt2-124m"])
+def test_each_prompt_of_a_batch_gets_the_text_that_it_gets_alone(fit, model, capsys, tmp_path):
+    run = fit(**{"model": model, "num_layers": 2, "model.num_heads": 4, "train_steps": 20})
+    prompts, options = (
+        ["the old sailor sees a dog. 老师", "", "小猫"],
+        ["--seed", 3, "--stop", "follows"],
+    )
+    options += ["--max-new-tokens", 20]
+    (tmp_path / "more.txt").write_text("小猫\r\n", "utf-16")
+    together = ["--prompt", prompts[0], "--prompt", "", "--prompts-file", tmp_path / "more.txt"]
+    alone = [{"prompt": p} | generated(capsys, run, "--prompt", p, *options)[0] for p in prompts]
+    assert generated(capsys, run, *together, *options)[0]["results"] == alone
+    assert all("follows" not in result["text"] for result in alone)
+
+
+def test_penalty_and_yarn_give_transformers_text(trained, tmp_path, capsys):
+    import transformers
+
+    command(capsys, "export", "--checkpoint", trained, "--out", tmp_path / "hf")
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "hf", rope_parameters=yarn | {"rope_theta": 1e4}, max_position_embeddings=128
+    )
+    prompt = "the cat sees a dog. 老师 follows the old sailor. " * 4 + "my"
+    ids = torch.tensor([mindtrain.load(trained)[1].encode(prompt)])
+    expected = theirs.generate(ids, max_new_tokens=9, repetition_penalty=1.4, do_sample=False)
+    words = ["--prompt", prompt, "--temperature", 0, "--max-new-tokens", 9]
+    result, said = generated(
+        capsys, trained, *words, "--repetition-penalty", 1.4, "--rope-scaling", 4
+    )
+    assert result["token_ids"] == [token for token in expected[0, ids.shape[1] :].tolist() if token]
+    assert "--rope-scaling" not in said
+    assert "went past the 32 tokens" in generated(capsys, trained, *words)[1]
+
+
+def test_the_limit_of_positions_is_said(fit, capsys):
+    run = fit(**{"model.max_positions": 32})
+    assert "limit of 32 positions" in generated(capsys, run, "--prompt", "龘" * 10, "--seed", 0)[1]
+    assert "33 tokens; this model takes 32" in generated(capsys, run, "--prompt", "龘" * 11)[1]

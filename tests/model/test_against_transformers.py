@@ -124,17 +124,20 @@ CASES = {
 }
 
 
+def randomised(config):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+    for name, parameter in model.named_parameters():  # large, so that every part matters
+        is_gain = ("norm" in name or "ln_" in name) and name.endswith("weight")
+        parameter.data.normal_(mean=float(is_gain), std=0.2)
+    return model.eval()
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_logits_and_gradients_match(case):
     preset, overrides, their_config = CASES[case]
     config = from_preset(preset, **SHAPE, **overrides)
-    torch.manual_seed(0)
-    theirs = transformers.AutoModelForCausalLM.from_config(
-        their_config(config), experts_implementation="eager"
-    ).eval()
-    for name, parameter in theirs.named_parameters():  # large, so that every part matters
-        is_gain = ("norm" in name or "ln_" in name) and name.endswith("weight")
-        parameter.data.normal_(mean=float(is_gain), std=0.2)
+    theirs = randomised(their_config(config))
     weights = in_our_layout({n: p.detach() for n, p in theirs.named_parameters()}, config)
     ours = load_model(config, lambda name, shape: weights[name].clone().contiguous())
     ids = torch.randint(96, (3, 25))

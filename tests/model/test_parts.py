@@ -72,7 +72,7 @@ def test_the_language_loss_reaches_the_router(preset):
 def test_shared_experts_and_balance_loss_follow_the_formula():
     moe, x = build("minimind2-moe").blocks[0].ffn, torch.randn(3, 10, 48)
     lengths = [10, 4, 0]
-    output, routing = moe(x, torch.arange(10) < torch.tensor(lengths)[:, None])
+    output, routing = moe(x, (torch.arange(10) < torch.tensor(lengths)[:, None, None]).float())
 
     def expert(token, up, down):
         gate, value = (up @ token).chunk(2)
@@ -96,7 +96,7 @@ def test_shared_experts_and_balance_loss_follow_the_formula():
 
 def test_rope_angles_stay_in_fp32_under_autocast():
     with torch.autocast("cpu", torch.bfloat16):
-        table = rope_table(torch.tensor([3001]), 8, 1e4)
+        table = rope_table(torch.tensor([3001]), from_preset("tiny", head_size=8))
     angles = 3001 * 1e4 ** (-torch.arange(0, 8, 2, dtype=torch.float64) / 8)
     torch.testing.assert_close(table[0].flatten(), angles.cos().float(), atol=1e-4, rtol=0)
 
@@ -120,6 +120,6 @@ def test_attention_gradients_are_those_of_the_formula(rows, kv_heads, length):
     scores = scores.masked_fill(torch.ones(length, length).triu(1).bool(), -torch.inf)
     expected, grad = scores.softmax(-1) @ v.repeat_interleave(4 // kv_heads, 1), torch.randn_like(q)
     torch.testing.assert_close(
-        torch.autograd.grad(attend(q, k, v), inputs, grad),
+        torch.autograd.grad(attend(q, k, v, 8**-0.5), inputs, grad),
         torch.autograd.grad(expected, inputs, grad),
     )

@@ -13,7 +13,7 @@ from mindtrain.planning import trace
 from mindtrain.planning.plan import Plan
 from mindtrain.planning.search import fit_budget
 from mindtrain.training.recorder import Recorder
-from tests.support import command, flags, process, records, series
+from tests.support import command, flags, process, records, series, write_records
 
 
 def plan_of(preset="tiny", devices=1, rows=8, overrides=None, **settings):
@@ -34,14 +34,23 @@ def planned(capsys, line):
         {"grad_accum": 2, "grad_checkpointing": "block"},
         {"grad_accum": 2, "amp": True, "force_precision": True, "batch_size": 2},
         {"optimizer": "muon", "batch_size": 1},
+        {"objective": "sft", "model": "tiny-moe"},
+        {"objective": "sft", "lora_rank": 4},
+        {"objective": "dpo", "grad_checkpointing": "block"},
+        {"objective": "distill", "batch_size": 4},
         {"model": "tiny-moe", "grad_checkpointing": "selective", "dropout": 0.1},
         {"amp": True, "force_precision": True, "grad_checkpointing": "ffn", "batch_size": 4},
     ],
     ids=str,
 )
 def test_the_plan_is_what_torchs_profiler_sees_and_nothing_later_is_higher(
-    fit, monkeypatch, settings
+    fit, monkeypatch, settings, trained, tmp_path
 ):
+    if settings.get("objective") == "distill":
+        settings = settings | {"teacher": trained}
+    elif "objective" in settings:
+        pairs = [{"prompt": "a dog", "chosen": "the cat", "rejected": "小猫"}] * 40
+        settings = settings | {"data": write_records(tmp_path / "pairs.jsonl", pairs)}
     seen, evaluate = {}, Recorder.evaluate
 
     def mark(recorder, *args):

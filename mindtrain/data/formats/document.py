@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +27,19 @@ class Document(NamedTuple):
             if not piece.isspace():
                 return itertools.chain(opening, pieces)
         return iter(())
+
+
+class Record(NamedTuple):
+    """A whole record, for conversations and exams."""
+
+    line: int
+    fields: dict[str, Any]  # with keys in lower case, and without the nulls
+
+
+def whole_record(value: Any, line: int) -> Record:
+    if not isinstance(value, dict):
+        raise RecordError("broken", "not a JSON object. Write each record as one.")
+    return Record(line, {k.strip().lower(): v for k, v in value.items() if v is not None})
 
 
 class Tokens(NamedTuple):

@@ -2,18 +2,21 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from mindtrain.data.config import DataConfig
 from mindtrain.data.decoding import DOS_END_OF_FILE, open_text
 from mindtrain.data.formats import document
-from mindtrain.data.formats.document import MAX_NESTING, Document, Item, RecordError
+from mindtrain.data.formats.document import MAX_NESTING, BadRecord, Document, Item, RecordError
 from mindtrain.data.formats.lines import chunks, lines
 from mindtrain.data.formats.text_field import TextField, usual_field, whole_characters
 from mindtrain.errors import DataError
+
+T = TypeVar("T")
+Interpret = Callable[[Any, int], T]  # from a value and its line
 
 _DECODER = json.JSONDecoder(strict=False)  # a raw tab in a string is not ambiguous
 _SPACE = re.compile(rf"[\s\ufeff{DOS_END_OF_FILE}]*")
@@ -26,6 +29,18 @@ _LONGEST_LITERAL = 32  # an error this near the end of the buffer may be only a 
 
 
 def read_json(path: Path, config: DataConfig) -> Iterator[Item]:
+    field = TextField(config.text_field)
+
+    def in_array(value: Any, line: int) -> Document:
+        is_text = isinstance(value, str)
+        return Document(line, [whole_characters(value)]) if is_text else field.document(value, line)
+
+    return read_json_values(path, config, field.document, in_array)
+
+
+def read_json_values(
+    path: Path, config: DataConfig, on_line: Interpret[T], in_array: Interpret[T]
+) -> Iterator[T | BadRecord]:
     with open_text(path, config.encoding) as stream:
         head = stream.read(4096)
     array = _ARRAY.match(head)
@@ -34,18 +49,17 @@ def read_json(path: Path, config: DataConfig) -> Iterator[Item]:
             first, end = _DECODER.raw_decode(head, head.index("{"))
             array = None if usual_field(first, config.text_field) or head[end:].strip() else array
     if array or _SPREAD_OBJECT.match(head):
-        return _read_values(path, config, array[0] if array else "")
-    return _read_lines(path, config)
+        return _read_values(path, config, array[0] if array else "", in_array)
+    return _read_lines(path, config, on_line)
 
 
-def _read_lines(path: Path, config: DataConfig) -> Iterator[Item]:
-    field = TextField(config.text_field)
+def _read_lines(path: Path, config: DataConfig, interpret: Interpret[T]) -> Iterator[T | BadRecord]:
     for number, line in enumerate(lines(path, config.encoding), 1):
         try:
             if isinstance(line, RecordError):
                 raise line
             if line := line.strip():
-                yield field.document(_parse_line(line), number)
+                yield interpret(_parse_line(line), number)
         except RecordError as error:
             yield error.at(number)
 
@@ -82,18 +96,17 @@ def _too_deep() -> RecordError:
     )
 
 
-def _read_values(path: Path, config: DataConfig, opening: str) -> Iterator[Item]:
+def _read_values(
+    path: Path, config: DataConfig, opening: str, interpret: Interpret[T]
+) -> Iterator[T | BadRecord]:
     """An array's items or, with no `opening`, objects that follow each other."""
-    field, scanner = TextField(config.text_field), _Scanner(path, config.encoding)
+    scanner = _Scanner(path, config.encoding)
     for character in "".join(opening.split()):
         scanner.expect(character)
     while scanner.peek() != ("]" if opening else ""):
         line, value = scanner.line, scanner.value()
         try:
-            if isinstance(value, str):
-                yield Document(line, [whole_characters(value)])
-            else:
-                yield field.document(_shallow(value), line)
+            yield interpret(_shallow(value), line)
         except RecordError as error:
             yield error.at(line)
         if opening and scanner.peek() != "]":

@@ -6,7 +6,7 @@ from typing import Any
 
 from mindtrain.data.config import DataConfig
 from mindtrain.data.formats import document
-from mindtrain.data.formats.document import Item, RecordError
+from mindtrain.data.formats.document import Item, Record, RecordError, whole_record
 from mindtrain.data.formats.text_field import TextField, find_field
 from mindtrain.errors import DataError
 
@@ -35,10 +35,25 @@ def read_parquet(path: Path, config: DataConfig) -> Iterator[Item]:
     except RecordError as error:
         raise DataError(f"{path}: {error}") from None
     except (pa.ArrowException, OSError, ValueError, IndexError, KeyError) as error:
-        raise DataError(
-            f"{path}, row {number + 1}: not whole, uncompressed Parquet "
-            f"({str(error).strip()[:200]}). Download or copy it again."
-        ) from None
+        raise DataError(f"{path}, row {number + 1}: {_not_parquet(error)}") from None
+
+
+def read_parquet_records(path: Path) -> Iterator[Record]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            rows = (row for batch in file.iter_batches(_ROWS) for row in batch.to_pylist())
+            yield from (whole_record(row, number) for number, row in enumerate(rows, 1))
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise DataError(f"{path}: {_not_parquet(error)}") from None
+
+
+def _not_parquet(error: Exception) -> str:
+    return (
+        f"not whole, uncompressed Parquet ({str(error).strip()[:200]}). Download or copy it again."
+    )
 
 
 def _example_of(kind: Any) -> object:

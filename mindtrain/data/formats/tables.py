@@ -2,18 +2,27 @@
 
 import csv
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from mindtrain.data.archives import format_ending
 from mindtrain.data.config import DataConfig
 from mindtrain.data.formats import document
-from mindtrain.data.formats.document import Document, Item, RecordError, Title
+from mindtrain.data.formats.document import (
+    BadRecord,
+    Document,
+    Item,
+    Record,
+    RecordError,
+    Title,
+    whole_record,
+)
 from mindtrain.data.formats.lines import lines
 from mindtrain.data.formats.text_field import find_field, usual_field
 from mindtrain.errors import DataError
 
+T = TypeVar("T")
 _DELIMITERS = ",;\t|"
 _ONE_COLUMN = "\x1f"  # a delimiter that text does not have
 _HEAD_LINES = 30
@@ -29,12 +38,51 @@ class _Header(NamedTuple):
 
 
 def read_table(path: Path, config: DataConfig) -> Iterator[Item]:
-    csv.field_size_limit(max(csv.field_size_limit(), document.MAX_RECORD_CHARS))
     source = lines(path, config.encoding)
     head = list(itertools.islice(source, _HEAD_LINES))
     header = _find_header(path, head, config.text_field)
     if header.line > 1:
         yield Title(header.line - 1)
+
+    def text(row: list[str], line: int) -> Document:
+        return Document(line, [_text_of(row, header)], header.names[header.column])
+
+    yield from _read_rows(head, source, header, text)
+
+
+def read_table_records(
+    path: Path, config: DataConfig, keys: Sequence[str], columns: Sequence[str]
+) -> Iterator[Record | BadRecord]:
+    """The header names one of `keys`. Without one, the table has these `columns`, if any."""
+    source = lines(path, config.encoding)
+    head = list(itertools.islice(source, _HEAD_LINES))
+    texts = [text for text in head if isinstance(text, str)]
+    cells = {cell.strip().lower() for t in texts for d in _DELIMITERS for cell in _cells(t, d)}
+    if key := next((key for key in keys if key in cells), None):
+        header = _find_header(path, head, key)
+    elif columns:
+        delimiter = max(
+            _DELIMITERS, key=lambda d: sum(len(_cells(t, d)) == len(columns) for t in texts)
+        )
+        header = _Header(0, delimiter, False, list(columns), 0)
+    else:
+        _refuse_unreadable(path, head)
+        raise DataError(f"{path}, line 1: no header names a column {' or '.join(keys)}. Add one.")
+
+    def record(row: list[str], line: int) -> Record:
+        _text_of(row, header)  # refuses a row of another width
+        return whole_record(dict(zip(header.names, row, strict=False)), line)
+
+    yield from _read_rows(head, source, header, record)
+
+
+def _read_rows(
+    head: list[str | RecordError],
+    source: Iterator[str | RecordError],
+    header: _Header,
+    interpret: Callable[[list[str], int], T],
+) -> Iterator[T | BadRecord]:
+    csv.field_size_limit(max(csv.field_size_limit(), document.MAX_RECORD_CHARS))
     feed = _Feed(itertools.chain(head[header.line :], source), header.line)
     rows = csv.reader(
         feed,
@@ -50,7 +98,7 @@ def read_table(path: Path, config: DataConfig) -> Iterator[Item]:
                 return
             # Files that were joined end to end repeat their header.
             if any(cell.strip() for cell in row) and row != header.names:
-                yield Document(line, [_text_of(row, header)], header.names[header.column])
+                yield interpret(row, line)
         except RecordError as error:
             yield error.at(line)
         except csv.Error as error:
@@ -115,10 +163,14 @@ def _find_header(path: Path, head: list[str | RecordError], named: str | None) -
         wider = (h for h in headers if len(h.names) > 1 and _has_rows_below(h, splits))
         # A title can be the single word "Text".
         return next(wider, first) if len(first.names) == 1 else first
+    _refuse_unreadable(path, head)
+    return _guess_header(path, splits, named)
+
+
+def _refuse_unreadable(path: Path, head: list[str | RecordError]) -> None:
     for number, problem in enumerate(head, 1):
         if isinstance(problem, RecordError):
             raise DataError(f"{path}, line {number}: {problem}")
-    return _guess_header(path, splits, named)
 
 
 def _has_only_titles_above(line: int, delimiter: str, cells: list[str], splits: _Splits) -> bool:

@@ -54,6 +54,13 @@ def find_field(record: Mapping[str, Any], named: str | None) -> str:
     if len(wordy) == 1 and not named:
         return wordy[0]
     keys = [key[:40] for key in list(record)[:8]]
+    if not named and record.keys() & {"conversations", "messages", "instruction", "chosen"}:
+        objective = "dpo" if "chosen" in record else "sft"
+        raise RecordError(
+            "textless",
+            f"the record has no text (it has {', '.join(keys)}). Add --objective {objective}, or "
+            "name the key that holds the text with --text-field.",
+        )
     raise RecordError(
         "textless",
         f'the record has no key "{named or "text"}" (it has {", ".join(keys) or "none"}). Name the '

@@ -1,0 +1,80 @@
+"""Decoding beside transformers, and the memory of `eval`: python -m benchmarks.decoding"""
+
+import json
+import statistics
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+import mindtrain
+from benchmarks.harness import in_fresh_process, machine, median_and_spread
+from benchmarks.peers import DEVICE, memory, transformers_model
+from benchmarks.trainers import shape_of
+from mindtrain.cli.main import main as command
+from mindtrain.data.cache import cache_root
+from mindtrain.data.sample import sample_files
+from mindtrain.generation.config import SamplingConfig
+from mindtrain.generation.sampling import Generation
+from mindtrain.model.presets import from_preset
+from mindtrain.model.weights import initial_weight, load_model
+
+PRESET, PROMPT, NEW, ROUNDS = "minimind2-small", 32, 128, 5
+
+
+def decoding(tokenizer, rows: int) -> None:
+    ours = load_model(from_preset(PRESET), partial(initial_weight, 0), DEVICE).eval()
+    theirs = transformers_model(SimpleNamespace(**shape_of(PRESET))).to(DEVICE).eval()
+    ids = torch.randint(5, tokenizer.vocab_size, (rows, PROMPT), device=DEVICE)
+    greedy = SamplingConfig(max_new_tokens=NEW, temperature=0)
+    options = {"max_new_tokens": NEW, "do_sample": False, "use_cache": True, "eos_token_id": None}
+    runs = {
+        "mindtrain": lambda: sum(
+            len(c.ids) for c in Generation(ours, tokenizer, ids.tolist(), greedy).run()
+        ),
+        "transformers": lambda: theirs.generate(ids, **options)[:, PROMPT:].numel(),
+    }
+    speeds = {name: [] for name in runs}
+    for _ in range(ROUNDS + 1):
+        for name, run in runs.items():
+            began = time.perf_counter()
+            speeds[name].append(run() / (time.perf_counter() - began))
+    medians = [statistics.median(values[1:]) for values in speeds.values()]
+    both = ", ".join(f"{name} {median_and_spread(values[1:])}" for name, values in speeds.items())
+    print(f"{rows} prompt(s), tokens/s: {both}; ratio {medians[0] / medians[1]:.2f}")
+
+
+def main() -> None:
+    print(f"{machine()}\n{PRESET} in fp32, greedy, {NEW} tokens after {PROMPT}")
+    with tempfile.TemporaryDirectory() as folder:
+        run, text = f"{folder}/run", sample_files(cache_root(None))[0].read_bytes()
+        small = {"model": "tiny", "hidden_size": 16, "num_layers": 1, "max_seq_len": 64}
+        mindtrain.fit(
+            small | {"vocab_size": 512, "train_steps": 1, "tracker": "none", "out_dir": run}
+        )
+        for rows in (1, 8):
+            decoding(mindtrain.load(run)[1], rows)
+        for copies in (2, 8):
+            file = Path(folder, f"{copies}{sample_files(cache_root(None))[0].suffix}")
+            file.write_bytes(text * copies)
+            words = [
+                "--checkpoint",
+                run,
+                "--data",
+                str(file),
+                "--data.cache_dir",
+                f"{folder}/cache",
+            ]
+            peak = in_fresh_process("benchmarks.decoding", {"words": words})["peak"]
+            print(f"eval on {file.stat().st_size / 1e6:.0f} MB: {peak / 2**20:.0f} MiB")
+
+
+if __name__ == "__main__" and sys.argv[1:]:
+    assert command(["eval", "--batch-size", "64", *json.loads(sys.argv[1])["words"]]) == 0
+    print(json.dumps({"peak": memory("VmHWM")}))
+elif __name__ == "__main__":
+    main()

@@ -1,0 +1,19 @@
+# Aligns a chat model to preference pairs, on one 24 GB card. Add --init-from and --data.
+objective:
+  name: dpo
+  beta: 0.1
+data:
+  max_seq_len: 1024
+train:
+  batch_size: 8
+  grad_accum: 2
+  epochs: 1
+optim:
+  lr: 5e-6
+  weight_decay: 0
+backend:
+  precision: bf16
+  tf32: true
+  compile: true
+memory:
+  budget: auto  # smaller micro-batches, then recomputation, only if the device needs them

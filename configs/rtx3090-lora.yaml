@@ -1,0 +1,18 @@
+# Teaches a pretrained model to chat by LoRA, on one 24 GB card. Add --init-from and --data.
+objective: sft
+model:
+  lora_rank: 16
+data:
+  max_seq_len: 1024
+train:
+  batch_size: 16
+  epochs: 3
+optim:
+  lr: 1e-3
+  weight_decay: 0
+backend:
+  precision: bf16
+  tf32: true
+  compile: true
+memory:
+  budget: auto  # smaller micro-batches, then recomputation, only if the device needs them

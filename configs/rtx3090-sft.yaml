@@ -1,0 +1,15 @@
+# Teaches a pretrained model to chat, on one 24 GB card. Add --init-from and --data.
+objective: sft
+data:
+  max_seq_len: 1024
+train:
+  batch_size: 16
+  epochs: 2
+optim:
+  lr: 1e-4
+backend:
+  precision: bf16
+  tf32: true
+  compile: true
+memory:
+  budget: auto  # smaller micro-batches, then recomputation, only if the device needs them

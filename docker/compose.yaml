@@ -1,0 +1,54 @@
+# A GPU training job beside an MLflow server, at http://127.0.0.1:5000.
+#   DATA=~/corpus docker compose -f docker/compose.yaml up --build
+# After `docker compose stop`, the same command goes on from the checkpoint.
+x-image: &image
+  build:
+    context: ..
+    dockerfile: docker/Dockerfile
+  init: true
+
+services:
+  train:
+    <<: *image
+    command: fit --config ${CONFIG:-rtx3090.yaml} --data /data --out-dir runs/${RUN:-first} --resume
+    environment:
+      MLFLOW_TRACKING_URI: http://mlflow:5000
+    volumes:
+      - ${DATA:?Set DATA to a folder of text}:/data:ro
+      - runs:/workspace/runs
+      - cache:/home/trainer/.cache
+    shm_size: 8gb  # NCCL's transport between GPUs; Docker's default is 64 MB
+    stop_grace_period: 10m  # to finish the step and save; Docker's default is 10 s
+    depends_on:
+      mlflow:
+        condition: service_healthy
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              count: all
+              capabilities: [gpu]
+
+  mlflow:
+    <<: *image
+    entrypoint: mlflow
+    command: >-
+      server --host 0.0.0.0 --port 5000 --workers 1
+      --backend-store-uri sqlite:///mlflow.db --artifacts-destination artifacts
+      --allowed-hosts mlflow:5000,localhost:5000,127.0.0.1:5000
+    environment:
+      MLFLOW_DISABLE_TELEMETRY: "true"
+    ports:
+      - 127.0.0.1:5000:5000  # it has no login, so only this machine may reach it
+    volumes:
+      - mlflow:/workspace
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:5000/health')"]
+      interval: 5s
+      start_period: 2m
+
+volumes:
+  runs:
+  cache:
+  mlflow:

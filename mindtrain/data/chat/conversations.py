@@ -1,0 +1,157 @@
+"""Every shape of record as the messages that chat templates take."""
+
+import json
+from typing import Any, NamedTuple
+
+from mindtrain.data.formats.document import RecordError
+from mindtrain.data.formats.text_field import whole_characters
+
+Message = dict[str, Any]
+Fields = dict[str, Any]  # with keys in lower case
+
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "bot", "model", "chatgpt", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function", "function_response"), "tool"),
+}
+_TURNS = ("conversations", "messages", "conversation")
+_PROMPTS = ("instruction", "prompt", "question", "query", "input")
+_REPLIES = ("output", "response", "completion", "answer")
+KEYS = (*_TURNS, "chosen", *_PROMPTS)  # a record with none of these is no conversation
+
+
+class Conversation(NamedTuple):
+    messages: list[Message]
+    tools: list[Any] | None
+    taught: list[int]  # the messages that are to be learned
+
+
+def is_conversation(fields: Fields) -> bool:
+    answered = any(key in fields for key in _PROMPTS) and any(key in fields for key in _REPLIES)
+    return answered or any(key in fields for key in (*_TURNS, "chosen"))
+
+
+def is_undesirable(fields: Fields) -> bool:
+    return any(str(fields.get(key)).strip().lower() == "false" for key in ("label", "kto_tag"))
+
+
+def read_conversation(fields: Fields) -> Conversation:
+    """Of a preference pair, the chosen side."""
+    if "chosen" in fields:
+        return read_pair(fields)[0]
+    if not is_conversation(fields):
+        raise _not_this_kind(fields, "messages, conversations, or a prompt and a response")
+    messages = _context(fields)
+    if not any(key in fields for key in _TURNS):
+        messages += _turns(next(fields[key] for key in _REPLIES if key in fields), "assistant")
+    return _conversation(fields, messages, 0)
+
+
+def read_pair(fields: Fields) -> tuple[Conversation, Conversation]:
+    """Chosen, then rejected. Only what follows the turns that they share is learned."""
+    if "chosen" not in fields or "rejected" not in fields:
+        raise _not_this_kind(fields, "chosen and rejected")
+    context = _context(fields)
+    sides = [_turns(fields[key], "assistant") for key in ("chosen", "rejected")]
+    # Some files give the prompt, and repeat it on each side.
+    repeated = all(any(m["role"] == "user" for m in side[:2]) for side in sides)
+    chosen, rejected = (side if repeated else context + side for side in sides)
+    if not any(message["role"] == "user" for message in chosen):
+        raise RecordError("broken", 'the pair has no prompt. Add one under "prompt".')
+    differing = (i for i, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b)
+    shared = next(differing, min(len(chosen), len(rejected)))
+    return _conversation(fields, chosen, shared), _conversation(fields, rejected, shared)
+
+
+def _not_this_kind(fields: Fields, wanted: str) -> RecordError:
+    keys = ", ".join(key[:40] for key in list(fields)[:8]) or "none"
+    return RecordError(
+        "textless", f"the record needs {wanted}, and its keys are {keys}. Check --objective."
+    )
+
+
+def _context(fields: Fields) -> list[Message]:
+    if key := next((key for key in _TURNS if key in fields), None):
+        return _turns(_unpacked(fields[key], key), None)
+    messages = []
+    for exchange in _unpacked(fields.get("history") or [], "history"):
+        if not (isinstance(exchange, list) and len(exchange) == 2):
+            raise RecordError("broken", "history must be a list of [prompt, response]. Repair it.")
+        messages += _turns(exchange[0], "user") + _turns(exchange[1], "assistant")
+    if key := next((key for key in _PROMPTS if key in fields), None):
+        prompt = fields[key]
+        if key != "input" and (more := fields.get("input")):
+            prompt = f"{_text(prompt)}\n{_text(more)}"
+        messages += _turns(prompt, "user")
+    return messages
+
+
+def _turns(value: Any, role: str | None) -> list[Message]:
+    """`role` is that of a bare text."""
+    if isinstance(value, list | dict) or role is None:
+        return [_message(item) for item in (value if isinstance(value, list) else [value])]
+    return [{"role": role, "content": _text(value)}]
+
+
+def _message(item: Any) -> Message:
+    fields = {str(k).strip().lower(): v for k, v in item.items()} if isinstance(item, dict) else {}
+    name = str(fields.get("role", fields.get("from"))).strip().lower()
+    if name not in _ROLES or not fields.keys() & {"content", "value", "tool_calls"}:
+        raise RecordError(
+            "broken",
+            "each message needs a role (system, user, assistant or tool) and its content, as "
+            f"role and content or from and value. This one is {item!r:.80}.",
+        )
+    message = {"role": _ROLES[name], "content": _text(fields.get("content", fields.get("value")))}
+    calls = fields.get("tool_calls")
+    if name == "function_call":
+        calls, message["content"] = message["content"], ""
+    extras = {
+        "reasoning_content": _text(fields.get("reasoning_content")),
+        "tool_calls": calls and [_call(call) for call in _unpacked(calls, "a tool call")],
+        "tools": fields.get("tools") or fields.get("functions"),
+        "unweighted": fields.get("weight") == 0,
+    }
+    return message | {key: value for key, value in extras.items() if value}
+
+
+def _call(call: Any) -> Message:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise RecordError("broken", "a tool call needs a name and arguments. Repair it.")
+    function = {"name": function["name"], "arguments": function.get("arguments", {})}
+    return {"type": "function", "function": function}
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list) and all(isinstance(p, dict) and "text" in p for p in value):
+        return "".join(_text(part["text"]) for part in value)
+    if isinstance(value, list | dict):
+        raise RecordError("textless", "a message's content is not text. Remove the record.")
+    return "" if value is None else whole_characters(str(value))
+
+
+def _unpacked(value: Any, name: str) -> list[Any]:
+    """Lists often come as JSON inside a string."""
+    try:
+        value = json.loads(value, strict=False) if isinstance(value, str) else value
+        whole_characters(json.dumps(value, ensure_ascii=False))
+    except (ValueError, TypeError, RecursionError):
+        raise RecordError("broken", f"{name} is not valid JSON. Repair it.") from None
+    return value if isinstance(value, list) else [value]
+
+
+def _conversation(fields: Fields, messages: list[Message], first: int) -> Conversation:
+    if (system := _text(fields.get("system"))) and not any(m["role"] == "system" for m in messages):
+        messages, first = [{"role": "system", "content": system}, *messages], first + 1
+    tools = fields.get("tools") or next((m["tools"] for m in messages if "tools" in m), None)
+    taught = [
+        index
+        for index, message in enumerate(messages)
+        if index >= first
+        and message["role"] == "assistant"
+        and "unweighted" not in message
+        and (message["content"].strip() or message.keys() & {"tool_calls", "reasoning_content"})
+    ]
+    return Conversation(messages, (_unpacked(tools, "tools") or None) if tools else None, taught)

@@ -1,0 +1,77 @@
+"""Whole examples, several to a row."""
+
+import bisect
+from collections import defaultdict
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mindtrain.data.cache import hash_of
+from mindtrain.data.chat.examples import LEARNED, Examples
+from mindtrain.data.rows import IGNORED, MAX_SEQUENCES, PackedRow, RowSet
+
+
+def pack(sizes: list[int], length: int, most: int) -> list[list[int]]:
+    """Best fit, longest first: the indices in each row, at most `most` of them."""
+    rows: list[list[int]] = []
+    by_room: dict[int, list[list[int]]] = defaultdict(list)
+    rooms: list[int] = []  # those that some row has, in order
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        place = bisect.bisect_left(rooms, sizes[index])
+        if place == len(rooms):
+            rows.append([])
+            room, row = length, rows[-1]
+        else:
+            room, row = rooms[place], by_room[rooms[place]].pop()
+            if not by_room[room]:
+                del rooms[place]
+        row.append(index)
+        if len(row) < most:
+            room -= sizes[index]
+            if not by_room[room]:
+                bisect.insort(rooms, room)
+            by_room[room].append(row)
+    return rows
+
+
+class PackedRows(RowSet):
+    """Each chosen example once. Its sequences are numbered from `first_number` on."""
+
+    is_packed = True
+
+    def __init__(
+        self,
+        examples: Examples,
+        chosen: NDArray[np.int64],
+        length: int,
+        eos_id: int,
+        packing: bool,
+        first_number: int = 0,
+    ) -> None:
+        self._examples, self._chosen, self._first_number = examples, chosen, first_number
+        sizes = examples.sizes[chosen]
+        self.length, self.eos_id, self.tokens = length, eos_id, int(sizes.sum())
+        self._rows = pack(sizes.tolist(), length, MAX_SEQUENCES // examples.group if packing else 1)
+        self.fingerprint = hash_of(examples.sha256, len(chosen), length, packing)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def sequences(self, index: int) -> dict[int, NDArray[np.int64]]:
+        """The row's, by number and as stored."""
+        group = self._examples.group
+        numbers = [
+            int(self._chosen[i]) * group + n for i in self._rows[index] for n in range(group)
+        ]
+        return {self._first_number + n: self._examples.sequence(n) for n in numbers}
+
+    def __getitem__(self, index: int) -> PackedRow:
+        sequences = self.sequences(index)
+        inputs = np.concatenate([tokens[:-1] for tokens in sequences.values()])
+        targets = np.concatenate([tokens[1:] for tokens in sequences.values()])
+        return PackedRow(
+            input_ids=inputs % LEARNED,
+            targets=np.where(targets >= LEARNED, targets - LEARNED, IGNORED),
+            positions=np.concatenate([np.arange(len(tokens) - 1) for tokens in sequences.values()]),
+            sequences=np.array(list(sequences)),
+        )

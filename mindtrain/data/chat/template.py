@@ -1,0 +1,160 @@
+"""Conversations as token ids, and which of those are the assistant's."""
+
+import functools
+import json
+import os
+import re
+from collections.abc import Sequence
+from datetime import date
+from typing import Any, NoReturn
+
+from mindtrain.data.chat import chatml
+from mindtrain.data.chat.conversations import Conversation, Message
+from mindtrain.data.tokenizer import Tokenizer
+from mindtrain.errors import DataError
+
+# Unicode keeps these from ever being characters, for uses such as this one.
+_NON_CHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
+
+
+class ChatTemplate:
+    """The tokenizer's own, else ChatML. Only the template can produce a control token."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._control = tokenizer, tokenizer.control_tokens()
+        # Where ChatML's end is mere text, a message could spell it.
+        end = chatml.END if chatml.END in self._control else tokenizer.spelling(tokenizer.eos_id)
+        self.source = tokenizer.chat_template or chatml.CHATML.replace(chatml.END, end)
+        spellings = "|".join(map(re.escape, sorted(self._control, key=len, reverse=True)))
+        self._spelled = re.compile(spellings)
+        self._turn_end = re.compile(rf"\s*({spellings})")
+        tokens = {k: v for k, v in tokenizer.settings.items() if k.endswith("_token") and v}
+        self._variables = {"eos_token": tokenizer.spelling(tokenizer.eos_id)} | {
+            key: value.get("content") if isinstance(value, dict) else value
+            for key, value in tokens.items()
+        }
+
+    @functools.cached_property
+    def end_id(self) -> int:
+        """What ends the assistant's turn."""
+        mark = _NON_CHARACTERS[0]
+        try:
+            text = self.render(
+                [{"role": "user", "content": "?"}, {"role": "assistant", "content": mark}]
+            )
+        except DataError:
+            return self._tokenizer.eos_id
+        end = self._turn_end.match(text.partition(mark)[2])
+        return self._control[end[1]] if end else self._tokenizer.eos_id
+
+    def render(self, messages: Sequence[Message], tools: Any = None, prompt: bool = False) -> str:
+        try:
+            return _compiled(self.source).render(
+                self._variables, messages=messages, tools=tools, add_generation_prompt=prompt
+            )
+        except Exception as error:  # a template can raise anything
+            raise DataError(f"The tokenizer's chat template fails: {error}.") from None
+
+    def prompt(self, messages: list[Message]) -> list[int]:
+        """Up to where the assistant's next turn starts."""
+        messages, _, (guard, _) = self._prepared(messages, None)
+        return self._encode(self.render(messages, prompt=True), guard, [])[0]
+
+    def encode(self, conversation: Conversation) -> tuple[list[int], list[bool]]:
+        """The ids, and whether each is to be learned."""
+        messages, tools, (guard, mark) = self._prepared(conversation.messages, conversation.tools)
+        text, added = self.render(messages, tools), len(messages) - len(conversation.messages)
+        spans = [self._span(text, messages, tools, i + added, mark) for i in conversation.taught]
+        return self._encode(text, guard, spans)
+
+    def _prepared(self, messages: list[Message], tools: Any) -> tuple[Any, Any, list[str]]:
+        """With a guard inside each control token that they spell. Also gives a spare mark."""
+        written = json.dumps(self._with_what_it_lacks(messages, tools), ensure_ascii=False)
+        unused = [char for char in _NON_CHARACTERS if char not in written][:2]
+        if len(unused) < 2:
+            raise DataError("The text holds nearly all of Unicode's non-characters.")
+
+        def guarded(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {guarded(key): guarded(item) for key, item in value.items()}
+            if isinstance(value, list):
+                return [guarded(item) for item in value]
+            if not isinstance(value, str):
+                return value
+            return self._spelled.sub(lambda found: unused[0].join(found[0]), value)
+
+        messages, tools = guarded(json.loads(written))
+        return messages, tools, unused
+
+    def _with_what_it_lacks(self, messages: list[Message], tools: Any) -> tuple[Any, Any]:
+        """A template that knows no tools, calls or reasoning would drop them without a word."""
+        write, messages = _compiled(chatml.MACROS).module, [dict(m) for m in messages]
+        for message in messages:
+            if "tool_calls" in message and "tool_calls" not in self.source:
+                message["content"] += write.calls(message)
+            if "reasoning_content" in message and "reasoning_content" not in self.source:
+                message["content"] = (
+                    write.thought(message["reasoning_content"]) + message["content"]
+                )
+        if tools and "tools" not in self.source:
+            if messages[0]["role"] != "system":
+                return [{"role": "system", "content": write.toolbox(tools)}, *messages], None
+            messages[0]["content"] += "\n\n" + write.toolbox(tools)
+        return messages, tools
+
+    def _span(self, text: str, messages: list[Message], tools: Any, index: int, mark: str) -> range:
+        """What changes when this message does, and the end token after it."""
+        probe = [*messages[:index], {"role": "assistant", "content": mark}, *messages[index + 1 :]]
+        before, found, after = self.render(probe, tools).partition(mark)
+        start = _common_start(text, before)
+        stop = len(text) - _common_start(text[start:][::-1], after[::-1])
+        if not (found and (end := self._turn_end.match(text, stop))):
+            raise DataError(
+                "The tokenizer's chat template does not end the assistant's turn with a control "
+                "token. Remove chat_template from its tokenizer_config.json, to use ChatML."
+            )
+        return range(start, end.end())
+
+    def _encode(self, text: str, guard: str, spans: list[range]) -> tuple[list[int], list[bool]]:
+        def plain(start: int, stop: int) -> list[int]:
+            piece = text[start:stop].replace(guard, "")
+            return self._tokenizer.encode_within(piece, first=start == 0) if piece else []
+
+        ids: list[int] = []
+        learned: list[bool] = []
+        start = 0
+        for control in (*self._spelled.finditer(text), None):
+            stop = control.start() if control else len(text)
+            piece = plain(start, stop) + ([self._control[control[0]]] if control else [])
+            # A span ends with a control token, so only its start can fall inside a piece.
+            span = next((span for span in spans if stop in span), None)
+            given = len(piece) if span is None else _common_start(piece, plain(start, span.start))
+            ids += piece
+            learned += [False] * given + [True] * (len(piece) - given)
+            start = control.end() if control else stop
+        return ids, learned
+
+
+def _common_start(first: Sequence[Any], second: Sequence[Any]) -> int:
+    if isinstance(first, str) and first.startswith(second):  # type: ignore[arg-type]
+        return len(second)
+    return len(os.path.commonprefix([first, second]))  # type: ignore[list-item] # noqa: RUF071
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled(source: str) -> Any:
+    """As transformers sets Jinja up, so that a template renders as its author saw it."""
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    def refuse(message: str) -> NoReturn:
+        raise ValueError(message)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    # A fixed day, or the same files would give other tokens tomorrow.
+    environment.globals |= {"raise_exception": refuse, "strftime_now": date(2025, 1, 1).strftime}
+    # transformers' own tags for the assistant's text, which render as nothing.
+    source = re.sub(r"(\{%-?\s*(?:end)?)generation(\s*-?%\})", r"\1with\2", source)
+    return environment.from_string(source)

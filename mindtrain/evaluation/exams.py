@@ -1,0 +1,135 @@
+"""Finding and reading an exam's files, as they are published."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from mindtrain.console import say
+from mindtrain.data.archives import format_ending
+from mindtrain.data.cache import cache_root
+from mindtrain.data.config import DataConfig
+from mindtrain.data.formats.document import BadRecord, Record, RecordError
+from mindtrain.data.formats.lines import chunks
+from mindtrain.data.readers import RECORD_ENDINGS, read_records
+from mindtrain.data.sources import find_sources
+from mindtrain.errors import DataError
+from mindtrain.evaluation.questions import PARSERS, Question, introduction
+
+_SPLITS = {"val": "val", "valid": "val", "validation": "val", "tests": "test"}
+_SPLITS |= {split: split for split in ("test", "dev", "train")}
+# The splits to score, best first. Of some exams, the test split's answers are not published.
+_SCORED = {"ceval": ("val", "test"), "hellaswag": ("val",), "piqa": ("val", "dev")}
+_BY_SUBJECT = ("ceval", "cmmlu", "mmlu")
+_MMLU_COLUMNS = ("question", "A", "B", "C", "D", "answer")
+
+
+def read_exam(
+    task: str, config: DataConfig, shots: int = 0, limit: int | None = None
+) -> list[Question]:
+    """With each prompt whole: its introduction, its solved examples, and the question."""
+    questions: list[Question] = []
+    for file in _scored_files(task, config):
+        if limit is None or len(questions) < limit:
+            own = list(_read_file(task, file, config))
+            examples = _examples(task, file, config, shots) or own
+            for question in own[: limit and limit - len(questions)]:
+                questions.append(_with_examples(task, question, examples, shots, file))
+    if not questions:
+        raise DataError(f"There is no question in {', '.join(config.paths)}. Name an exam's files.")
+    return questions
+
+
+def _scored_files(task: str, config: DataConfig) -> list[Path]:
+    files = []
+    for path in config.paths:
+        found = find_sources([path], cache_root(config.cache_dir)).files
+        if len(found) > 1:
+            found = [f for f in found if format_ending(f) in RECORD_ENDINGS]
+            found = [f for f in found if f.name.lower() != "subject_mapping.json"]
+            for split in _SCORED.get(task, ("test", "val")):
+                if chosen := [file for file in found if _split_of(file) == split]:
+                    say(f"Scoring the {split} split: {len(chosen)} of {len(found)} file(s).")
+                    found = chosen
+                    break
+        files += found
+    return files
+
+
+def _words(name: str) -> list[str]:
+    return re.split(r"[-_. ]", name.lower())
+
+
+def _split_of(file: Path) -> str | None:
+    words = [*_words(file.name), file.absolute().parent.name.lower()]
+    return next((_SPLITS[word] for word in words if word in _SPLITS), None)
+
+
+def _subject_of(file: Path) -> str:
+    words = _words(file.name.partition(".")[0])
+    if words[0] in _SPLITS:  # as on the hub: SUBJECT/test-00000-of-00001.parquet
+        return file.absolute().parent.name.lower()
+    return "_".join(itertools.takewhile(lambda word: word not in _SPLITS, words))
+
+
+def _read_file(task: str, file: Path, config: DataConfig) -> Iterator[Question]:
+    subject, labels = _subject_of(file) if task in _BY_SUBJECT else "", _labels_beside(file)
+    named = replace(config, skip_bad_records=False)
+    records = read_records(file, named, ("question", "goal"), _MMLU_COLUMNS * (task == "mmlu"))
+    for index, record in enumerate(records):
+        assert not isinstance(record, BadRecord)
+        label = {"label": labels[index]} if index < len(labels) else {}
+        question = _parse(task, Record(record.line, label | record.fields), file)
+        yield question._replace(subject=str(record.fields.get("subject") or subject))
+
+
+def _labels_beside(file: Path) -> list[str]:
+    """PIQA keeps its answers in a file of their own."""
+    name = f"{file.name.partition('.')[0]}-labels.lst".lower()
+    found = [path for path in file.parent.iterdir() if path.name.lower() == name]
+    return "".join(chunks(found[0], None)).split() if found else []
+
+
+def _parse(task: str, record: Record, file: Path) -> Question:
+    try:
+        question = PARSERS[task](record.fields)
+        if not all(isinstance(choice, str) for choice in question.choices):
+            raise TypeError
+        if not 0 <= question.answer < len(question.choices):
+            raise RecordError("broken", "the answer is none of the choices. Repair it.")
+        return question
+    except RecordError as error:
+        problem = str(error)
+        if task == "piqa" and error.reason == "unanswered":
+            problem = f"no answer. Put {file.stem}-labels.lst, with one a line, beside the file."
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        cause = (
+            f"it has no {error}" if isinstance(error, KeyError) else "its values have other forms"
+        )
+        problem = f"this is not a {task} question: {cause}. Check --task."
+    raise DataError(f"{file}, line {record.line}: {problem}")
+
+
+def _examples(task: str, file: Path, config: DataConfig, shots: int) -> list[Question]:
+    """From the subject's dev split, or the exam's train split, beside the file or its folder."""
+    if not shots:
+        return []
+    split, folder = "dev" if task in _BY_SUBJECT else "train", file.absolute().parent
+    for other in (*sorted(folder.iterdir()), *sorted((folder.parent / split).glob("*"))):
+        alike = _subject_of(other) == _subject_of(file) and format_ending(other) in RECORD_ENDINGS
+        if alike and _split_of(other) == split and not other.samefile(file):
+            return list(_read_file(task, other, config))
+    say(f"There is no {split} split for {file.name}: its own first questions are the examples.")
+    return []
+
+
+def _with_examples(
+    task: str, question: Question, examples: list[Question], shots: int, file: Path
+) -> Question:
+    others = (e for e in examples if e is not question and e.subject == question.subject)
+    shown = list(itertools.islice(others, shots))
+    if len(shown) < shots:
+        raise DataError(f"There are only {len(shown)} examples for {file}. Lower --shots.")
+    solved = "".join(f"{e.prompt} {e.choices[e.answer]}\n\n" for e in shown)
+    return question._replace(prompt=introduction(task, question.subject) + solved + question.prompt)

@@ -1,0 +1,85 @@
+"""How likely a model finds each choice."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from mindtrain.backends.world import World
+from mindtrain.console import progress, say
+from mindtrain.data.tokenizer import Tokenizer
+from mindtrain.evaluation.questions import Question
+from mindtrain.model.loss import token_losses
+from mindtrain.objectives.contract import Forward
+
+Ids = tuple[int, ...]
+
+
+def log_likelihoods(
+    model: Forward,
+    tokenizer: Tokenizer,
+    questions: Sequence[Question],
+    world: World,
+    max_length: int,
+    batch_tokens: int,
+) -> list[list[float]]:
+    """Of each question's choices. Collective; call without gradients."""
+    requests = _requests(tokenizer, questions, max_length)
+    batches = list(_batches(sorted(requests, key=len, reverse=True), batch_tokens))
+    totals = torch.zeros(sum(len(q.choices) for q in questions), dtype=torch.float64)
+    with progress("scoring", len(batches)) as report:
+        for start in range(0, len(batches), world.size):
+            # Each pass is collective, so a rank with nothing left runs one token.
+            is_idle = start + world.rank >= len(batches)
+            rows: list[Ids] = [(0,)] if is_idle else batches[start + world.rank]
+            wanted = [
+                (row, len(ids) - len(targets) + offset, target, choice)
+                for row, ids in enumerate(rows)
+                for choice, targets in requests.get(ids, ())
+                for offset, target in enumerate(targets)
+            ]
+            table = torch.tensor(wanted, dtype=torch.long).view(-1, 4).T
+            padded = torch.tensor([ids + (0,) * (len(rows[0]) - len(ids)) for ids in rows])
+            head = partial(_losses_at, table[:3].to(world.device))
+            losses = model(padded.to(world.device), head=head)["losses"]
+            if not is_idle:
+                totals.index_add_(0, table[3], -losses.cpu().double())
+            report(start + world.size)
+    scores = iter(world.sum(totals).tolist())
+    return [list(itertools.islice(scores, len(question.choices))) for question in questions]
+
+
+def _requests(
+    tokenizer: Tokenizer, questions: Sequence[Question], max_length: int
+) -> dict[Ids, list[tuple[int, Ids]]]:
+    """By the model's input: choices of one token share theirs, and so one pass."""
+    requests, numbers, cut = defaultdict(list), itertools.count(), 0
+    for question in questions:
+        texts = [question.prompt.rstrip(), *(f"{question.prompt} {c}" for c in question.choices)]
+        context, *wholes = tokenizer.encode_batch(texts)
+        for whole in wholes:
+            targets = tuple(whole[len(context) :])
+            ids = (*tokenizer.start_ids, *context, *targets)[-max_length - 1 : -1]
+            requests[ids].append((next(numbers), targets[-len(ids) :]))
+        cut += max(map(len, wholes)) > max_length + 1
+    if cut:
+        say(f"{cut:,} question(s) lose their start: the model takes {max_length:,} tokens.")
+    return requests
+
+
+def _batches(longest_first: list[Ids], tokens: int) -> Iterator[list[Ids]]:
+    start = 0
+    while start < len(longest_first):
+        rows = max(1, tokens // len(longest_first[start]))
+        yield longest_first[start : start + rows]
+        start += rows
+
+
+def _losses_at(
+    table: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None
+) -> dict[str, Tensor]:
+    rows, places, targets = table
+    return {"losses": token_losses(hidden[rows, places], weight, bias, targets)}

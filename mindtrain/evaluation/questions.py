@@ -1,0 +1,95 @@
+"""Each exam's records as prompts and choices, worded as lm-evaluation-harness words them."""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from mindtrain.data.formats.document import RecordError
+from mindtrain.evaluation.subjects import CEVAL_SUBJECTS, CMMLU_SUBJECTS
+
+LETTERS = ("A", "B", "C", "D")
+Fields = dict[str, Any]  # with keys in lower case
+
+
+class Question(NamedTuple):
+    prompt: str
+    choices: tuple[str, ...]
+    answer: int
+    subject: str = ""
+
+
+def introduction(task: str, subject: str) -> str:
+    if task == "ceval":
+        name = CEVAL_SUBJECTS.get(subject, subject)
+        return f"以下是中国关于{name}的单项选择题，请选出其中的正确答案。\n\n"
+    if task == "cmmlu":
+        name = CMMLU_SUBJECTS.get(subject, subject)
+        return f"以下是关于{name}的单项选择题，请直接给出正确答案的选项。\n\n"
+    if task == "mmlu":
+        name = subject.replace("_", " ")
+        return f"The following are multiple choice questions (with answers) about {name}.\n\n"
+    return ""
+
+
+def _lettered(fields: Fields, cue: str) -> Question:
+    options = fields.get("choices") or [fields[letter.lower()] for letter in LETTERS]
+    lines = [f"{letter}. {option}" for letter, option in zip(LETTERS, options, strict=True)]
+    prompt = "\n".join((fields["question"].strip(), *lines, cue))
+    return Question(prompt, LETTERS, _index(fields.get("answer"), LETTERS))
+
+
+def _arc(fields: Fields) -> Question:
+    if "query" in fields:  # MosaicML's layout
+        choices = tuple(fields["choices"])
+        return Question(f"{fields['query']}\nAnswer:", choices, _index(fields.get("gold")))
+    if isinstance(question := fields["question"], dict):  # AI2's own
+        options = question["choices"]
+        question, labels = question["stem"], [option["label"] for option in options]
+        choices = tuple(option["text"] for option in options)
+    else:
+        labels, choices = fields["choices"]["label"], tuple(fields["choices"]["text"])
+    answer = _index(fields.get("answerkey"), tuple(labels))
+    return Question(f"Question: {question}\nAnswer:", choices, answer)
+
+
+def _hellaswag(fields: Fields) -> Question:
+    def tidy(text: str) -> str:  # of WikiHow's markup
+        return re.sub(r"\[.*?\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
+
+    if "ctx_a" in fields:
+        context = f"{fields['ctx_a']} {fields['ctx_b'].capitalize()}"
+    else:  # the second part is the lower-case start of the last sentence
+        context = re.sub(
+            r"(?<=[.!?] )[a-z][^.!?\[\]]*$", lambda part: part[0].capitalize(), fields["ctx"]
+        )
+    prompt = tidy(f"{fields['activity_label']}: {context}")
+    return Question(prompt, tuple(map(tidy, fields["endings"])), _index(fields.get("label")))
+
+
+def _piqa(fields: Fields) -> Question:
+    choices = fields["sol1"], fields["sol2"]
+    return Question(f"Question: {fields['goal']}\nAnswer:", choices, _index(fields.get("label")))
+
+
+def _index(answer: Any, labels: tuple[str, ...] = ()) -> int:
+    text = "" if answer is None else str(answer).strip().upper()
+    if text in ("", "-1"):
+        raise RecordError(
+            "unanswered",
+            "the question has no answer, as in a published test split. Use the validation split.",
+        )
+    if text in labels:
+        return labels.index(text)
+    if text.isdecimal() and (isinstance(answer, int) or not labels):
+        return int(text)
+    raise RecordError("broken", f"the answer {answer!r:.40} is none of the choices. Repair it.")
+
+
+PARSERS: dict[str, Callable[[Fields], Question]] = {
+    "ceval": lambda fields: _lettered(fields, "答案："),
+    "cmmlu": lambda fields: _lettered(fields, "答案："),
+    "mmlu": lambda fields: _lettered(fields, "Answer:"),
+    "arc": _arc,
+    "hellaswag": _hellaswag,
+    "piqa": _piqa,
+}

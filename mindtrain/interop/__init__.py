@@ -1,0 +1,1 @@
+"""Other projects' model files, in and out."""

@@ -1,0 +1,1 @@
+"""Foreign files as model sources. No code in them is ever run."""

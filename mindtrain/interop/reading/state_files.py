@@ -1,0 +1,131 @@
+"""MiniMind's and train-llm-from-scratch's files, whose architecture is read from their tensors."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mindtrain.console import say
+from mindtrain.data.tokenizer import Tokenizer
+from mindtrain.data.tokenizer_files import JSON_FILE, MODEL_FILE
+from mindtrain.errors import CheckpointError
+from mindtrain.interop.layouts import llama_layout, make_layout
+from mindtrain.interop.reading.foreign import ForeignModel, shares_head
+from mindtrain.interop.reading.tensors import Tensors, load_pickle, only_tensors
+from mindtrain.model.config import ModelConfig
+from mindtrain.model.presets import from_preset
+
+MINIMIND_SHARED = "shared_experts.0"
+_MINIMIND_HEADS = 8
+
+
+def read_state_file(path: Path) -> ForeignModel:
+    if path.suffix.lower() == ".safetensors":
+        tensors = Tensors.of_files([path])
+    else:
+        state = load_pickle(path)
+        for key in ("model_state_dict", "model"):
+            state = state.get(key, state) if isinstance(state, dict) else state
+        tensors = Tensors(only_tensors(path, state))
+    beside = any((path.parent / file).exists() for file in (JSON_FILE, MODEL_FILE))
+    name, tokenizer = str(path.absolute()), str(path.absolute().parent) if beside else None
+    try:
+        if "token_embed.weight" in tensors:
+            return _from_scratch(name, dict(tensors))
+        if "model.embed_tokens.weight" in tensors:
+            config = minimind_config(tensors)
+            layout = llama_layout(config, MINIMIND_SHARED)
+            return _MiniMind(name, config, layout, tensors, tokenizer)
+    except KeyError as error:
+        raise CheckpointError(f"{path} lacks {error.args[0]}. Give the whole model.") from None
+    except (ValueError, ZeroDivisionError):
+        raise CheckpointError(f"The shapes in {path} are those of no known model.") from None
+    raise CheckpointError(
+        f"{path} is neither MiniMind's nor train-llm-from-scratch's: its first tensor is "
+        f"{next(iter(tensors), 'missing')}. For a Hugging Face model, name its folder."
+    )
+
+
+def minimind_config(tensors: Mapping[str, Tensor]) -> ModelConfig:
+    """What no tensor shows is the generation's, which QK-norm tells apart."""
+    first = "model.layers.0"
+    vocabulary, width = tensors["model.embed_tokens.weight"].shape
+    head_size = len(tensors[f"{first}.self_attn.q_proj.weight"]) // _MINIMIND_HEADS
+    settings: dict[str, Any] = {
+        "vocab_size": vocabulary,
+        "hidden_size": width,
+        "num_layers": _count(tensors, r"model\.layers\.(\d+)\."),
+        "num_kv_heads": len(tensors[f"{first}.self_attn.k_proj.weight"]) // head_size,
+        "head_size": None if head_size * _MINIMIND_HEADS == width else head_size,
+        "trained_length": 512,  # by their recipe
+        "tie_head": shares_head(tensors, "model.embed_tokens.weight"),
+    }
+    mlp = f"{first}.mlp"
+    if f"{mlp}.gate.weight" in tensors:
+        settings |= {
+            "use_moe": True,
+            "num_experts": len(tensors[f"{mlp}.gate.weight"]),
+            "shared_experts": int(f"{mlp}.{MINIMIND_SHARED}.up_proj.weight" in tensors),
+            "normalize_routing": True,
+        }
+        mlp += ".experts.0"
+    settings["ffn_size"] = len(tensors[f"{mlp}.up_proj.weight"])
+    third = f"{first}.self_attn.q_norm.weight" in tensors
+    return from_preset("minimind3" if third else "minimind2", **settings)
+
+
+class _MiniMind(ForeignModel):
+    def tokenizer(self, given: str | None = None) -> Tokenizer:
+        """The generations' tokenizers have one size, and almost no id in common."""
+        tokenizer = super().tokenizer(given)
+        is_theirs = tokenizer.file_name == JSON_FILE and tokenizer.vocab_size == 6400
+        if is_theirs and bool(tokenizer.token_id("<think>")) != self.model_config.qk_norm:
+            say(
+                f"Warning: {self.name} is a MiniMind{3 if self.model_config.qk_norm else 2} model, "
+                "and the tokenizer looks like the other generation's. Check --tokenizer."
+            )
+        return tokenizer
+
+
+def _from_scratch(name: str, tensors: dict[str, Tensor]) -> ForeignModel:
+    vocabulary, width = tensors["token_embed.weight"].shape
+    heads = _count(tensors, r"attn_blocks\.0\.attn\.heads\.(\d+)\.")
+    config = from_preset(
+        "gpt-406m",
+        vocab_size=vocabulary,
+        hidden_size=width,
+        num_layers=_count(tensors, r"attn_blocks\.(\d+)\."),
+        num_heads=heads,
+        ffn_size=len(tensors["attn_blocks.0.mlp.hidden.weight"]),
+        max_positions=len(tensors["position_embed.weight"]),
+    )
+    if not any(".attn.proj." in key for key in tensors):  # older files just join the heads
+        for layer in range(config.num_layers):
+            tensors[f"attn_blocks.{layer}.attn.proj.weight"] = torch.eye(width)
+            tensors[f"attn_blocks.{layer}.attn.proj.bias"] = torch.zeros(width)
+    root = {
+        "embedding": "token_embed.weight",
+        "positions": "position_embed.weight",
+        "head": "lm_head.weight",
+        "head_bias": "lm_head.bias",
+        "norm.weight": "layer_norm.weight",
+        "norm.bias": "layer_norm.bias",
+    }
+    roles = ("query", "key", "value")
+    block = {
+        "attention.norm": ["ln1"],
+        "attention.qkv": [f"attn.heads.{head}.{role}" for role in roles for head in range(heads)],
+        "attention.out": ["attn.proj"],
+        "ffn.norm": ["ln2"],
+        "ffn.mlp.up": ["mlp.hidden"],
+        "ffn.mlp.down": ["mlp.proj"],
+    }
+    layout = make_layout(config, root, "attn_blocks.", block)
+    return ForeignModel(name, config, layout, tensors, "openai-community/gpt2")
+
+
+def _count(tensors: Mapping[str, Tensor], pattern: str) -> int:
+    return len({match[1] for name in tensors if (match := re.match(pattern, name))})

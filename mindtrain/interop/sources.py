@@ -1,0 +1,24 @@
+"""From what the user names to a model."""
+
+from mindtrain.checkpoint import manifest
+from mindtrain.checkpoint.reading import Checkpoint
+from mindtrain.checkpoint.source import ModelSource
+from mindtrain.data.paths import expand_home
+from mindtrain.data.tokenizer_files import is_hub_name
+from mindtrain.interop.reading.hugging_face import CONFIG, download, read_folder
+from mindtrain.interop.reading.state_files import read_state_file
+
+
+def open_source(name: str) -> ModelSource:
+    """A run, a checkpoint, a Hugging Face folder or hub name, or another project's file."""
+    path = expand_home(name)
+    if path.is_file():
+        beside_config = path.suffix.lower() in (".safetensors", ".bin", ".json") and any(
+            (path.parent / file).exists() for file in (CONFIG, manifest.FILE_NAME)
+        )
+        return open_source(str(path.parent)) if beside_config else read_state_file(path)
+    if (path / CONFIG).is_file() and not (path / manifest.FILE_NAME).exists():
+        return read_folder(path, str(path.absolute()))
+    if not path.exists() and "/" in name and path.parts[0] != "runs" and is_hub_name(name):
+        return read_folder(download(name), name)
+    return Checkpoint.find(path)

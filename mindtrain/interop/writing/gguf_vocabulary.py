@@ -1,0 +1,82 @@
+"""A tokenizer as GGUF's keys. llama.cpp has a fixed set of them, chosen by name."""
+
+import re
+from typing import Any
+
+from mindtrain.data.tokenizer import SPACE_MARK, Tokenizer
+from mindtrain.interop.writing.job import Job
+from mindtrain.interop.writing.tokenizer_json import describe_tokenizer
+
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_SPLITS = {
+    ("ByteLevel",): "gpt-2",
+    ("Digits", "ByteLevel"): "smollm",
+    (_WORDS + r"\p{N}" + _REST, "ByteLevel"): "qwen2",
+    (_WORDS + r"\p{N}{1,3}" + _REST, "ByteLevel"): "llama-bpe",
+}
+_SENTENCEPIECE = "default"
+_BYTE = re.compile("<0x[0-9A-F]{2}>")
+
+
+def vocabulary_kind(tokenizer: Tokenizer) -> str | None:
+    """llama.cpp's name for how the text is split, if it has one."""
+    description = describe_tokenizer(tokenizer)
+    if description is None or description["model"].get("type", "BPE") != "BPE":
+        return None
+    splits = _steps(description.get("pre_tokenizer"), "pretokenizers")
+    normalisers = {step["type"] for step in _steps(description.get("normalizer"), "normalizers")}
+    if description["model"].get("byte_fallback"):
+        only_spaces = all(step["type"] == "Metaspace" for step in splits)
+        keeps_spaces = len(tokenizer.encode("a    a")) > len(tokenizer.encode("a a"))
+        plain = only_spaces and keeps_spaces and normalisers <= {"Prepend", "Replace"}
+        return _SENTENCEPIECE if plain else None
+    if normalisers - {"NFC"} or any(step.get("add_prefix_space") for step in splits):
+        return None
+    return _SPLITS.get(tuple(step.get("pattern", {}).get("Regex", step["type"]) for step in splits))
+
+
+def _steps(step: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+    return step.get(key, [step]) if step else []
+
+
+def add_vocabulary(writer: Any, job: Job) -> None:
+    from gguf import TokenType
+
+    tokenizer, kind = job.tokenizer, vocabulary_kind(job.tokenizer)
+    description = describe_tokenizer(tokenizer)
+    assert description is not None
+    model = description["model"]
+    added = {token["id"]: token for token in description["added_tokens"]}
+    texts = {index: text for text, index in model["vocab"].items()}
+    texts |= {index: token["content"] for index, token in added.items()}
+    merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
+
+    def type_of(index: int) -> int:
+        if index in added:
+            return TokenType.CONTROL if added[index]["special"] else TokenType.USER_DEFINED
+        if index not in texts or index == tokenizer.unk_id:  # else "<unk>" in a text would be it
+            return TokenType.UNUSED
+        is_byte = kind == _SENTENCEPIECE and _BYTE.fullmatch(texts[index])
+        return TokenType.BYTE if is_byte else TokenType.NORMAL
+
+    tokens = [texts.get(index, f"[PAD{index}]") for index in range(job.config.vocab_size)]
+    writer.add_tokenizer_model("llama" if kind == _SENTENCEPIECE else "gpt2")
+    writer.add_tokenizer_pre(kind)
+    writer.add_token_types([type_of(index) for index in range(len(tokens))])
+    if kind == _SENTENCEPIECE:
+        ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
+        writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
+        writer.add_add_space_prefix(tokenizer.adds_leading_space)
+        tokens = [token.replace(" ", SPACE_MARK) for token in tokens]
+    else:
+        writer.add_token_merges([" ".join(pair) for pair in merges])
+    writer.add_token_list(tokens)
+    writer.add_bos_token_id([*tokenizer.start_ids, tokenizer.eos_id][0])
+    writer.add_eos_token_id(tokenizer.eos_id)
+    writer.add_eot_token_id(job.chat.end_id)
+    if tokenizer.unk_id is not None:
+        writer.add_unk_token_id(tokenizer.unk_id)
+    writer.add_add_bos_token(bool(tokenizer.start_ids))
+    writer.add_add_eos_token(False)
+    writer.add_chat_template(job.chat.source)

@@ -1,0 +1,68 @@
+"""MiniMind's bare state dict."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from mindtrain.backends.devices import DTYPES
+from mindtrain.errors import ConfigError
+from mindtrain.interop.layouts import llama_layout, split_into_parts
+from mindtrain.interop.reading.state_files import MINIMIND_SHARED, minimind_config, read_state_file
+from mindtrain.interop.writing.job import Job
+from mindtrain.model.config import ModelConfig
+from mindtrain.model.weights import WeightSource
+
+FILE_ENDING = ".pth"
+_FIXED = {"positions": "rope", "norm": "rms", "activation": "swiglu", "num_heads": 8}
+_FIXED |= dict.fromkeys(("qkv_bias", "attention_bias", "ffn_bias", "head_bias"), False)
+_FIXED |= {"tie_head": True, "rope_scaling": None}
+
+
+def obstacle(job: Job) -> str | None:
+    """The file has no config, so it must read back as this very model."""
+    config = job.config
+    wanted = dict(_FIXED)
+    if all(getattr(config, name) == value for name, value in wanted.items()):
+        shapes = _state(config, lambda name, shape: torch.empty(shape, device="meta"))
+        del shapes["lm_head.weight"]
+        try:
+            read = minimind_config(shapes)
+        except ConfigError as error:
+            return str(error)
+        routing = ("experts_per_token", "routing_is_normalized", "shared_experts")
+        for name in ("norm_eps", "rope_base", *(routing if config.use_moe else ())):
+            wanted[name] = getattr(read, name)
+        if config.use_moe and config.qk_norm:
+            wanted["shared_experts"] = 0
+    differences = [
+        f"{name} {value}, not {getattr(config, name)}"
+        for name, value in wanted.items()
+        if getattr(config, name) != value
+    ]
+    return f"MiniMind has {'; '.join(differences)}" if differences else None
+
+
+def write(job: Job, path: Path) -> None:
+    dtype = DTYPES[job.precision or "fp16"]
+    state = _state(job.config, lambda name, shape: job.source.weight(name, shape).to(dtype))
+    torch.save(state, _file(job, path))
+    if path.is_dir():
+        job.tokenizer.save(path)
+
+
+@torch.no_grad()
+def check(job: Job, path: Path) -> str:
+    logits = read_state_file(_file(job, path)).model()(job.sample_ids)
+    return job.check_logits(logits, "the file, read back,", DTYPES[job.precision or "fp16"])
+
+
+def _file(job: Job, path: Path) -> Path:
+    stage = "full_sft" if job.tokenizer.chat_template else "pretrain"
+    name = f"{stage}_{job.config.hidden_size}{'_moe' * job.config.use_moe}.pth"
+    return path / name if path.is_dir() else path
+
+
+def _state(config: ModelConfig, weights: WeightSource) -> dict[str, Tensor]:
+    state = dict(split_into_parts(llama_layout(config, MINIMIND_SHARED), config, weights))
+    return state | {"lm_head.weight": state["model.embed_tokens.weight"]}

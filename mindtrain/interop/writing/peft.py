@@ -1,0 +1,82 @@
+"""A LoRA run's adapters alone, as PEFT loads them onto the base model."""
+
+import importlib.util
+import json
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from mindtrain.checkpoint.reading import Checkpoint
+from mindtrain.interop.layouts import gpt2_layout, llama_layout
+from mindtrain.interop.writing import hugging_face
+from mindtrain.interop.writing.job import Job
+from mindtrain.model.lora import joint_factors
+
+FILE_ENDING = None
+
+
+def obstacle(job: Job) -> str | None:
+    if not (isinstance(job.source, Checkpoint) and job.source.adapted):
+        return "it has no LoRA adapters"
+    return hugging_face.obstacle(job)
+
+
+def write(job: Job, folder: Path) -> None:
+    source, gpt2 = job.source, job.config.positions == "learned"
+    assert isinstance(source, Checkpoint)
+    layout = (gpt2_layout if gpt2 else llama_layout)(replace(job.config, head_bias=False))
+    factors: dict[str, tuple[Tensor, Tensor]] = {}
+    for name, parts in source.adapted.items():
+        read, theirs = source.factors_of(name), [part.name for part in layout[name]]
+        if len(theirs) < len(parts):  # GPT-2's one matrix for queries, keys and values
+            factors[theirs[0]] = joint_factors(parts, read)
+            continue
+        for part, target in zip(parts, theirs, strict=True):
+            if read(f"{part}_a") is not None:
+                factors[target] = joint_factors({part: parts[part]}, read)
+    tensors = {
+        f"base_model.model.{name.removesuffix('weight')}lora_{letter}.weight": factor.to(job.dtype)
+        for name, pair in factors.items()
+        for letter, factor in zip("AB", pair, strict=True)
+    }
+    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+    ranks = {".".join(name.split(".")[-3:-1]): len(a) for name, (a, _) in factors.items()}
+    settings = json.dumps(_settings(source, ranks) | {"fan_in_fan_out": gpt2}, indent=1)
+    (folder / "adapter_config.json").write_text(settings, "utf-8")
+    hugging_face.write_tokenizer(job, folder)
+
+
+def _settings(source: Checkpoint, ranks: dict[str, int]) -> dict[str, Any]:
+    rank, scale = source.stored_config.lora_rank, source.stored_config.lora_scale
+    wider = {module: own for module, own in ranks.items() if own != rank}
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": source.manifest.settings["checkpoint"]["init_from"],
+        "target_modules": sorted(ranks),
+        "r": rank,
+        "lora_alpha": scale * rank,
+        "rank_pattern": wider,
+        "alpha_pattern": {module: scale * own for module, own in wider.items()},
+    }
+
+
+@torch.no_grad()
+def check(job: Job, folder: Path) -> str | None:
+    if importlib.util.find_spec("peft") is None:
+        return None
+    import peft
+
+    assert isinstance(job.source, Checkpoint)
+    with tempfile.TemporaryDirectory(dir=folder) as base:
+        unadapted = job.config, job.source.stored_weight
+        hugging_face.write_model(unadapted, torch.float32, Path(base), {})
+        model = peft.PeftModel.from_pretrained(hugging_face.load_model(job, Path(base)), folder)
+        logits = model(job.sample_ids).logits
+        del model
+    return job.check_logits(logits, "PEFT", job.dtype)

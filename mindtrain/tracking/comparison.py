@@ -1,0 +1,103 @@
+"""Runs side by side: what differs in their settings, and what that cost or saved."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rich.cells import cell_len
+
+from mindtrain.console import format_bytes
+from mindtrain.tracking.metrics_file import Record, read_records
+
+_LABELS = {
+    "step": "steps",
+    "loss": "last loss",
+    "val_loss": "held-out loss",
+    "val_bpb": "bits per byte",
+    "tokens_per_s": "tokens/s, median",
+    "peak_memory_bytes": "peak memory",
+}
+_NAMING = ("checkpoint.run_name",)
+
+
+@dataclass(frozen=True)
+class History:
+    name: str
+    settings: dict[str, Any]  # by dotted key
+    records: list[Record]
+
+    @classmethod
+    def read(cls, folder: Path, name: str, settings: dict[str, Any]) -> "History":
+        return cls(name, settings, list(read_records(folder)))
+
+    def series(self, key: str) -> dict[int, Any]:
+        """By step. A value that was not finite is missing."""
+        values = {
+            r["step"]: r[key] for r in self.records if isinstance(r.get(key), int | float | list)
+        }
+        if key == "tokens_per_s" and len(values) > 1:
+            del values[min(values)]  # the first step also compiles, and warms up
+        return values
+
+    def results(self) -> dict[str, float | None]:
+        def summary(key: str) -> float | None:
+            values = list(self.series(key).values())
+            if not values:
+                return None
+            how = {"tokens_per_s": statistics.median, "peak_memory_bytes": max}.get(key)
+            return how(values) if how else values[-1]  # type: ignore[operator]
+
+        return {key: summary(key) for key in _LABELS}
+
+
+def compare(runs: Sequence[History]) -> dict[str, Any]:
+    keys = dict.fromkeys(key for run in runs for key in run.settings if key not in _NAMING)
+    settings = {key: [run.settings.get(key) for run in runs] for key in keys}
+    return {
+        "runs": [
+            {"name": run.name, **run.results(), "largest_loss_gap": _largest_gap(runs[0], run)}
+            for run in runs
+        ],
+        "differences": {k: vs for k, vs in settings.items() if any(v != vs[0] for v in vs)},
+    }
+
+
+def _largest_gap(first: History, other: History) -> float | None:
+    ours, theirs = first.series("loss"), other.series("loss")
+    return max((abs(ours[step] - theirs[step]) for step in ours.keys() & theirs), default=None)
+
+
+def table(comparison: dict[str, Any]) -> list[list[str]]:
+    runs = comparison["runs"]
+    rows = [["", *(run["name"] for run in runs)]]
+    rows += [[key, *map(_setting, values)] for key, values in comparison["differences"].items()]
+    for key, label in _LABELS.items():
+        rows.append([label, *(_result(key, run, runs[0]) for run in runs)])
+    if len(runs) > 1:
+        gaps = (run["largest_loss_gap"] for run in runs[1:])
+        rows.append(["largest gap in loss", "", *("-" if g is None else f"{g:.1e}" for g in gaps)])
+    return rows
+
+
+def _setting(value: Any) -> str:
+    text = " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    return "-" if value is None else text if len(text) <= 32 else f"…{text[-31:]}"
+
+
+def _result(key: str, run: dict[str, Any], first: dict[str, Any]) -> str:
+    if (value := run[key]) is None:
+        return "-"
+    text = f"{value:,.0f}" if key in ("step", "tokens_per_s") else f"{value:.4f}"
+    text = format_bytes(value) if key == "peak_memory_bytes" else text
+    is_compared = run is not first and first[key] and key != "step"
+    return f"{text} ({value / first[key] - 1:+.1%})" if is_compared else text
+
+
+def as_text(rows: list[list[str]]) -> str:
+    widths = [max(map(cell_len, column)) + 2 for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "".join(c + " " * (w - cell_len(c)) for c, w in zip(row, widths, strict=True)).rstrip()
+        for row in rows
+    )

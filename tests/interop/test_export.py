@@ -1,0 +1,163 @@
+import json
+import shutil
+import subprocess
+
+import pytest
+import sentencepiece
+import tokenizers
+import torch
+import transformers
+
+import mindtrain
+from mindtrain.data.tokenizer import load_tokenizer
+from mindtrain.interop.writing import hugging_face
+from mindtrain.interop.writing.tokenizer_json import describe_tokenizer
+from tests.support import SMALL, command
+
+TEXT = "the cat  sees\t\t老师 <unk> 龘\u2581.\n\n 12345 a dog"
+needs_llama_cpp = pytest.mark.skipif(
+    not shutil.which("llama-completion"), reason="needs llama.cpp's programs on PATH"
+)
+
+
+def export(capsys, run, form, out, *more):
+    words = ["export", "--checkpoint", run, "--format", form, "--out", out, *more, "--json"]
+    status, printed, said = command(capsys, *words)
+    return json.loads(printed) if status == 0 else said
+
+
+@pytest.mark.parametrize(
+    ("name", "json_tokenizer"),
+    [
+        *((name, False) for name in ("biased", "qwen3-moe", "unshared moe", "gpt-406m")),
+        *((name, other) for name in ("llama", "qwen3", "moe", "gpt2") for other in (False, True)),
+    ],
+)
+def test_transformers_gives_the_same_logits_and_ids(
+    model_of, name, json_tokenizer, tmp_path, capsys
+):
+    run = model_of(name, json_tokenizer)
+    assert "same logits" in export(capsys, run, "hf", tmp_path / "hf")["checked"]
+    model, tokenizer = mindtrain.load(run)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf")
+    their_tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")
+    ids = their_tokenizer(TEXT, return_tensors="pt").input_ids
+    assert ids[0].tolist() == tokenizer.encode(TEXT)
+    assert their_tokenizer.decode(ids[0]) == TEXT
+    torch.testing.assert_close(theirs(ids).logits, model(ids), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        mindtrain.load(tmp_path / "hf")[0](ids), model(ids), atol=1e-4, rtol=0
+    )
+    turn = their_tokenizer.apply_chat_template([{"role": "user", "content": "hi"}], tokenize=False)
+    assert turn == "<|im_start|>user\nhi<|im_end|>\n"
+    assert theirs.generation_config.eos_token_id == [0, 2]
+
+
+@pytest.mark.parametrize("kind", ["bpe", "unigram"])
+def test_a_users_sentencepiece_model_keeps_its_ids(kind, corpus, tmp_path):
+    sentencepiece.SentencePieceTrainer.Train(
+        input=corpus, model_prefix=tmp_path / "own", model_type=kind, vocab_size=50, minloglevel=2
+    )
+    own = load_tokenizer(tmp_path / "own.model")
+    converted = tokenizers.Tokenizer.from_str(json.dumps(describe_tokenizer(own)))
+    for text in (*corpus.read_text().splitlines()[:20], "  ｔhe   cat 龘龘 "):
+        assert converted.encode(text).ids == own.encode(text)
+
+
+def test_an_export_that_is_wrong_is_not_kept(model_of, tmp_path, capsys, monkeypatch):
+    settings = hugging_face._settings
+    monkeypatch.setattr(hugging_face, "_settings", lambda *a: settings(*a) | {"rope_theta": 9.0})
+    assert "logits are off" in export(capsys, model_of("llama"), "hf", tmp_path / "hf")
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "form", "message"),
+    [
+        ("gpt-406m", "gguf", "no ReLU. Use --format hf."),
+        ("llama", "minimind", "num_heads 8, not 4. Use --format hf or gguf."),
+        ("qwen3-moe", "minimind", "routing_is_normalized True, not False"),
+        ("llama", "peft", "no LoRA adapters"),
+    ],
+)
+def test_what_a_format_cannot_hold_is_refused(model_of, name, form, message, tmp_path, capsys):
+    assert message in export(capsys, model_of(name), form, tmp_path / "out")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_nothing_is_overwritten(model_of, tmp_path, capsys):
+    (tmp_path / "Modelfile").write_text("mine")
+    assert "already exists" in export(capsys, model_of("llama"), "hf", tmp_path)
+    files = export(capsys, model_of("llama"), "gguf", tmp_path / "a.gguf")["files"]
+    assert files == [str(tmp_path / "a.Modelfile"), str(tmp_path / "a.gguf")]
+    assert (tmp_path / "Modelfile").read_text() == "mine"
+    assert (tmp_path / "a.Modelfile").read_text().startswith('FROM "./a.gguf"\n')
+
+
+@pytest.mark.parametrize("file", ["pretrain_64.pth", "pretrain_64_moe.pth"])
+@pytest.mark.parametrize("generation", ["minimind2", "minimind3"])
+def test_a_minimind_file_comes_out_as_it_went_in(shared, generation, file, tmp_path, capsys):
+    original = shared / "checkpoints" / generation / file
+    assert export(capsys, original, "minimind", tmp_path / file)["checked"]
+    torch.testing.assert_close(torch.load(tmp_path / file), torch.load(original), atol=0, rtol=0)
+
+
+def test_a_model_trained_here_becomes_a_minimind_folder(model_of, tmp_path, capsys):
+    run, ids = model_of("minimind2"), torch.arange(20)[None]
+    export(capsys, run, "minimind", tmp_path / "out", "--dtype", "fp32")
+    assert mindtrain.load(tmp_path / "out/pretrain_64.pth")[0](ids).equal(
+        mindtrain.load(run)[0](ids)
+    )
+
+
+def llama_cpp(program, model, *words):
+    words = [program, "--model", model, "--no-escape", *words]
+    done = subprocess.run(words, capture_output=True, stdin=subprocess.DEVNULL, timeout=120)
+    assert done.returncode == 0, done.stderr[-2000:]
+    return done.stdout.decode(errors="replace")
+
+
+@pytest.mark.slow
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    ("name", "json_tokenizer"),
+    [
+        *((name, False) for name in ("biased", "qwen3", "qwen3-moe", "qwen3-moe top 2", "gpt2")),
+        *((name, other) for name in ("llama", "moe", "unshared moe") for other in (False, True)),
+    ],
+)
+def test_llama_cpp_gives_the_same_greedy_text(model_of, name, json_tokenizer, tmp_path, capsys):
+    run, file = model_of(name, json_tokenizer), tmp_path / "m.gguf"
+    assert "same ids" in export(capsys, run, "gguf", file)["checked"]
+    exact = ["-no-cnv", "--no-display-prompt", "-ctk", "f32", "-ctv", "f32", "-fa", "off"]
+    for prompt in ("the old sailor sees 小猫. my friend", "老师 喜欢 a dog. the cat paints the"):
+        words = ["generate", "--checkpoint", run, "--prompt", prompt, "--temperature", 0, "--json"]
+        ours = json.loads(command(capsys, *words, "--max-new-tokens", 24)[1])["text"]
+        more = ["--temp", "0", "-n", "24", "-c", "256", "--prompt", prompt]
+        theirs = llama_cpp("llama-completion", file, *exact, *more)
+        assert ours
+        assert theirs.removesuffix("\n\n").removesuffix(" [end of text]\n").rstrip("\ufffd") == ours
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tokenizer", [None, "minimind2", "minimind3"])
+def test_every_real_document_gets_the_same_ids(shared, tokenizer, tmp_path, capsys):
+    data, run = shared / "data/pretrain", tmp_path / "run"
+    given = {"tokenizer": shared / "checkpoints" / tokenizer} if tokenizer else {}
+    mindtrain.fit(
+        SMALL | given | {"data": data, "out_dir": run, "vocab_size": 6400, "train.eval_rows": 1}
+    )
+    export(capsys, run, "hf", tmp_path / "hf")
+    texts = [(data / "en/tinyshakespeare.txt").read_text()]
+    texts += [json.loads(line)["text"] for file in data.rglob("*.jsonl") for line in file.open()]
+    ours = mindtrain.load(run)[1]
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")(texts).input_ids
+    pairs = zip(texts, ours.encode_batch(texts), theirs, strict=True)
+    assert [text[:80] for text, a, b in pairs if a != b] == []
+    if shutil.which("llama-tokenize"):
+        export(capsys, run, "gguf", tmp_path / "m.gguf")
+        (tmp_path / "text").write_text(text := "\n".join(t[:3000] for t in texts[::40]) + ".")
+        flags = ["--ids", "--log-disable", "--file", tmp_path / "text"]
+        assert json.loads(llama_cpp("llama-tokenize", tmp_path / "m.gguf", *flags)) == ours.encode(
+            text
+        )
