@@ -2,7 +2,8 @@
 
 On such a CPU torch's own are up to 100 times slower than fp32. These take and return bf16 and
 multiply in fp32, as the hardware would, so a trainer keeps its real casts and tensor sizes.
-Both sides of a comparison get them, and the report says so. mindtrain itself never uses them.
+They serve the memory benchmarks, on both sides. Speed beside a peer is never measured with them:
+torch's attention would still be emulated, and ours not.
 """
 
 import warnings

@@ -19,7 +19,7 @@ import torch
 
 from benchmarks.harness import machine
 
-SECONDS = 570
+SECONDS, SECONDS_PER_CHECK = 570, 240
 GPUS = torch.cuda.device_count()
 TORCHRUN = "torch.distributed.run --master_addr=127.0.0.1 --nproc_per_node=2 -m"
 GOALS = "Goals: 240,000 tokens/s for minimind2-small on a 3090; 200,000 for gpt-406m on an H100."
@@ -33,14 +33,11 @@ def checks() -> Iterator[tuple[str, str, str | None]]:
     speed = "benchmarks.speed --rounds 1"
     yield "tests", "pytest -q -m gpu tests/backends/test_gpu.py", None
     yield "verify", verify, None
-    if GPUS:
-        yield "minimind2-small", f"{speed} --batch-size 32 --grad-accum 8", no_peer
-        large = "--model gpt-406m --max-seq-len 1024 --grad-accum 12 --train-steps 4 --peers"
-        enough = torch.cuda.get_device_properties().total_memory > 20 * 2**30
-        yield "gpt-406m", f"{speed} {large}", None if enough else "a card of 24 GB"
-    else:
-        small = "--model tiny --max-seq-len 64 --precision fp32 --train-steps 2"
-        yield "speed", f"{speed} {small} --peers transformers", no_peer
+    small = "--batch-size 32 --grad-accum 8" if GPUS else "--model tiny --max-seq-len 64"
+    yield "speed", f"{speed} {small} --peers", None
+    large = "--model gpt-406m --max-seq-len 1024 --grad-accum 12 --train-steps 4 --peers"
+    enough = GPUS and torch.cuda.get_device_properties().total_memory > 20 * 2**30
+    yield "gpt-406m", f"{speed} {large}", None if enough else "a card of 24 GB"
     yield "planner", "benchmarks.planner quick", None
     for backend in ("ddp", "fsdp", "deepspeed", "fairscale"):
         lacks = "a second GPU" if GPUS == 1 or not (GPUS or backend == "ddp") else None
@@ -49,7 +46,8 @@ def checks() -> Iterator[tuple[str, str, str | None]]:
         line = verify.replace(" --compile", "")
         yield f"verify on {backend}", f"{TORCHRUN} {line} --backend {backend}", lacks
     on_gpu = None if GPUS else "a GPU"
-    yield "CUDA graphs", f"{speed} --batch-size 32 --grad-accum 8 --cuda-graphs --peers", on_gpu
+    yield "speed beside the peers", f"{speed} {small}", no_peer
+    yield "CUDA graphs", f"{speed} {small} --cuda-graphs --peers", on_gpu
     yield "memory", "benchmarks.memory", on_gpu or no_peer
 
 
@@ -76,10 +74,12 @@ def main() -> int:
     sections = [f"# GPU check\n\n{machine()}; {GPUS} GPU(s).\n\n{GOALS}\n"]
     for name, line, lacks in checks():
         left = deadline - time.monotonic()
-        if lacks or left < 30:
-            verdict, text = f"skipped, for want of {lacks or 'time'}", ""
+        if lacks:
+            verdict, text = f"skipped, for want of {lacks}", ""
+        elif left < 20:
+            verdict, text = "FAILED: no time was left. Run its line by itself", ""
         else:
-            verdict, text = run(line, left)
+            verdict, text = run(line, min(left, SECONDS_PER_CHECK))
         failed |= verdict.startswith("FAILED")
         print(f"{name}: {verdict}", flush=True)
         sections.append(f"## {name}: {verdict}\n\n```\n$ python -m {line}\n{text}```\n")

@@ -20,7 +20,7 @@ from benchmarks import bf16_stand_in
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def transformers_model(shape):
+def transformers_model(shape, **options):
     import transformers
 
     if shape.positions == "learned":
@@ -53,19 +53,24 @@ def transformers_model(shape):
             use_cache=False,
             **experts if shape.use_moe else {},
         )
-    return transformers.AutoModelForCausalLM.from_config(config)
+    return transformers.AutoModelForCausalLM.from_config(config, **options)
 
 
-def transformers_trainer(shape, case):
-    model = transformers_model(shape).to(DEVICE).train()
+def transformers_trainer(shape, case, **options):
+    model = transformers_model(shape, **options).to(DEVICE).train()
     if case.get("grad_checkpointing"):
         model.gradient_checkpointing_enable({"use_reentrant": False})
     forward = torch.compile(model) if case["compile"] else model
     return model, lambda ids: forward(input_ids=ids, labels=ids).loss
 
 
+def expert_loop_trainer(shape, case):
+    """Not compiled: the loop's sizes change in every step."""
+    return transformers_trainer(shape, case | {"compile": False}, experts_implementation="eager")
+
+
 def litgpt_trainer(shape, case):
-    """The model, compilation and loss of its `pretrain` command."""
+    """The model of its `pretrain` command, compiled together with its loss."""
     from litgpt import GPT, Config
     from litgpt.utils import chunked_cross_entropy
 
@@ -87,8 +92,11 @@ def litgpt_trainer(shape, case):
     model.apply(model._init_weights)
     if shape.tie_head:
         model.transformer.wte.weight = model.lm_head.weight
-    forward = torch.compile(model.to(DEVICE)) if case["compile"] else model.to(DEVICE)
-    return model, lambda ids: chunked_cross_entropy(forward(ids), ids.roll(-1, 1))
+
+    def loss_of(ids):
+        return chunked_cross_entropy(model(ids), ids.roll(-1, 1), chunk_size=0)
+
+    return model.to(DEVICE), torch.compile(loss_of) if case["compile"] else loss_of
 
 
 def memory(field: str) -> int:
@@ -102,16 +110,21 @@ def train(case: dict) -> dict:
     model, loss_of = TRAINERS[case["trainer"]][0](shape, case)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-4, fused=True)
 
+    half = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(case["precision"])
+    scaler = torch.amp.GradScaler(DEVICE, enabled=half == torch.float16)
+
     def step() -> float:
         began = time.perf_counter()
         for _ in range(case.get("grad_accum", 1)):
             size = case["batch_size"], case["max_seq_len"]
             ids = torch.randint(shape.vocab_size, size, device=DEVICE)
-            with torch.autocast(DEVICE, torch.bfloat16, enabled=case["precision"] == "bf16"):
+            with torch.autocast(DEVICE, half, enabled=half is not None):
                 loss = loss_of(ids)
-            loss.backward()
+            scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
+        scaler.step(optimizer)
+        scaler.update()
         optimizer.zero_grad()
         loss.item()
         return case.get("grad_accum", 1) * ids.numel() / (time.perf_counter() - began)
@@ -128,6 +141,7 @@ def train(case: dict) -> dict:
 # Memory is counted from after these imports. Any torch optimizer imports the compiler's front end.
 TRAINERS = {
     "transformers": (transformers_trainer, "transformers.models.llama.modeling_llama"),
+    "transformers, expert loop": (expert_loop_trainer, "transformers"),
     "litgpt": (litgpt_trainer, "litgpt"),
 }
 

@@ -81,7 +81,8 @@ def measure(case: str, folder: str) -> dict:
         ("--batch-size", "--max-seq-len", "--grad-accum"), shape.split("x"), strict=True
     ):
         flags += [flag, size]
-    flags += ["--train-steps=2", "--tracker=none", "--force-precision", f"--out-dir={folder}"]
+    flags += ["--train-steps=2", "--tracker=none", f"--out-dir={folder}", "--tracking.picture=0"]
+    flags += ["--force-precision"] * (not torch.cuda.is_available())
     flags += [
         "--train.eval_rows",
         str(int(shape.split("x")[0]) * int(os.environ.get("WORLD_SIZE", 1))),

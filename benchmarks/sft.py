@@ -25,7 +25,7 @@ from mindtrain.data.chat.template import ChatTemplate
 from mindtrain.data.tokenizer import load_tokenizer
 from mindtrain.tracking.metrics_file import read_records
 
-PRESET, LENGTH, ROWS, WARM_UP, STEPS = "minimind2-small", 512, 4, 2, 10
+PRESET, LENGTH, ROWS, WARM_UP, STEPS = "minimind2-small", 512, 4, 2, 8
 BF16 = DEVICE == "cuda"
 
 

@@ -8,6 +8,7 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 "$root/launch/setup.sh"
 PATH=$root/.venv/bin:$PATH
 out=${3:-runs/pipeline}
+[[ -e $2 || $2 == *://* || $2 == *\** ]] || { echo "$2 does not exist." >&2; exit 2; }
 
 # A fit that is stopped saves and exits with 0, and the next stage must not start from that.
 fit() {
@@ -17,7 +18,9 @@ fit() {
 fit --config rtx3090.yaml --data "$1" --out-dir "$out/base" ${PRETRAIN:-}
 fit --config rtx3090-sft.yaml --init-from "$out/base" --data "$2" --out-dir "$out/sft" ${SFT:-}
 echo "The chat model, on the start of its pretraining text:"
-mindtrain eval --checkpoint "$out/sft" --data "$1" --limit 64
+mindtrain eval --checkpoint "$out/sft" --data "$1" --limit 64 ||
+  echo "That score is left out. Its text may need the flags in \$PRETRAIN." >&2
 [ -z "${EXAM:-}" ] || mindtrain eval --checkpoint "$out/sft" $EXAM
-[ -e "$out/hf" ] || mindtrain export --checkpoint "$out/sft" --format hf --out "$out/hf"
+hf=$out/hf-$(ls "$out/sft/checkpoints" | grep '^step-' | tail -n 1)
+[ -e "$hf" ] || mindtrain export --checkpoint "$out/sft" --format hf --out "$hf"
 exec mindtrain chat --checkpoint "$out/sft"

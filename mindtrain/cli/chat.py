@@ -20,6 +20,7 @@ SETTINGS = ()
 class Options(SamplingConfig, RunningModel):
     max_new_tokens: int = setting(512, "the most tokens in an answer", at_least=1)
     system: str | None = setting(None, "a system message")
+    think: bool | None = setting(None, "reason first, where the template has such a switch")
     context: int | None = setting(
         None, "tokens to keep; default: the length that the model was trained on", at_least=8
     )
@@ -29,14 +30,18 @@ def run(arguments: Arguments) -> dict[str, Any]:
     options: Options = arguments.options
     model, tokenizer = options.load()
     from mindtrain.generation.chat import Chat
-    from mindtrain.generation.sampling import reach_of
 
     if (options.context or 0) > model.config.max_positions:
         raise ConfigError(f"This model takes {model.config.max_positions:,}. Lower --context.")
     if not tokenizer.chat_template:
         say("This model was not trained to chat, and may ramble. `fit --objective sft` does that.")
     chat = Chat(
-        model, tokenizer, options, options.context or reach_of(model.config), options.system
+        model,
+        tokenizer,
+        options,
+        options.context or model.config.reach,
+        options.system,
+        options.think,
     )
     replies = []
     for line in _lines():

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from mindtrain.cli.flags import Arguments
 from mindtrain.cli.options import RunningModel
+from mindtrain.console import say
 from mindtrain.data.config import DataConfig
 from mindtrain.errors import ConfigError
 from mindtrain.evaluation.config import TASKS
@@ -67,7 +68,8 @@ def _score_text(options: Options, given: dict[str, Any]) -> dict[str, Any]:
         )
     print(
         f"loss {scores['loss']:.4f}  perplexity {scores['perplexity']:,.1f}  "
-        f"{scores['bpb']:.3f} bits per byte  on {scores['tokens']:,} tokens"
+        f"{scores['bpb']:.3f} bits per byte  on {scores['tokens']:,} tokens, "
+        f"in rows of {rows.length:,}"
     )
     return scores
 
@@ -83,7 +85,14 @@ def _sit_exam(options: Options, given: dict[str, Any]) -> dict[str, Any]:
     from mindtrain.evaluation.grading import grade, report
     from mindtrain.evaluation.multiple_choice import log_likelihoods
 
-    world, limit = World(model.embedding.device), model.config.max_positions
+    world, positions = World(model.embedding.device), model.config.max_positions
+    limit, reach = min(given.get("max_seq_len", positions), positions), model.config.reach
+    lengths = map(len, tokenizer.encode_batch(question.prompt for question in questions))
+    if limit > reach and (count := sum(length > reach for length in lengths)):
+        say(
+            f"{count:,} prompt(s) are past the {reach:,} tokens that the model is made for, which "
+            f"costs it marks. --max-seq-len {reach} cuts their start."
+        )
     with torch.no_grad():
         scores = log_likelihoods(
             model, tokenizer, questions, world, limit, 512 * options.batch_size

@@ -10,13 +10,14 @@ from mindtrain.errors import ConfigError
 from mindtrain.fields import setting
 
 SETTINGS = ()
+_BY_ENDING = {".gguf": "gguf", ".pth": "minimind"}
 _CHECKERS = {"hf": "transformers", "gguf": "llama.cpp", "peft": "peft"}
 
 
 @dataclass(frozen=True)
 class Options(FromCheckpoint):
-    format: Literal["hf", "gguf", "minimind", "peft"] = setting(
-        "hf", "peft: a LoRA run's adapters; the others merge them"
+    format: Literal["auto", "hf", "gguf", "minimind", "peft"] = setting(
+        "auto", "peft: a LoRA run's adapters, which the others merge; default: by --out, else hf"
     )
     out: str = setting("", "a new folder, or a .gguf or .pth file", path=True)
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = setting(
@@ -32,10 +33,12 @@ def run(arguments: Arguments) -> dict[str, Any]:
     from mindtrain.interop.writing.export import export
 
     precision = None if options.dtype == "auto" else options.dtype
-    result = export(source, tokenizer, options.format, Path(options.out), precision)
+    out = Path(options.out)
+    form = _BY_ENDING.get(out.suffix.lower(), "hf") if options.format == "auto" else options.format
+    result = export(source, tokenizer, form, out, precision)
     print("Wrote", ", ".join(result["files"]))
     if result["checked"]:
         print(f"Checked on a sample: {result['checked']}.")
     else:
-        print(f"Not checked: {_CHECKERS[options.format]} is not installed.")
+        print(f"Not checked: {_CHECKERS[form]} is not installed.")
     return result

@@ -111,7 +111,7 @@ class Flags:
         for word in words:
             name, equals, value = word.partition("=")
             is_flag = word.startswith("--") and " " not in name
-            if (result and result[-1][2:] in _VERBATIM) or (
+            if result[-1:] in ([f"--{name}"] for name in _VERBATIM) or (
                 word[:1] == "-" and word[1:2].isdigit() and result
             ):
                 result[-1] += f"={word}"  # a value, whatever it looks like

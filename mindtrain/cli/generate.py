@@ -30,7 +30,7 @@ def run(arguments: Arguments) -> dict[str, Any]:
     from mindtrain.data.chat.template import ChatTemplate
     from mindtrain.generation.sampling import Generation
 
-    ends = [ChatTemplate(tokenizer).end_id] if tokenizer.chat_template else []
+    ends = ChatTemplate(tokenizer).stop_ids if tokenizer.chat_template else []
     results, remarks = [], set()
     for start in range(0, len(prompts), options.batch_size):
         batch = prompts[start : start + options.batch_size]

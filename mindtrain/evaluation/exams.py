@@ -3,7 +3,6 @@
 import itertools
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from mindtrain.console import say
@@ -16,6 +15,7 @@ from mindtrain.data.readers import RECORD_ENDINGS, read_records
 from mindtrain.data.sources import find_sources
 from mindtrain.errors import DataError
 from mindtrain.evaluation.questions import PARSERS, Question, introduction
+from mindtrain.evaluation.subjects import CEVAL_SUBJECTS, CMMLU_SUBJECTS
 
 _SPLITS = {"val": "val", "valid": "val", "validation": "val", "tests": "test"}
 _SPLITS |= {split: split for split in ("test", "dev", "train")}
@@ -47,7 +47,7 @@ def _scored_files(task: str, config: DataConfig) -> list[Path]:
         found = find_sources([path], cache_root(config.cache_dir)).files
         if len(found) > 1:
             found = [f for f in found if format_ending(f) in RECORD_ENDINGS]
-            found = [f for f in found if f.name.lower() != "subject_mapping.json"]
+            found = _each_once([f for f in found if f.name.lower() != "subject_mapping.json"])
             for split in _SCORED.get(task, ("test", "val")):
                 if chosen := [file for file in found if _split_of(file) == split]:
                     say(f"Scoring the {split} split: {len(chosen)} of {len(found)} file(s).")
@@ -55,6 +55,14 @@ def _scored_files(task: str, config: DataConfig) -> list[Path]:
                     break
         files += found
     return files
+
+
+def _each_once(files: list[Path]) -> list[Path]:
+    """AI2 gives each file as a table too, and the hub's MMLU all subjects again under all/."""
+    best = sorted(files, key=lambda file: format_ending(file) in (".csv", ".tsv"), reverse=True)
+    by_stem = {(file.parent, file.name.partition(".")[0]): file for file in best}
+    files = [file for file in files if file in by_stem.values()]
+    return [file for file in files if file.parent.name != "all"] or files
 
 
 def _words(name: str) -> list[str]:
@@ -75,13 +83,28 @@ def _subject_of(file: Path) -> str:
 
 def _read_file(task: str, file: Path, config: DataConfig) -> Iterator[Question]:
     subject, labels = _subject_of(file) if task in _BY_SUBJECT else "", _labels_beside(file)
-    named = replace(config, skip_bad_records=False)
-    records = read_records(file, named, ("question", "goal"), _MMLU_COLUMNS * (task == "mmlu"))
+    if task == "arc":
+        subject = next((s for s in ("easy", "challenge") if s in _words(_subject_of(file))), "")
+    keys = ("goal",) if task == "piqa" else ("question",)
+    records = list(read_records(file, config, keys, _MMLU_COLUMNS * (task == "mmlu")))
+    if labels and len(labels) != len(records):
+        raise DataError(
+            f"{file} has {len(records):,} questions, and its labels file {len(labels):,} answers. "
+            "Give both whole, and use --limit."
+        )
     for index, record in enumerate(records):
-        assert not isinstance(record, BadRecord)
-        label = {"label": labels[index]} if index < len(labels) else {}
+        if isinstance(record, BadRecord):
+            say(f"Skipped {file} line {record.line}: {record.message}")
+            continue
+        label = {"label": labels[index]} if labels else {}
         question = _parse(task, Record(record.line, label | record.fields), file)
         yield question._replace(subject=str(record.fields.get("subject") or subject))
+    known = {"ceval": CEVAL_SUBJECTS, "cmmlu": CMMLU_SUBJECTS}.get(task)
+    if known and subject not in known:
+        say(
+            f"{task} has no subject {subject}, which the prompts of {file} will name. To compare "
+            "with published scores, check --task and keep the file's published name."
+        )
 
 
 def _labels_beside(file: Path) -> list[str]:
@@ -107,7 +130,7 @@ def _parse(task: str, record: Record, file: Path) -> Question:
         cause = (
             f"it has no {error}" if isinstance(error, KeyError) else "its values have other forms"
         )
-        problem = f"this is not a {task} question: {cause}. Check --task."
+        problem = f"this is not a question of {task}'s: {cause}. Check --task."
     raise DataError(f"{file}, line {record.line}: {problem}")
 
 
@@ -116,7 +139,9 @@ def _examples(task: str, file: Path, config: DataConfig, shots: int) -> list[Que
     if not shots:
         return []
     split, folder = "dev" if task in _BY_SUBJECT else "train", file.absolute().parent
-    for other in (*sorted(folder.iterdir()), *sorted((folder.parent / split).glob("*"))):
+    for other in _each_once(
+        [*sorted(folder.iterdir()), *sorted((folder.parent / split).glob("*"))]
+    ):
         alike = _subject_of(other) == _subject_of(file) and format_ending(other) in RECORD_ENDINGS
         if alike and _split_of(other) == split and not other.samefile(file):
             return list(_read_file(task, other, config))

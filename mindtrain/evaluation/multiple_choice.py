@@ -66,7 +66,7 @@ def _requests(
             requests[ids].append((next(numbers), targets[-len(ids) :]))
         cut += max(map(len, wholes)) > max_length + 1
     if cut:
-        say(f"{cut:,} question(s) lose their start: the model takes {max_length:,} tokens.")
+        say(f"{cut:,} question(s) lose their start: the limit is {max_length:,} tokens.")
     return requests
 
 

@@ -21,16 +21,17 @@ class Chat:
         sampling: SamplingConfig,
         context: int,
         system: str | None,
+        think: bool | None,
     ) -> None:
         self.history: list[Message] = []
         self._model, self._tokenizer, self._sampling = model, tokenizer, sampling
-        self._template, self._context = ChatTemplate(tokenizer), context
+        self._template, self._context, self._think = ChatTemplate(tokenizer), context, think
         self._opening = [{"role": "system", "content": system}] if system else []
 
     def reply(self, text: str) -> Iterator[str]:
         history, prompt = self._what_fits([*self.history, {"role": "user", "content": text}])
         room = min(self._sampling.max_new_tokens, self._context - len(prompt))
-        sampling, ends = replace(self._sampling, max_new_tokens=room), [self._template.end_id]
+        sampling, ends = replace(self._sampling, max_new_tokens=room), self._template.stop_ids
         generation = Generation(self._model, self._tokenizer, [prompt], sampling, ends)
         answer = generation.continuations[0]
         try:
@@ -44,7 +45,7 @@ class Chat:
         """The oldest exchanges go, until an answer has room."""
         wanted = min(self._sampling.max_new_tokens, self._context // 3)
         for first in range(0, len(history), 2):
-            prompt = self._template.prompt(self._opening + history[first:])
+            prompt = self._template.prompt(self._opening + history[first:], self._think)
             if len(prompt) + wanted <= self._context:
                 break
         if len(prompt) >= self._context:

@@ -11,7 +11,6 @@ from mindtrain.errors import ConfigError
 from mindtrain.generation.config import SamplingConfig
 from mindtrain.generation.streaming import Continuation
 from mindtrain.model.cache import LayerCache
-from mindtrain.model.config import ModelConfig
 from mindtrain.model.gpt import GPT
 from mindtrain.model.packing import Packing
 from mindtrain.seeds import derive_seed
@@ -87,20 +86,12 @@ class Generation:
         config = self._model.config
         if max(lengths) > config.max_positions:
             return [f"Stopped at this model's limit of {config.max_positions:,} positions."]
-        if config.positions == "rope" and max(lengths) > (reach := reach_of(config)):
+        if config.positions == "rope" and max(lengths) > (reach := config.reach):
             return [
                 f"That went past the {reach:,} tokens that the model is made for, where its text "
                 "gets worse. --rope-scaling 4 stretches the trained length fourfold, by YaRN."
             ]
         return []
-
-
-def reach_of(config: ModelConfig) -> int:
-    """The longest text that the model can be expected to follow."""
-    stretched = (config.rope_scaling or 0) * (config.rope_original_length or 0)
-    return min(
-        config.max_positions, int(max(stretched, config.trained_length or config.max_positions))
-    )
 
 
 def _generator(seed: int | None) -> torch.Generator:

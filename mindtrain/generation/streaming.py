@@ -17,6 +17,9 @@ class Continuation:
         self._tokenizer, self._stops = tokenizer, [stop for stop in stops if stop]
         # Decoded after the prompt's end, since some tokenizers drop a space at the start of a text.
         self._context = prompt[-8:]
+        for size in range(9, 12):  # a start inside a character would garble all bytes after it
+            if tokenizer.decode(self._context).startswith(_UNFINISHED_CHARACTER):
+                self._context = prompt[-size:]
         self._start = len(tokenizer.decode(self._context))
 
     def add(self, token: int) -> str:

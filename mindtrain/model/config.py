@@ -129,6 +129,12 @@ class ModelConfig:
         return self.ffn_size or pad_to_tile(max(1, math.floor(self.hidden_size * self.ffn_ratio)))
 
     @property
+    def reach(self) -> int:
+        """The longest text that the weights can be expected to follow."""
+        stretched = int((self.rope_scaling or 0) * (self.rope_original_length or 0))
+        return min(self.max_positions, max(stretched, self.trained_length or self.max_positions))
+
+    @property
     def initial_std(self) -> float:
         return self.init_std or 0.5 / math.sqrt(self.hidden_size)
 

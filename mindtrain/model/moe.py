@@ -4,8 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mindtrain.model.autocast import compute_dtype
 from mindtrain.model.config import ModelConfig
-from mindtrain.model.grouped import grouped_linear
+from mindtrain.model.grouped import group_ends, grouped_linear
 from mindtrain.model.linear import working_weight
 from mindtrain.model.mlp import MLP, activate, up_width
 from mindtrain.model.norm import make_norm
@@ -49,7 +50,7 @@ class MixtureOfExperts(nn.Module):
     def _run_experts(self, x: Tensor, chosen: Tensor, load: Tensor) -> Tensor:
         """Each chosen expert's output for each token: [rows, length, k, hidden]."""
         order = chosen.flatten().argsort(stable=True)
-        ends = load.cumsum(dim=0).int()
+        ends = group_ends(load, compute_dtype(x))
         tokens = x.flatten(0, 1).index_select(0, order // chosen.shape[-1])
         inner = grouped_linear(tokens, working_weight(self, "up"), ends)
         inner = activate(inner, self.config.activation)

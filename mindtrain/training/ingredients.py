@@ -87,7 +87,10 @@ class Ingredients:
         config = self.config
         if self.teacher:  # a run folder's newest checkpoint can change
             config = config.changed("objective", teacher=self.teacher.name)
-        if self.source and not self.resumed:
+        if self.resumed:
+            first = self.resumed.manifest.settings["checkpoint"]["init_from"]
+            config = config.changed("checkpoint", init_from=first)
+        elif self.source:
             config = config.changed("checkpoint", init_from=self.source.name)
         if not self.brings_tokenizer:
             return config

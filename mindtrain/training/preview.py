@@ -10,7 +10,7 @@ from mindtrain.backends.world import World
 from mindtrain.console import format_bytes
 from mindtrain.planning import report
 from mindtrain.planning.cards import find_card
-from mindtrain.training import batching, memory
+from mindtrain.training import batching, memory, recipe
 from mindtrain.training.config import Config
 from mindtrain.training.ingredients import Ingredients
 from mindtrain.training.summary import describe_backend, describe_model
@@ -25,7 +25,9 @@ def preview(
     world = World(device, size=devices, node_size=node_size or min(devices, 8))
     settings = config.backend if card else adapt_to_device(config.backend, device)
     given = Ingredients(config, needs_data=False)
-    if not (config.checkpoint.init_from or config.checkpoint.resume):  # else the model is settled
+    if config.checkpoint.init_from and not config.checkpoint.resume:
+        recipe.check_initialisation(config, given.source)
+    elif not config.checkpoint.resume:
         config = given.fitted_config()
     plan = memory.plan_of(batching.settle_global_batch(config, devices), settings, world, given)
     plan.backend.native_options(plan.blueprint)  # may refuse

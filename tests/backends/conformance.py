@@ -137,7 +137,9 @@ def started_objective(case, inference, world, saved=None):
                 for batch in share(global_batch(step, case.objective), world):
                     visit(forward, batch.to(world.device))
 
-    config = ObjectiveConfig(case.objective, teacher="t" if case.objective == "distill" else None)
+    config = ObjectiveConfig(
+        case.objective, beta=0.5, teacher="t" if case.objective == "distill" else None
+    )
     teacher = MODELS["untied"], lambda name, shape: initial_weight(1, name, shape, 0.3)
     objective = make_objective(config, MODELS[case.model], teacher)
     dtype = DTYPES[case.precision]

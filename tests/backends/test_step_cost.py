@@ -69,6 +69,8 @@ def reads_in_the_second_step(fit, monkeypatch, **settings):
         {"model": "tiny-moe", "grad_checkpointing": "selective"},
         {"model": "tiny-moe", "optimizer": "muon"},
         {"precision": "fp16", "force_precision": True},
+        {"backend": "ddp"},
+        {"backend": "fsdp"},
     ],
     ids=str,
 )

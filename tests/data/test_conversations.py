@@ -60,6 +60,10 @@ def learned_text(tokenizer, record):
         {"messages": [ASKED, ANSWERED | {"content": [{"type": "text", "text": "c"}]}]},
         {"instruction": "a", "input": "b", "output": "c"},
         {"prompt": "a\nb", "response": "c"},
+        {"instruction": "a", "context": "b", "response": "c"},
+        {"prompt": "", "question": "a\nb", "answer": "c"},
+        {"messages": [ASKED | {"from": None}], "completion": "c"},
+        {"messages": [ASKED, ANSWERED], "chosen": json.dumps([ANSWERED]), "rejected": "d"},
         {"prompt": [ASKED], "completion": [ANSWERED]},
         {"prompt": "a\nb", "chosen": "c", "rejected": "d"},
     ],
@@ -117,11 +121,26 @@ def test_no_message_can_forge_a_turn(own, parts):
     assert own.decode(t for t, learned in zip(ids, mask, strict=True) if learned) == text
 
 
+def test_what_a_template_adds_after_its_prompt_is_learned_and_no_tool_turn_is_lost(own):
+    source = (
+        "{% for m in messages if m.role != 'tool' %}"
+        "{{ m.role }}|{{ '<t>' * (m.role == 'assistant') }}"
+        "{{ m.content }}{% for c in m.tool_calls %}{{ c.function.arguments | tojson }}{% endfor %}"
+        "<|im_end|>{% endfor %}{{ 'assistant|' * add_generation_prompt }}"
+    )
+    tokenizer, call = own.with_chat_template(source), {"name": "f", "arguments": '{"x": 1}'}
+    asking = {"role": "assistant", "content": None, "function_call": call}
+    record = {"messages": [ASKED, asking, {"role": "function", "content": {"y": 2}}, ANSWERED]}
+    assert learned_text(tokenizer, record) == '<t>{"x": 1}<|im_end|><t>c<|im_end|>'
+    assert '{"y": 2}' in own.decode(ChatTemplate(tokenizer).encode(read_conversation(record))[0])
+
+
 def test_a_template_is_sandboxed_and_is_given_what_it_lacks(own):
     plain = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
-    assert learned_text(own.with_chat_template(plain), WITH_TOOLS).strip() == learned_text(
-        own, WITH_TOOLS
-    )
+    plain += "{{ 'assistant:' * add_generation_prompt }}"
+    assert learned_text(own.with_chat_template(plain), WITH_TOOLS).strip().replace(
+        "> 晴", ">晴"
+    ) == learned_text(own, WITH_TOOLS)
     with pytest.raises(mindtrain.MindtrainError, match="unsafe"):
         learned_text(own.with_chat_template("{{ messages.__class__.__mro__ }}"), WITH_TOOLS)
     with pytest.raises(mindtrain.MindtrainError, match="control token"):

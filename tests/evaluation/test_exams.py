@@ -39,8 +39,8 @@ def test_a_folder_gives_its_scored_split_with_examples_from_dev(tmp_path):
         exam("ceval", tmp_path / "test")
     with pytest.raises(mindtrain.MindtrainError, match="only 2 examples"):
         exam("ceval", tmp_path, shots=3)
-    with pytest.raises(mindtrain.MindtrainError, match="line 2: this is not a piqa question"):
-        exam("piqa", tmp_path / "val")
+    with pytest.raises(mindtrain.MindtrainError, match="line 2: this is not a question of arc"):
+        exam("arc", tmp_path / "val")
 
 
 @pytest.mark.parametrize(
@@ -149,3 +149,13 @@ def test_smollm2_gets_lm_evals_marks(shared, hub, capsys):
     result = json.loads(command(capsys, *words)[1])
     assert result["acc"] == 4 / 19
     assert result["answer_log_likelihood"] == pytest.approx(-3.960, abs=1e-3)
+
+
+def test_no_question_is_counted_twice_or_given_anothers_answer(tmp_path):
+    for folder in ("all", "virology"):
+        write(tmp_path / "mmlu" / folder / "test.csv", "Which?,Plan,Question,Goal,Rule,B\n")
+    assert [question.subject for question in exam("mmlu", tmp_path / "mmlu")] == ["virology"]
+    file = write(tmp_path / "valid.jsonl", json.dumps({"goal": "a", "sol1": "b", "sol2": "c"}))
+    write(tmp_path / "valid-labels.lst", "0\n1\n")
+    with pytest.raises(mindtrain.MindtrainError, match="1 questions, and its labels file 2"):
+        exam("piqa", file)

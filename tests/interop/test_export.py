@@ -10,6 +10,7 @@ import transformers
 
 import mindtrain
 from mindtrain.data.tokenizer import load_tokenizer
+from mindtrain.generation.streaming import Continuation
 from mindtrain.interop.writing import hugging_face
 from mindtrain.interop.writing.tokenizer_json import describe_tokenizer
 from tests.support import SMALL, command
@@ -161,3 +162,14 @@ def test_every_real_document_gets_the_same_ids(shared, tokenizer, tmp_path, caps
         assert json.loads(llama_cpp("llama-tokenize", tmp_path / "m.gguf", *flags)) == ours.encode(
             text
         )
+
+
+def test_an_export_streams_rare_characters_and_keeps_its_trained_length(model_of, tmp_path, capsys):
+    export(capsys, model_of("llama"), "hf", tmp_path / "hf")
+    model, tokenizer = mindtrain.load(tmp_path / "hf")
+    text = Continuation(tokenizer, tokenizer.encode("床前明月"))
+    assert [piece for piece in map(text.add, tokenizer.encode("疑是a")) if piece] == list("疑是a")
+    assert model.config.reach == SMALL["max_seq_len"]
+    bare = shutil.copy(tmp_path / "hf/model.safetensors", tmp_path / "hf/other.safetensors")
+    with pytest.raises(mindtrain.MindtrainError, match=r"not MiniMind's.*config\.json"):
+        mindtrain.load(bare)

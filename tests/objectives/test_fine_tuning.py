@@ -179,4 +179,4 @@ def test_the_pipeline_goes_from_text_to_a_chat(corpus, pairs, tmp_path):
     )
     assert done.returncode == 0, done.stderr[-2000:]
     assert "bits per byte" in done.stdout
-    assert (tmp_path / "out/hf/model.safetensors").exists()
+    assert (tmp_path / "out/hf-step-00000003/model.safetensors").exists()

@@ -6,7 +6,7 @@ from mindtrain.optim.schedule import learning_rate
 
 
 def test_cosine_is_torchs_after_a_linear_warm_up():
-    config = OptimConfig(lr=1.0, min_lr=0.2, warmup_steps=4)
+    config = OptimConfig(schedule="cosine", lr=1.0, min_lr=0.2, warmup_steps=4)
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
     cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=16, eta_min=0.2)
     expected = [0.25, 0.5, 0.75]

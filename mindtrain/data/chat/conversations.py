@@ -1,6 +1,7 @@
 """Every shape of record as the messages that chat templates take."""
 
 import json
+import re
 from typing import Any, NamedTuple
 
 from mindtrain.data.formats.document import RecordError
@@ -16,8 +17,12 @@ _ROLES = {
     **dict.fromkeys(("tool", "observation", "function", "function_response"), "tool"),
 }
 _TURNS = ("conversations", "messages", "conversation")
-_PROMPTS = ("instruction", "prompt", "question", "query", "input")
+_PROMPTS = ("instruction", "prompt", "question", "query", "input", "context")
 _REPLIES = ("output", "response", "completion", "answer")
+_MESSAGES_AS_JSON = re.compile(
+    r'\[\s*\{\s*"(role|from|content)"\s*:.*"(role|from|content|value)"\s*:', re.S
+)
+_REASONING = ("reasoning_content", "reasoning", "thinking")
 KEYS = (*_TURNS, "chosen", *_PROMPTS)  # a record with none of these is no conversation
 
 
@@ -33,7 +38,8 @@ def is_conversation(fields: Fields) -> bool:
 
 
 def is_undesirable(fields: Fields) -> bool:
-    return any(str(fields.get(key)).strip().lower() == "false" for key in ("label", "kto_tag"))
+    labels = (str(fields.get(key)).strip().lower() for key in ("label", "kto_tag"))
+    return any(label in ("false", "0") for label in labels)
 
 
 def read_conversation(fields: Fields) -> Conversation:
@@ -42,10 +48,11 @@ def read_conversation(fields: Fields) -> Conversation:
         return read_pair(fields)[0]
     if not is_conversation(fields):
         raise _not_this_kind(fields, "messages, conversations, or a prompt and a response")
-    messages = _context(fields)
-    if not any(key in fields for key in _TURNS):
-        messages += _turns(next(fields[key] for key in _REPLIES if key in fields), "assistant")
-    return _conversation(fields, messages, 0)
+    messages, reply = _context(fields), next((fields[k] for k in _REPLIES if k in fields), None)
+    if reply is None or (messages and messages[-1]["role"] == "assistant"):
+        return _conversation(fields, messages, 0)
+    first = 0 if "history" in fields else len(messages)  # turns given as a prompt are not learned
+    return _conversation(fields, messages + _turns(reply, "assistant"), first)
 
 
 def read_pair(fields: Fields) -> tuple[Conversation, Conversation]:
@@ -54,8 +61,10 @@ def read_pair(fields: Fields) -> tuple[Conversation, Conversation]:
         raise _not_this_kind(fields, "chosen and rejected")
     context = _context(fields)
     sides = [_turns(fields[key], "assistant") for key in ("chosen", "rejected")]
+    if context[-1:] == sides[0][-1:]:  # the turns are the chosen side, whole
+        context = context[:-1]
     # Some files give the prompt, and repeat it on each side.
-    repeated = all(any(m["role"] == "user" for m in side[:2]) for side in sides)
+    repeated = all(side and side[0]["role"] in ("system", "user") for side in sides)
     chosen, rejected = (side if repeated else context + side for side in sides)
     if not any(message["role"] == "user" for message in chosen):
         raise RecordError("broken", 'the pair has no prompt. Add one under "prompt".')
@@ -73,43 +82,55 @@ def _not_this_kind(fields: Fields, wanted: str) -> RecordError:
 
 def _context(fields: Fields) -> list[Message]:
     if key := next((key for key in _TURNS if key in fields), None):
-        return _turns(_unpacked(fields[key], key), None)
+        return _turns(fields[key], None)
     messages = []
     for exchange in _unpacked(fields.get("history") or [], "history"):
         if not (isinstance(exchange, list) and len(exchange) == 2):
             raise RecordError("broken", "history must be a list of [prompt, response]. Repair it.")
         messages += _turns(exchange[0], "user") + _turns(exchange[1], "assistant")
-    if key := next((key for key in _PROMPTS if key in fields), None):
-        prompt = fields[key]
-        if key != "input" and (more := fields.get("input")):
-            prompt = f"{_text(prompt)}\n{_text(more)}"
-        messages += _turns(prompt, "user")
-    return messages
+    parts = [fields[key] for key in _PROMPTS if fields.get(key, "") != ""]
+    if parts and _holds_messages(parts[0]):
+        return messages + _turns(parts[0], None)
+    prompt = "\n".join(dict.fromkeys(map(_text, parts)))
+    return messages + ([{"role": "user", "content": prompt}] if prompt.strip() else [])
+
+
+def _holds_messages(value: Any) -> bool:
+    return isinstance(value, list | dict) or bool(_MESSAGES_AS_JSON.match(str(value)))
 
 
 def _turns(value: Any, role: str | None) -> list[Message]:
     """`role` is that of a bare text."""
-    if isinstance(value, list | dict) or role is None:
-        return [_message(item) for item in (value if isinstance(value, list) else [value])]
+    if role is None or _holds_messages(value):
+        return list(map(_message, _unpacked(value, "the list of messages")))
     return [{"role": role, "content": _text(value)}]
 
 
 def _message(item: Any) -> Message:
     fields = {str(k).strip().lower(): v for k, v in item.items()} if isinstance(item, dict) else {}
-    name = str(fields.get("role", fields.get("from"))).strip().lower()
-    if name not in _ROLES or not fields.keys() & {"content", "value", "tool_calls"}:
+    name = str(fields.get("role") or fields.get("from")).strip().lower()
+    if name not in _ROLES or not fields.keys() & {
+        "content",
+        "value",
+        "tool_calls",
+        "function_call",
+    }:
         raise RecordError(
             "broken",
             "each message needs a role (system, user, assistant or tool) and its content, as "
             f"role and content or from and value. This one is {item!r:.80}.",
         )
-    message = {"role": _ROLES[name], "content": _text(fields.get("content", fields.get("value")))}
-    calls = fields.get("tool_calls")
+    content = fields.get("value") if fields.get("content") is None else fields["content"]
+    if _ROLES[name] == "tool" and isinstance(content, dict | list):
+        content = json.dumps(content, ensure_ascii=False)
+    message = {"role": _ROLES[name], "content": _text(content)}
+    calls = fields.get("tool_calls") or fields.get("function_call")
     if name == "function_call":
         calls, message["content"] = message["content"], ""
     extras = {
-        "reasoning_content": _text(fields.get("reasoning_content")),
+        "reasoning_content": _text(next(filter(None, map(fields.get, _REASONING)), None)),
         "tool_calls": calls and [_call(call) for call in _unpacked(calls, "a tool call")],
+        **{key: _text(fields.get(key)) for key in ("name", "tool_call_id")},
         "tools": fields.get("tools") or fields.get("functions"),
         "unweighted": fields.get("weight") == 0,
     }
@@ -121,7 +142,8 @@ def _call(call: Any) -> Message:
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise RecordError("broken", "a tool call needs a name and arguments. Repair it.")
     function = {"name": function["name"], "arguments": function.get("arguments", {})}
-    return {"type": "function", "function": function}
+    number = {"id": _text(call["id"])} if call.get("id") else {}
+    return number | {"type": "function", "function": function}
 
 
 def _text(value: Any) -> str:
@@ -139,17 +161,21 @@ def _unpacked(value: Any, name: str) -> list[Any]:
         whole_characters(json.dumps(value, ensure_ascii=False))
     except (ValueError, TypeError, RecursionError):
         raise RecordError("broken", f"{name} is not valid JSON. Repair it.") from None
-    return value if isinstance(value, list) else [value]
+    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def _conversation(fields: Fields, messages: list[Message], first: int) -> Conversation:
-    if (system := _text(fields.get("system"))) and not any(m["role"] == "system" for m in messages):
+    system = _text(fields.get("system") or fields.get("system_prompt"))
+    is_asked = any(message["role"] != "assistant" for message in messages)
+    if system and not any(m["role"] == "system" for m in messages):
         messages, first = [{"role": "system", "content": system}, *messages], first + 1
-    tools = fields.get("tools") or next((m["tools"] for m in messages if "tools" in m), None)
+    in_messages = next((message["tools"] for message in messages if "tools" in message), None)
+    tools = fields.get("tools") or fields.get("functions") or in_messages
     taught = [
         index
         for index, message in enumerate(messages)
-        if index >= first
+        if is_asked
+        and index >= first
         and message["role"] == "assistant"
         and "unweighted" not in message
         and (message["content"].strip() or message.keys() & {"tool_calls", "reasoning_content"})

@@ -92,9 +92,10 @@ def _tokenized(
     noun = "pair" if pairs else "conversation"
     report_skipped(files, examples.sources, noun)
     if not len(examples):
+        is_too_long = any("too long" in source.skipped for source in examples.sources)
         raise DataError(
-            f"No {noun} in {name_some(files, len(files))} has a reply within "
-            f"{config.max_seq_len:,} tokens. Raise --max-seq-len, or name other files."
+            f"No {noun} in {name_some(files, len(files))} can be learned from. "
+            + ("Raise --max-seq-len." if is_too_long else "Name other files.")
         )
     if examples.truncated:
         console.say(

@@ -15,6 +15,7 @@ from mindtrain.errors import DataError
 
 # Unicode keeps these from ever being characters, for uses such as this one.
 _NON_CHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
+_DOCUMENT_ENDS = ("<|endoftext|>", "<|end_of_text|>")
 
 
 class ChatTemplate:
@@ -47,18 +48,27 @@ class ChatTemplate:
         end = self._turn_end.match(text.partition(mark)[2])
         return self._control[end[1]] if end else self._tokenizer.eos_id
 
-    def render(self, messages: Sequence[Message], tools: Any = None, prompt: bool = False) -> str:
+    @property
+    def stop_ids(self) -> list[int]:
+        """Some models name the end of a turn as their end token, and end documents with another."""
+        document_ends = [self._control[end] for end in _DOCUMENT_ENDS if end in self._control]
+        return sorted({self._tokenizer.eos_id, self.end_id, *document_ends})
+
+    def render(
+        self, messages: Sequence[Message], tools: Any = None, prompt: bool = False, **more: Any
+    ) -> str:
         try:
             return _compiled(self.source).render(
-                self._variables, messages=messages, tools=tools, add_generation_prompt=prompt
+                self._variables | more, messages=messages, tools=tools, add_generation_prompt=prompt
             )
         except Exception as error:  # a template can raise anything
             raise DataError(f"The tokenizer's chat template fails: {error}.") from None
 
-    def prompt(self, messages: list[Message]) -> list[int]:
+    def prompt(self, messages: list[Message], think: bool | None = None) -> list[int]:
         """Up to where the assistant's next turn starts."""
         messages, _, (guard, _) = self._prepared(messages, None)
-        return self._encode(self.render(messages, prompt=True), guard, [])[0]
+        switches = {} if think is None else {"open_thinking": think, "enable_thinking": think}
+        return self._encode(self.render(messages, None, True, **switches), guard, [])[0]
 
     def encode(self, conversation: Conversation) -> tuple[list[int], list[bool]]:
         """The ids, and whether each is to be learned."""
@@ -90,6 +100,11 @@ class ChatTemplate:
         """A template that knows no tools, calls or reasoning would drop them without a word."""
         write, messages = _compiled(chatml.MACROS).module, [dict(m) for m in messages]
         for message in messages:
+            if message["role"] == "tool" and not self._knows_tool_results:
+                result = f"<tool_response>\n{message['content']}\n</tool_response>"
+                message |= {"role": "user", "content": result}
+            if "tool_calls" in message and "arguments is string" not in self.source:
+                message["tool_calls"] = list(map(_with_parsed_arguments, message["tool_calls"]))
             if "tool_calls" in message and "tool_calls" not in self.source:
                 message["content"] += write.calls(message)
             if "reasoning_content" in message and "reasoning_content" not in self.source:
@@ -102,11 +117,23 @@ class ChatTemplate:
             messages[0]["content"] += "\n\n" + write.toolbox(tools)
         return messages, tools
 
+    @functools.cached_property
+    def _knows_tool_results(self) -> bool:
+        mark, roles = _NON_CHARACTERS[0], ("user", "assistant")
+        turns = [{"role": role, "content": "?"} for role in roles]
+        try:
+            return mark in self.render([*turns, {"role": "tool", "content": mark}])
+        except DataError:
+            return "tool_calls" in self.source  # it may have missed the call
+
     def _span(self, text: str, messages: list[Message], tools: Any, index: int, mark: str) -> range:
         """What changes when this message does, and the end token after it."""
         probe = [*messages[:index], {"role": "assistant", "content": mark}, *messages[index + 1 :]]
         before, found, after = self.render(probe, tools).partition(mark)
         start = _common_start(text, before)
+        # Some templates add to a reply what the model must then write itself.
+        if index and text.startswith(opening := self.render(messages[:index], tools, prompt=True)):
+            start = min(start, len(opening))
         stop = len(text) - _common_start(text[start:][::-1], after[::-1])
         if not (found and (end := self._turn_end.match(text, stop))):
             raise DataError(
@@ -133,6 +160,15 @@ class ChatTemplate:
             learned += [False] * given + [True] * (len(piece) - given)
             start = control.end() if control else stop
         return ids, learned
+
+
+def _with_parsed_arguments(call: Message) -> Message:
+    """OpenAI's are JSON in a string, which such a template would quote a second time."""
+    try:
+        arguments = json.loads(call["function"]["arguments"])
+    except (TypeError, ValueError, RecursionError):
+        return call
+    return call | {"function": call["function"] | {"arguments": arguments}}
 
 
 def _common_start(first: Sequence[Any], second: Sequence[Any]) -> int:

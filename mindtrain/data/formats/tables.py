@@ -57,7 +57,9 @@ def read_table_records(
     source = lines(path, config.encoding)
     head = list(itertools.islice(source, _HEAD_LINES))
     texts = [text for text in head if isinstance(text, str)]
-    cells = {cell.strip().lower() for t in texts for d in _DELIMITERS for cell in _cells(t, d)}
+    rows = [{cell.strip().lower() for cell in _cells(t, d)} for t in texts for d in _DELIMITERS]
+    # Where a header is optional, a cell of a row could pass for one.
+    cells = {cell for row in rows if not columns or columns[-1] in row for cell in row}
     if key := next((key for key in keys if key in cells), None):
         header = _find_header(path, head, key)
     elif columns:

@@ -12,7 +12,10 @@ _INERT = re.compile(
     r"|initializer_range|.*dropout|.*_pdrop|summary_.*|task_specific_params|n_ctx|id2label|label2id"
     r"|output_.*|return_dict|gradient_checkpointing|pretraining_tp|is_llama_config|unsloth_.*"
     r"|max_window_layers|reorder_and_upcast_attn|do_sample|max_length|temperature|top_[kp]"
+    r"|n_special|predict_special_tokens|num_labels|max_sequence_length|min_length|.*_penalty"
+    r"|num_(beams|beam_groups|return_sequences)|.*no_repeat_ngram_size|typical_p|chunk_size_.*"
 )
+TRAINED_LENGTH = "mindtrain_trained_length"  # in our own exports
 _ACTIVATIONS = {"gelu_new": "gelu", "gelu_pytorch_tanh": "gelu", "relu": "relu"}
 _FAMILIES = ("llama", "qwen3", "qwen3_moe", "qwen2_moe", "gpt2")
 
@@ -54,8 +57,9 @@ def read_architecture(content: dict[str, Any]) -> dict[str, Any]:
     keys = _Keys({"model_type": "missing"} | content)
     family = keys.require("model_type", *_FAMILIES)
     settings = _gpt2(keys) if family == "gpt2" else _llama_like(keys, family)
+    length = keys.take(TRAINED_LENGTH, int, settings["max_positions"])
     keys.finish()
-    return settings | {"preset": IMPORTED, "trained_length": settings["max_positions"]}
+    return settings | {"preset": IMPORTED, "trained_length": length}
 
 
 def _gpt2(keys: _Keys) -> dict[str, Any]:

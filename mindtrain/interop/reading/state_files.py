@@ -19,10 +19,14 @@ from mindtrain.model.config import ModelConfig
 from mindtrain.model.presets import from_preset
 
 MINIMIND_SHARED = "shared_experts.0"
-_MINIMIND_HEADS = 8
+_MINIMIND_HEADS, _MINIMIND_VOCABULARY = 8, 6400
 
 
 def read_state_file(path: Path) -> ForeignModel:
+    if path.suffix.lower() == ".gguf":
+        raise CheckpointError(
+            f"{path}: GGUF is written, not read. Name the model that it came from."
+        )
     if path.suffix.lower() == ".safetensors":
         tensors = Tensors.of_files([path])
     else:
@@ -37,6 +41,8 @@ def read_state_file(path: Path) -> ForeignModel:
             return _from_scratch(name, dict(tensors))
         if "model.embed_tokens.weight" in tensors:
             config = minimind_config(tensors)
+            if config.vocab_size != _MINIMIND_VOCABULARY:
+                _doubt_origin(path, config)
             layout = llama_layout(config, MINIMIND_SHARED)
             return _MiniMind(name, config, layout, tensors, tokenizer)
     except KeyError as error:
@@ -47,6 +53,14 @@ def read_state_file(path: Path) -> ForeignModel:
         f"{path} is neither MiniMind's nor train-llm-from-scratch's: its first tensor is "
         f"{next(iter(tensors), 'missing')}. For a Hugging Face model, name its folder."
     )
+
+
+def _doubt_origin(path: Path, config: ModelConfig) -> None:
+    """Any Llama has these names, and no tensor shows its heads or RoPE."""
+    cure = "For another model, name its folder, with its config.json."
+    if path.suffix.lower() != ".pth" or not config.tie_head:
+        raise CheckpointError(f"{path} has Llama's tensors, but is not MiniMind's. {cure}")
+    say(f"Reading {path} as MiniMind's, with {_MINIMIND_HEADS} heads and its RoPE. {cure}")
 
 
 def minimind_config(tensors: Mapping[str, Tensor]) -> ModelConfig:
@@ -81,7 +95,9 @@ class _MiniMind(ForeignModel):
     def tokenizer(self, given: str | None = None) -> Tokenizer:
         """The generations' tokenizers have one size, and almost no id in common."""
         tokenizer = super().tokenizer(given)
-        is_theirs = tokenizer.file_name == JSON_FILE and tokenizer.vocab_size == 6400
+        is_theirs = (
+            tokenizer.file_name == JSON_FILE and tokenizer.vocab_size == _MINIMIND_VOCABULARY
+        )
         if is_theirs and bool(tokenizer.token_id("<think>")) != self.model_config.qk_norm:
             say(
                 f"Warning: {self.name} is a MiniMind{3 if self.model_config.qk_norm else 2} model, "
@@ -103,6 +119,10 @@ def _from_scratch(name: str, tensors: dict[str, Tensor]) -> ForeignModel:
         max_positions=len(tensors["position_embed.weight"]),
     )
     if not any(".attn.proj." in key for key in tensors):  # older files just join the heads
+        say(
+            f"{name} is an older file. It is read with attention scaled by the head's width. The "
+            "very first train-llm-from-scratch used the model's width, and no file shows which."
+        )
         for layer in range(config.num_layers):
             tensors[f"attn_blocks.{layer}.attn.proj.weight"] = torch.eye(width)
             tensors[f"attn_blocks.{layer}.attn.proj.bias"] = torch.zeros(width)

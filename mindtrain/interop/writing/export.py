@@ -47,4 +47,5 @@ def _move(file: Path, folder: Path, stem: str) -> Path:
     target = folder / file.name
     while target.exists():
         target = target.with_name(f"{stem}.{target.name}")
+    file.chmod(file.stat().st_mode | folder.stat().st_mode & 0o044)  # safetensors makes it private
     return file.rename(target)

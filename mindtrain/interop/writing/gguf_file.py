@@ -86,7 +86,7 @@ def check(job: Job, path: Path) -> str | None:
     if not (shutil.which("llama-tokenize") and shutil.which("llama-completion")):
         return None
     model = ["--model", str(_file(path)), "--no-escape"]
-    ids = _run("llama-tokenize", *model, "--ids", "--no-bos", "--log-disable", "--prompt", SAMPLE)
+    ids = _run("llama-tokenize", *model, "--ids", "--log-disable", "--prompt", SAMPLE)
     job.check_ids(json.loads(ids.splitlines()[-1]), "llama.cpp")
     _run("llama-completion", *model, "-no-cnv", "--ctx-size", "256", "-n", "2", "--prompt", "The")
     return "llama.cpp runs it, and gives the same ids"

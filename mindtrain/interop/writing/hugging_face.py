@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mindtrain.data.tokenizer_files import CONFIG_FILE, JSON_FILE
 from mindtrain.interop.layouts import gpt2_layout, llama_layout, split_into_parts
+from mindtrain.interop.reading.hugging_face_config import TRAINED_LENGTH
 from mindtrain.interop.writing.families import Model, as_gpt2, why_not_stock, with_zeros
 from mindtrain.interop.writing.job import SAMPLE, Job
 from mindtrain.interop.writing.tokenizer_json import describe_tokenizer
@@ -37,7 +38,7 @@ def write(job: Job, folder: Path) -> None:
     end = job.tokenizer.eos_id
     ids = {"bos_token_id": [*job.tokenizer.start_ids, end][0], "eos_token_id": end}
     kind = write_model((job.config, job.source.weight), job.dtype, folder, ids)
-    stops = {"eos_token_id": sorted({end, job.chat.end_id}), "pad_token_id": end}
+    stops = {"eos_token_id": job.chat.stop_ids, "pad_token_id": end}
     _write_json(folder / "generation_config.json", ids | stops)
     write_tokenizer(job, folder)
     (folder / "README.md").write_text(_model_card(job, kind), "utf-8")
@@ -51,7 +52,7 @@ def write_model(model: Model, dtype: torch.dtype, folder: Path, more: dict[str, 
     stored = {name: tensor.to(dtype) for name, tensor in tensors}
     save_file(stored, folder / "model.safetensors", {"format": "pt"})
     settings = _settings(kind, config) | {"torch_dtype": str(dtype).removeprefix("torch.")}
-    _write_json(folder / "config.json", settings | more)
+    _write_json(folder / "config.json", settings | more | {TRAINED_LENGTH: config.trained_length})
     return kind
 
 
@@ -71,7 +72,7 @@ def check(job: Job, folder: Path) -> str | None:
     import transformers
 
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
-    job.check_ids(theirs.encode(SAMPLE, add_special_tokens=False), "transformers")
+    job.check_ids(theirs.encode(SAMPLE), "transformers")
     logits = load_model(job, folder)(job.sample_ids).logits
     return job.check_logits(logits, "transformers", job.dtype) + " and ids"
 

@@ -40,7 +40,7 @@ class Job:
         return torch.tensor([self.tokenizer.encode(SAMPLE)[: self.config.max_positions // 2]])
 
     def check_ids(self, ids: list[int], reader: str) -> None:
-        if ids != self.tokenizer.encode(SAMPLE):
+        if ids != self.tokenizer.start_ids + self.tokenizer.encode(SAMPLE):
             raise CheckpointError(f"{reader} tokenizes the export otherwise, so it was not kept.")
 
     @torch.no_grad()

@@ -8,7 +8,8 @@ from torch import Tensor
 from mindtrain.backends.devices import DTYPES
 from mindtrain.errors import ConfigError
 from mindtrain.interop.layouts import llama_layout, split_into_parts
-from mindtrain.interop.reading.state_files import MINIMIND_SHARED, minimind_config, read_state_file
+from mindtrain.interop.reading.foreign import ForeignModel
+from mindtrain.interop.reading.state_files import MINIMIND_SHARED, minimind_config
 from mindtrain.interop.writing.job import Job
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.weights import WeightSource
@@ -53,7 +54,10 @@ def write(job: Job, path: Path) -> None:
 
 @torch.no_grad()
 def check(job: Job, path: Path) -> str:
-    logits = read_state_file(_file(job, path)).model()(job.sample_ids)
+    state = torch.load(_file(job, path), weights_only=True)
+    config = minimind_config(state)
+    layout = llama_layout(config, MINIMIND_SHARED)
+    logits = ForeignModel(str(path), config, layout, state, None).model()(job.sample_ids)
     return job.check_logits(logits, "the file, read back,", DTYPES[job.precision or "fp16"])
 
 

@@ -12,7 +12,7 @@ _CONTENT = "\ufdd0"
 
 def modelfile(job: Job, file_name: str) -> str:
     template = _turns(job.chat) if job.tokenizer.chat_template else "{{ .Prompt }}"
-    stops = sorted({job.tokenizer.eos_id, job.chat.end_id})
+    stops = job.chat.stop_ids
     lines = [
         f"FROM {json.dumps('./' + file_name, ensure_ascii=False)}",
         # With none, Ollama looks for one that it knows in the GGUF.

@@ -11,7 +11,9 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from mindtrain.checkpoint import manifest
 from mindtrain.checkpoint.reading import Checkpoint
+from mindtrain.console import say
 from mindtrain.interop.layouts import gpt2_layout, llama_layout
 from mindtrain.interop.writing import hugging_face
 from mindtrain.interop.writing.job import Job
@@ -49,6 +51,9 @@ def write(job: Job, folder: Path) -> None:
     settings = json.dumps(_settings(source, ranks) | {"fan_in_fan_out": gpt2}, indent=1)
     (folder / "adapter_config.json").write_text(settings, "utf-8")
     hugging_face.write_tokenizer(job, folder)
+    base = Path(source.manifest.settings["checkpoint"]["init_from"] or "")
+    if base.is_file() or (base / manifest.FILE_NAME).exists():
+        say(f"PEFT needs the base in its form too: mindtrain export --checkpoint {base} --out BASE")
 
 
 def _settings(source: Checkpoint, ranks: dict[str, int]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, Regex, decoders, models, normalizers
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, processors
 
 from mindtrain.data.tokenizer import SPACE_MARK, Tokenizer
 from mindtrain.data.tokenizer_files import JSON_FILE
@@ -54,6 +54,9 @@ def describe_tokenizer(tokenizer: Tokenizer) -> dict[str, Any] | None:
             result.add_special_tokens([AddedToken(text, normalized=False, special=True)])
         elif piece.type == kinds.USER_DEFINED:
             result.add_tokens([AddedToken(text, normalized=False)])
+    for start in tokenizer.start_ids:
+        special = [(pieces[start], start)]
+        result.post_processor = processors.TemplateProcessing(f"{pieces[start]} $A", None, special)
     return json.loads(result.to_str())
 
 
