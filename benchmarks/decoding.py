@@ -58,7 +58,7 @@ def main() -> None:
         )
         for rows in (1, 8):
             decoding(mindtrain.load(run)[1], rows)
-        for copies in (2, 8):
+        for copies in (2, 16):
             file = Path(folder, f"{copies}{sample_files(cache_root(None))[0].suffix}")
             file.write_bytes(text * copies)
             words = [

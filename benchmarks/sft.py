@@ -1,7 +1,8 @@
 """SFT beside a padded transformers loop and TRL: python -m benchmarks.sft ALPACA_FILE TOKENIZER
 
 All train the 26M model on rows of 512, compiled and with fused AdamW, and count the assistant's
-tokens. TRL needs `pip install trl`. It runs packed, and again padded only to similar lengths.
+tokens. TRL needs `pip install trl`, and a last flag --no-trl leaves it out. It runs packed, and
+again padded only to similar lengths.
 """
 
 import importlib.util
@@ -22,7 +23,7 @@ from benchmarks.peers import DEVICE, transformers_model
 from benchmarks.trainers import shape_of
 from mindtrain.data.chat.conversations import read_conversation
 from mindtrain.data.chat.template import ChatTemplate
-from mindtrain.data.tokenizer import load_tokenizer
+from mindtrain.data.tokenizer_loading import load_tokenizer
 from mindtrain.tracking.metrics_file import read_records
 
 PRESET, LENGTH, ROWS, WARM_UP, STEPS = "minimind2-small", 512, 4, 2, 8
@@ -135,13 +136,13 @@ def trl(case: dict) -> dict:
     return {"speed": sum(count for _, count in marks[:-1]) / (marks[-1][0] - marks[0][0])}
 
 
-def main(file: str, tokenizer: str) -> None:
+def main(file: str, tokenizer: str, *flags: str) -> None:
     cases = {"mindtrain": {"side": "ours"}, "transformers, padded": {"side": "padded"}}
-    if importlib.util.find_spec("trl"):
+    if importlib.util.find_spec("trl") and "--no-trl" not in flags:
         cases["TRL, packed"] = {"side": "trl", "packed": True, "compiled": True}
         cases["TRL, grouped by length"] = {"side": "trl", "packed": False, "compiled": False}
     else:
-        print("Skipped TRL: it is not installed.")
+        print("Skipped TRL.")
     print(machine())
     first = None
     for name, case in cases.items():

@@ -13,7 +13,8 @@ from mindtrain.checkpoint.folders import candidates, newest_sound
 from mindtrain.checkpoint.manifest import Manifest
 from mindtrain.checkpoint.source import ModelSource
 from mindtrain.checkpoint.tensors import StoredTensors
-from mindtrain.data.tokenizer import Tokenizer, load_tokenizer
+from mindtrain.data.tokenizer import Tokenizer
+from mindtrain.data.tokenizer_loading import load_tokenizer
 from mindtrain.errors import CheckpointError
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.lora import Parts, joint_factors

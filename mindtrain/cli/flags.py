@@ -76,7 +76,7 @@ class Flags:
                 default=argparse.SUPPRESS,
                 action=Collect,
                 metavar="RUN",
-                help=_help(field),
+                help=help_text(field).replace("%", "%%"),
             )
             return
         self._spellings |= dict(zip(names, flags, strict=True))
@@ -87,7 +87,7 @@ class Flags:
             action=Collect,
             default=argparse.SUPPRESS,
             metavar="X",
-            help=_help(field),
+            help=help_text(field).replace("%", "%%"),
             **({"nargs": "?", "const": "true"} if is_switch(field) else arity),
         )
 
@@ -126,11 +126,11 @@ class Flags:
         return result
 
 
-def _help(field: Field) -> str:
+def help_text(field: Field) -> str:
     text = field.metadata["help"]
     if get_origin(field.type) is Literal:
         text += f" [{', '.join(map(str, get_args(field.type)))}]"
     if "default" not in text and field.default not in (None, (), "") and field.default is not False:
         shown = f"{field.default:g}" if isinstance(field.default, float) else field.default
         text += f"; default: {shown}"
-    return text.replace("%", "%%")
+    return text

@@ -19,8 +19,9 @@ from mindtrain.data.rows import Rows
 from mindtrain.data.shards import ShardSet, ShardWriter
 from mindtrain.data.sources import find_sources, name_some
 from mindtrain.data.split import hold_out_tails
-from mindtrain.data.tokenizer import CHAT_TOKENS, END_OF_TEXT, Tokenizer, load_tokenizer
+from mindtrain.data.tokenizer import CHAT_TOKENS, END_OF_TEXT, Tokenizer
 from mindtrain.data.tokenizer_files import local_tokenizer_file
+from mindtrain.data.tokenizer_loading import load_tokenizer
 from mindtrain.errors import DataError
 
 _RESERVED = re.compile("|".join(map(re.escape, (END_OF_TEXT, *CHAT_TOKENS))))

@@ -10,13 +10,8 @@ from collections.abc import Iterable
 import sentencepiece
 
 from mindtrain.data.pieces import split_into_pieces
-from mindtrain.data.tokenizer import (
-    CHAT_TOKENS,
-    END_OF_TEXT,
-    SPACE_MARK,
-    SentencePieceTokenizer,
-    Tokenizer,
-)
+from mindtrain.data.tokenizer import CHAT_TOKENS, END_OF_TEXT, SPACE_MARK, Tokenizer
+from mindtrain.data.tokenizer_sentencepiece import SentencePieceTokenizer
 from mindtrain.errors import DataError
 
 # Part of the cache key: raise the number when the same text would give another tokenizer.

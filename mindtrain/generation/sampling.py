@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mindtrain.data.tokenizer import Tokenizer
@@ -12,6 +11,7 @@ from mindtrain.generation.config import SamplingConfig
 from mindtrain.generation.streaming import Continuation
 from mindtrain.model.cache import LayerCache
 from mindtrain.model.gpt import GPT
+from mindtrain.model.linear import linear
 from mindtrain.model.packing import Packing
 from mindtrain.seeds import derive_seed
 
@@ -100,7 +100,7 @@ def _generator(seed: int | None) -> torch.Generator:
 
 
 def last_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> dict[str, Tensor]:
-    return {"logits": F.linear(hidden[:, -1], weight, bias)}
+    return {"logits": linear(hidden[:, -1], weight, bias)}
 
 
 def _penalise(logits: Tensor, prompt: list[int], ids: list[int], config: SamplingConfig) -> Tensor:

@@ -1,5 +1,6 @@
 """The blocks' matrices, and the 16-bit copies that spare them a cast in every micro-batch."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor, nn
 
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.lora import Parts, joint_factors
+
+_FEW_TOKENS = 32
 
 
 class Linear(nn.Linear):
@@ -23,11 +26,24 @@ class Linear(nn.Linear):
                 setattr(self, f"{part}_b", nn.Parameter(torch.empty(rows, config.lora_rank)))
 
     def forward(self, x: Tensor) -> Tensor:
-        result = F.linear(x, working_weight(self, "weight"), self.bias)
+        result = linear(x, working_weight(self, "weight"), self.bias)
         if not self.is_adapted:
             return result
         a, b = joint_factors(self.parts, lambda name: getattr(self, name, None))
         return result + F.linear(F.linear(x, a) * self.lora_scale, b)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """For the few tokens of a decoding step, a CPU's BLAS would leave all but one core idle."""
+    if x.requires_grad or not (x.is_cpu and torch.is_inference_mode_enabled()):
+        return F.linear(x, weight, bias)
+    tokens = x.flatten(0, -2)
+    if len(tokens) > _FEW_TOKENS:
+        return F.linear(x, weight, bias)
+    shares = math.gcd(torch.get_num_threads(), len(weight))
+    columns = torch.bmm(weight.unflatten(0, (shares, -1)), tokens.T.expand(shares, -1, -1))
+    result = columns.flatten(0, 1).T.contiguous().view(*x.shape[:-1], -1)
+    return result if bias is None else result + bias
 
 
 def working_weight(module: nn.Module, name: str) -> Tensor:

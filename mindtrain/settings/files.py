@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from mindtrain.data.paths import expand_home
 from mindtrain.errors import ConfigError, did_you_mean
 from mindtrain.settings.layer import Entry, Layer, make_layer
 from mindtrain.settings.names import KEYS, is_json, normalise
@@ -25,7 +26,7 @@ def shipped_configs() -> dict[str, Path]:
 
 
 def find_config(name: str | Path) -> Path:
-    path, shipped = Path(name).expanduser(), shipped_configs()
+    path, shipped = expand_home(name), shipped_configs()
     if path.is_file():
         return path
     if (path / "config.yaml").is_file():

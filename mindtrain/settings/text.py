@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from mindtrain.data.paths import expand_home
 from mindtrain.errors import ConfigError
 
 MAX_BYTES = 2**20
@@ -28,7 +29,7 @@ def json_object(raw: Any, where: str) -> str:
     """From a mapping, JSON text or a file, as text, so that a saved config needs no other file."""
     text = json.dumps(dict(raw)) if isinstance(raw, Mapping) else str(raw)
     if not text.lstrip().startswith("{"):
-        path = Path(text).expanduser()
+        path = expand_home(text)
         if not path.is_file():
             raise ConfigError(f"{where}: there is no file {path}. Give a JSON file, or JSON text.")
         text, where = read_text(path), str(path)

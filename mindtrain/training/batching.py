@@ -26,7 +26,7 @@ def settle_global_batch(config: Config, devices: int, resumed: Manifest | None =
     ):
         say(
             f"Keeping the global batch of {rows} rows: batch size {batch_size}, accumulation "
-            f"{accumulation(config.train, devices)}, on {devices} device(s). "
+            f"{math.ceil(rows / (batch_size * devices))}, on {devices} device(s). "
             "--global-batch changes it."
         )
     return config
@@ -40,10 +40,6 @@ def global_batch(train: TrainConfig) -> int:
 def micro_batch(train: TrainConfig) -> int:
     assert train.batch_size, "settle_global_batch comes first"
     return train.batch_size
-
-
-def accumulation(train: TrainConfig, devices: int) -> int:
-    return math.ceil(global_batch(train) / (micro_batch(train) * devices))
 
 
 def total_steps(train: TrainConfig, rows: int, start: Position) -> int:

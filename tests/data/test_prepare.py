@@ -12,7 +12,7 @@ from mindtrain.data import shards, tokenizing
 from mindtrain.data.config import DataConfig
 from mindtrain.data.prepare import check_sources, obtain_tokenizer, prepare
 from mindtrain.data.sample import sample_files
-from mindtrain.data.tokenizer import load_tokenizer
+from mindtrain.data.tokenizer_loading import load_tokenizer
 from mindtrain.errors import DataError
 
 

@@ -15,7 +15,7 @@ KILLED_PREPARATION = """
 import itertools, os, sys
 from mindtrain.data import prepare, shards, tokenizing
 from mindtrain.data.config import DataConfig
-from mindtrain.data.tokenizer import load_tokenizer
+from mindtrain.data.tokenizer_loading import load_tokenizer
 shards.SHARD_TOKENS, tokenizing._BATCH_CHARS = 2000, 700
 write, calls = shards.ShardWriter.write, itertools.count()
 shards.ShardWriter.write = lambda *a: (write(*a), next(calls) == 30 and os.kill(os.getpid(), 9))

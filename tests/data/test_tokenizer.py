@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 from mindtrain.data.config import DataConfig
 from mindtrain.data.prepare import prepare
-from mindtrain.data.tokenizer import SentencePieceTokenizer, load_tokenizer
+from mindtrain.data.tokenizer_loading import load_tokenizer
+from mindtrain.data.tokenizer_sentencepiece import SentencePieceTokenizer
 from mindtrain.data.tokenizer_training import draw_sample, train_tokenizer
 from mindtrain.errors import DataError
 

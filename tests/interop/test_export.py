@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import mindtrain
-from mindtrain.data.tokenizer import load_tokenizer
+from mindtrain.data.tokenizer_loading import load_tokenizer
 from mindtrain.generation.streaming import Continuation
 from mindtrain.interop.writing import hugging_face
 from mindtrain.interop.writing.tokenizer_json import describe_tokenizer

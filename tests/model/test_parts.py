@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from mindtrain.model import loss
 from mindtrain.model.attention import attend
 from mindtrain.model.cache import LayerCache
+from mindtrain.model.linear import linear
 from mindtrain.model.presets import from_preset
 from mindtrain.model.rope import rope_table
 from mindtrain.model.weights import initial_weight, load_model
@@ -123,3 +124,11 @@ def test_attention_gradients_are_those_of_the_formula(rows, kv_heads, length):
         torch.autograd.grad(attend(q, k, v, 8**-0.5), inputs, grad),
         torch.autograd.grad(expected, inputs, grad),
     )
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_a_decoding_steps_products_are_the_plain_ones(monkeypatch, threads):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    x, weight, bias = torch.randn(3, 2, 5), torch.randn(14, 5), torch.randn(14)
+    with torch.inference_mode():
+        torch.testing.assert_close(linear(x, weight, bias), x @ weight.T + bias)

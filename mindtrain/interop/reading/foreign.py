@@ -9,7 +9,8 @@ from torch import Tensor
 
 from mindtrain.checkpoint.source import ModelSource
 from mindtrain.data.sources import name_some
-from mindtrain.data.tokenizer import Tokenizer, load_tokenizer
+from mindtrain.data.tokenizer import Tokenizer
+from mindtrain.data.tokenizer_loading import load_tokenizer
 from mindtrain.errors import CheckpointError
 from mindtrain.interop.layouts import Layout, join_parts
 from mindtrain.model.config import ModelConfig

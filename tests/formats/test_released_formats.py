@@ -1,0 +1,43 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import mindtrain
+from mindtrain.checkpoint import manifest
+from mindtrain.data import shards
+from mindtrain.data.chat import examples
+from mindtrain.training.config import CONFIG_VERSION
+from tests.support import command, series
+
+VERSIONS = sorted(Path(__file__).parent.glob("v*"))
+
+
+@pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
+def stored(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
+    monkeypatch.setenv("MINDTRAIN_CACHE", "cache")
+    return json.loads(Path("expected.json").read_text())
+
+
+def test_the_newest_version_has_its_folder():
+    newest = max(manifest.VERSION, shards.FORMAT_VERSION, examples.FORMAT_VERSION, CONFIG_VERSION)
+    assert len(VERSIONS) >= newest
+
+
+@pytest.mark.parametrize("run", ["pretrain", "dpo"])
+def test_a_stored_run_opens_resumes_and_repeats(stored, run, capsys):
+    logits = mindtrain.load(run)[0](torch.arange(6)[None])[0, -1, :8]
+    assert logits.tolist() == pytest.approx(stored[run]["logits"], abs=1e-5)
+    assert command(capsys, "report", run)[0] == 0
+
+    cached = set(Path("cache").rglob("manifest.json"))
+    mindtrain.fit({"resume": run})
+    assert series(run, "loss") == pytest.approx(stored[run]["losses"], abs=1e-4)
+    assert set(Path("cache").rglob("manifest.json")) == cached
+
+    tokenizer = next(Path(run, "checkpoints").iterdir())
+    mindtrain.fit({"config": f"{run}/config.yaml", "tokenizer": tokenizer, "out_dir": "again"})
+    assert series("again", "loss") == pytest.approx(stored[run]["losses"], abs=1e-4)
