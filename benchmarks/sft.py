@@ -24,7 +24,7 @@ from benchmarks.trainers import shape_of
 from mindtrain.data.chat.conversations import read_conversation
 from mindtrain.data.chat.template import ChatTemplate
 from mindtrain.data.tokenizer_loading import load_tokenizer
-from mindtrain.tracking.metrics_file import read_records
+from mindtrain.tracking.metrics_file import read_metrics
 
 PRESET, LENGTH, ROWS, WARM_UP, STEPS = "minimind2-small", 512, 4, 2, 8
 BF16 = DEVICE == "cuda"
@@ -58,7 +58,7 @@ def ours(case: dict) -> dict:
                 "out_dir": folder,
             }
         )
-        log = [record for record in read_records(Path(folder)) if "loss" in record][WARM_UP - 1 :]
+        log = [record for record in read_metrics(Path(folder)) if "loss" in record][WARM_UP - 1 :]
     steps = [(b["tokens"] - a["tokens"], b["tokens_per_s"]) for a, b in itertools.pairwise(log)]
     return {"speed": sum(n for n, _ in steps) / sum(n / speed for n, speed in steps)}
 

@@ -13,7 +13,7 @@ from benchmarks import bf16_stand_in
 from benchmarks.harness import in_fresh_process
 from benchmarks.peers import DEVICE, memory
 from mindtrain.model.presets import from_preset
-from mindtrain.tracking.metrics_file import read_records
+from mindtrain.tracking.metrics_file import read_metrics
 
 LITGPT_PYTHON = os.environ.get("LITGPT_PYTHON", ".venv-litgpt/bin/python")
 
@@ -41,7 +41,7 @@ def fit(case: dict) -> dict:
     with tempfile.TemporaryDirectory() as folder:
         fixed = {"out_dir": folder, "log_every": 1, "tracker": "none", "train.eval_rows": 1}
         mindtrain.fit(case | fixed | {"force_precision": DEVICE == "cpu"})
-        speeds = [r["tokens_per_s"] for r in read_records(Path(folder)) if "loss" in r]
+        speeds = [r["tokens_per_s"] for r in read_metrics(Path(folder)) if "loss" in r]
     return {"speeds": speeds[1:], "peak_bytes": memory("VmHWM") - before}
 
 

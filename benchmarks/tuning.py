@@ -15,7 +15,7 @@ from pathlib import Path
 import yaml
 
 import mindtrain
-from mindtrain.tracking.metrics_file import read_records
+from mindtrain.tracking.metrics_file import read_metrics
 
 BASE = {
     "model": "tiny",
@@ -32,7 +32,7 @@ def train(settings: dict) -> tuple[float, float]:
     """Bits per byte, and the seconds of training at the median step's speed."""
     with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):
         result = mindtrain.fit(BASE | settings | {"out_dir": folder})
-        speeds = [r["tokens_per_s"] for r in read_records(Path(folder)) if "loss" in r]
+        speeds = [r["tokens_per_s"] for r in read_metrics(Path(folder)) if "loss" in r]
     return result["val_bpb"], result["tokens"] / statistics.median(speeds)
 
 

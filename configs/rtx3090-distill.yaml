@@ -2,7 +2,7 @@
 # conversations. --init-from starts from a trained student.
 objective:
   name: distill
-  temperature: 2
+  distill_temperature: 2
   teacher_weight: 0.5
 data:
   max_seq_len: 512

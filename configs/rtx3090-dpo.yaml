@@ -1,7 +1,7 @@
 # Aligns a chat model to preference pairs, on one 24 GB card. Add --init-from and --data.
 objective:
   name: dpo
-  beta: 0.1
+  dpo_beta: 0.1
 data:
   max_seq_len: 1024
 train:

@@ -1,8 +1,7 @@
 # For Tiny Shakespeare, or any megabyte of text: under three minutes on two CPU cores. Add --data.
-# It goes through the text four times, which the dropout and the strong decay are there to bear.
+# It goes through the text four times, which the strong weight decay is there to bear.
 model:
   preset: tiny
-  dropout: 0.05
 data:
   max_seq_len: 128
   val_fraction: 0.1

@@ -15,12 +15,13 @@ WORKDIR /opt/mindtrain
 ARG TORCH_INDEX=
 COPY constraints.txt .
 RUN python3 -m venv /opt/venv \
-    && pip install --constraint constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
+    && pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} "$(grep ^torch== constraints.txt)"
 
+# nvidia-ml-py lets MLflow record the GPUs' use.
 ARG EXTRAS="deepspeed fairscale adamw8bit gguf hdf5"
 COPY setup.cfg docker/requirements.py ./
 RUN python requirements.py $EXTRAS > requirements.txt \
-    && pip install --constraint constraints.txt --requirement requirements.txt
+    && pip install --constraint constraints.txt --requirement requirements.txt nvidia-ml-py
 
 COPY pyproject.toml README.md LICENSE ./
 COPY configs configs
@@ -31,6 +32,8 @@ RUN pip install --no-deps .
 ARG UID=1000
 RUN useradd --create-home --non-unique --uid "$UID" trainer \
     && install --directory --owner trainer /workspace /workspace/runs /home/trainer/.cache
+# Ubuntu has a user of its own with id 1000, whose home would win.
+ENV HOME=/home/trainer
 USER trainer
 WORKDIR /workspace
 # With no shell in between, `docker stop` reaches the trainer, which saves a checkpoint.

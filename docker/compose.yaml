@@ -1,6 +1,8 @@
 # A GPU training job beside an MLflow server, at http://127.0.0.1:5000.
 #   DATA=~/corpus docker compose -f docker/compose.yaml up --build
-# After `docker compose stop`, the same command goes on from the checkpoint.
+# DATA is an absolute path. Ctrl-C saves, and the same command goes on from there.
+name: mindtrain
+
 x-image: &image
   build:
     context: ..
@@ -27,7 +29,7 @@ services:
         reservations:
           devices:
             - driver: nvidia
-              count: all
+              count: 1  # for more, make torchrun the entrypoint
               capabilities: [gpu]
 
   mlflow:

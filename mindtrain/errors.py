@@ -35,7 +35,8 @@ class PeerError(MindtrainError):
 def require_extra(module: str, purpose: str, extra: str | None = None) -> None:
     if importlib.util.find_spec(module) is None:
         raise ConfigError(
-            f"{purpose} needs {module}. In mindtrain's checkout, run: "
+            f"{purpose} needs {module}. Run: "
+            f'pip install "mindtrain[{extra or module}]", or in a checkout: '
             f'pip install ".[{extra or module}]"'
         )
 

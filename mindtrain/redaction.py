@@ -5,17 +5,19 @@ import re
 REDACTED = "REDACTED"
 _ADDRESS = re.compile(r"""\b[a-z][a-z0-9+.-]{0,20}://[^\s'"]+""", re.IGNORECASE)
 _USER = re.compile(r"(?<=://)[^/?#]*@")
-_SECRET = re.compile(
-    r"([?&;#][\w.-]{0,40}(?:token|key|sig|secret|pass|pwd|auth|credential|code|jwt|policy)"
-    r"[\w.-]{0,40}=)[^&]+",
-    re.IGNORECASE,
-)
+_VALUE = re.compile(r"([?&;#][^=&;#]{0,80}=)([^&]+)")
+_HARMLESS = re.compile(r"true|false|\d{1,3}|main|master")  # as in ?download=true and ?dl=1
+
+
+def redact_address(address: str) -> str:
+    """Any value in a query may be a token, whatever its name."""
+    if "://" not in address or address.startswith("hf://"):  # where an @ names a revision
+        return address
+    return _VALUE.sub(
+        lambda pair: pair[0] if _HARMLESS.fullmatch(pair[2]) else pair[1] + REDACTED,
+        _USER.sub(f"{REDACTED}@", address),
+    )
 
 
 def redact(text: str) -> str:
-    def without_secrets(address: re.Match[str]) -> str:
-        if address[0].startswith("hf://"):  # where an @ names a revision
-            return address[0]
-        return _SECRET.sub(rf"\1{REDACTED}", _USER.sub(f"{REDACTED}@", address[0]))
-
-    return _ADDRESS.sub(without_secrets, text)
+    return _ADDRESS.sub(lambda address: redact_address(address[0]), text)

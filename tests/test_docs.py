@@ -85,3 +85,10 @@ def test_every_command_runs(page, workspace, capsys, monkeypatch, request):
         monkeypatch.setattr("sys.stdin", io.StringIO("a\n"))
         status, _, said = command(capsys, *words)
         assert status == 0, f"{words}\n{said}"
+
+
+@pytest.mark.slow
+def test_the_python_example_runs(workspace):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/training.md").read_text(), re.S)
+    exec(code, names := {})
+    assert names["logits"].shape[::2] == (1, 2048)

@@ -105,6 +105,7 @@ class DeepSpeedBackend(Backend):
             buffers=buffers,
             late_buffers=late,
             host=on_host + 4 * (sizes.total - sizes.trained),
+            runtime=100 * 2**20,
             sharded=True,
             casts_weights=True,
         )

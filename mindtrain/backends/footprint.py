@@ -18,6 +18,7 @@ class Footprint:
     buffers: float = 0  # for communication, while a block runs backward
     late_buffers: float = 0  # at their largest once the activations are gone
     host: float = 0  # offloaded, per rank
+    runtime: int = 0  # what the library itself takes, where the device is the host
     sharded: bool = False
     casts_weights: bool = False  # 16-bit weights and residual stream, in place of autocast
     keeps_copies: bool = False  # of the blocks' matrices in 16 bits, counted in `weights`

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,13 @@ class Manifest:
         except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError) as error:
             cause = "it is missing" if isinstance(error, OSError) else "it cannot be parsed"
             raise DamagedCheckpointError(path, cause) from error
+
+
+def refuse_unknown_settings(path: Path, given: Iterable[str], known: Container[str]) -> None:
+    if unknown := [name for name in given if name not in known]:
+        raise CheckpointError(
+            f"{path} has the setting {unknown[0]}, which is newer. Upgrade mindtrain."
+        )
 
 
 def _content_hash(content: dict[str, Any]) -> str:

@@ -1,7 +1,7 @@
 """An opened checkpoint."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mindtrain.checkpoint import keys
 from mindtrain.checkpoint.folders import candidates, newest_sound
-from mindtrain.checkpoint.manifest import Manifest
+from mindtrain.checkpoint.manifest import Manifest, refuse_unknown_settings
 from mindtrain.checkpoint.source import ModelSource
 from mindtrain.checkpoint.tensors import StoredTensors
 from mindtrain.data.tokenizer import Tokenizer
@@ -27,7 +27,9 @@ class Checkpoint(ModelSource):
     def __init__(self, folder: Path) -> None:
         self.folder, self.name = folder, str(folder.absolute())
         self.manifest = Manifest.read(folder)
-        self.stored_config = stored = ModelConfig(**self.manifest.settings["model"])
+        settings = self.manifest.settings["model"]
+        refuse_unknown_settings(folder, settings, {field.name for field in fields(ModelConfig)})
+        self.stored_config = stored = ModelConfig(**settings)
         self.model_config = replace(
             stored,
             lora_rank=0,

@@ -82,7 +82,7 @@ def _sit_exam(options: Options, given: dict[str, Any]) -> dict[str, Any]:
     import torch
 
     from mindtrain.backends.world import World
-    from mindtrain.evaluation.grading import grade, report
+    from mindtrain.evaluation.grading import describe, grade
     from mindtrain.evaluation.multiple_choice import log_likelihoods
 
     world, positions = World(model.embedding.device), model.config.max_positions
@@ -98,5 +98,5 @@ def _sit_exam(options: Options, given: dict[str, Any]) -> dict[str, Any]:
             model, tokenizer, questions, world, limit, 512 * options.batch_size
         )
     result = {"task": options.task, "shots": options.shots} | grade(questions, scores)
-    print(report(result))
+    print(describe(result))
     return result

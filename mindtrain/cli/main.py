@@ -15,6 +15,7 @@ from mindtrain import __version__
 from mindtrain.backends.launcher import Launch, prefer_expandable_segments
 from mindtrain.cli.flags import Flags
 from mindtrain.errors import ConfigError, MindtrainError, did_you_mean
+from mindtrain.redaction import redact
 from mindtrain.tracking.metrics_file import json_line
 
 # Each is a module here with Options, SETTINGS and run(). None imports torch until it runs.
@@ -76,7 +77,7 @@ def _reporting_errors(words: list[str], launch: Launch) -> int:
 
 
 def _complain(text: str, launch: Launch) -> None:
-    sys.stderr.write(f"rank {launch.rank}: {text}\n" if launch.size > 1 else f"{text}\n")
+    sys.stderr.write(f"rank {launch.rank}: " * (launch.size > 1) + redact(text) + "\n")
     sys.stderr.flush()
 
 

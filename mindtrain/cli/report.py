@@ -1,5 +1,7 @@
 """mindtrain report"""
 
+import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from mindtrain.settings.files import read_config
 from mindtrain.tracking.comparison import History, as_text, compare, table
 from mindtrain.tracking.metrics_file import METRICS
 from mindtrain.tracking.plots import PICTURE, draw
+from mindtrain.training.run_folder import NATIVE_OPTIONS
 
 SETTINGS = ()
 _ENDINGS = (".png", ".svg", ".pdf", ".jpg")
@@ -54,6 +57,9 @@ def _read(folder: Path, name: str) -> History:
     if not folder.exists():
         raise CheckpointError(f"{folder} does not exist.{suggest_path(folder)}")
     settings = read_config(folder / CONFIG) if (folder / CONFIG).is_file() else {}
+    with suppress(OSError, ValueError, KeyError):
+        in_effect = json.loads((folder / NATIVE_OPTIONS).read_bytes())["in_effect"]
+        settings |= {f"in_effect.{name}": value for name, value in in_effect.items()}
     history = History.read(folder, name, settings)
     if not history.records:
         raise CheckpointError(f"{folder} has no records in a {METRICS}. Name a run folder.")

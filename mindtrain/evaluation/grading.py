@@ -47,7 +47,7 @@ def wilson_interval(share: float, count: int) -> tuple[float, float]:
     return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)
 
 
-def report(result: dict[str, Any]) -> str:
+def describe(result: dict[str, Any]) -> str:
     rows = (result["subjects"] if len(result["subjects"]) > 1 else {}) | {result["task"]: result}
     width = max(map(len, rows))
     lines = [f"{'':<{width}}{'n':>7}  {'acc (95% interval)':<24}{'acc_norm':<24}chance"]

@@ -12,9 +12,9 @@ class ObjectiveConfig:
     name: Literal["pretrain", "sft", "dpo", "distill"] = setting(
         "pretrain", "from text, conversations, preference pairs, or a teacher"
     )
-    beta: float = setting(0.1, "DPO: how strongly the model is held to its reference", above=0)
+    dpo_beta: float = setting(0.1, "DPO: how strongly the model is held to its reference", above=0)
     teacher: str | None = setting(None, "distill: the model to learn from", path=True)
-    temperature: float = setting(2.0, "distill: softens both distributions", above=0)
+    distill_temperature: float = setting(2.0, "distill: softens both distributions", above=0)
     teacher_weight: float = setting(
         0.5, "distill: the teacher's share of the loss", at_least=0, at_most=1
     )

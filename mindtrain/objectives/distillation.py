@@ -40,7 +40,7 @@ class Distillation(LanguageModelling):
         with torch.no_grad():
             taught: Any = run_model(self._teacher, batch, lambda *outputs: {"all": outputs})["all"]
         states, targets = taught[0].flatten(0, 1).to(taught[1].dtype), batch.targets.flatten()
-        mix = self._config.temperature, self._config.teacher_weight
+        mix = self._config.distill_temperature, self._config.teacher_weight
 
         def head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> dict[str, Tensor]:
             parts = []

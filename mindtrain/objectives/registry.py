@@ -14,4 +14,4 @@ def make_objective(
     if config.name == "distill":
         assert teacher
         return Distillation(model, config, teacher)
-    return Preference(model, config.beta) if config.name == "dpo" else LanguageModelling(model)
+    return Preference(model, config.dpo_beta) if config.name == "dpo" else LanguageModelling(model)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -13,6 +14,7 @@ from mindtrain.backends.footprint import Footprint
 from mindtrain.backends.registry import make_backend
 from mindtrain.backends.transforms import recomputation_of
 from mindtrain.backends.world import World
+from mindtrain.errors import ConfigError
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.weights import count_parameters, initial_weight
 from mindtrain.optim.config import OptimConfig
@@ -21,7 +23,7 @@ from mindtrain.planning.trace import MicroStep, Moment, Task, Trace, trace
 MIB = 2**20
 # What a process holds beside its tensors. All are round estimates.
 _RUNTIME = {"cuda": 600 * MIB, "cpu": 450 * MIB, "mps": 450 * MIB}
-_NCCL, _CPU_COMPILER, _CPU_DEEPSPEED = 500 * MIB, 250 * MIB, 100 * MIB
+_NCCL, _CPU_COMPILER = 500 * MIB, 250 * MIB
 FRAGMENTATION = 0.05
 
 
@@ -59,6 +61,13 @@ class Plan:
     def blueprint(self) -> Blueprint:
         weights, shape = partial(initial_weight, 0), (self.micro_batch, self.length)
         return Blueprint(self.model, weights, self.optim, *shape, self.accumulation)
+
+    @property
+    def is_possible(self) -> bool:
+        with suppress(ConfigError):
+            self.backend.native_options(self.blueprint)
+            return True
+        return False
 
     @cached_property
     def footprint(self) -> Footprint:
@@ -117,8 +126,7 @@ class Plan:
         kind = self.world.device.type
         if kind == "cuda":
             return _RUNTIME[kind] + _NCCL * (self.world.size > 1)
-        deepspeed = self.backend.config.name == "deepspeed"
-        return _RUNTIME[kind] + _CPU_COMPILER * self.settings.compile + _CPU_DEEPSPEED * deepspeed
+        return _RUNTIME[kind] + _CPU_COMPILER * self.settings.compile + self.footprint.runtime
 
     @property
     def peak_bytes(self) -> int:

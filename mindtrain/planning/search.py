@@ -4,7 +4,6 @@ import bisect
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 
 from mindtrain.backends.config import SHARDING_SWITCHES, BackendConfig
 from mindtrain.console import format_bytes
@@ -42,14 +41,7 @@ def _shardings(asked: Plan, may_shard: bool) -> Iterator[Plan]:
     chosen = any(getattr(asked.settings, s) != getattr(BackendConfig, s) for s in SHARDING_SWITCHES)
     if may_shard and asked.world.size > 1 and not chosen:
         choices = _SHARDINGS_FOR_MUON if asked.optim.name == "muon" else _SHARDINGS
-        yield from filter(_is_possible, (asked.with_settings(**s) for s in choices))
-
-
-def _is_possible(plan: Plan) -> bool:
-    with suppress(ConfigError):
-        plan.backend.native_options(plan.blueprint)
-        return True
-    return False
+        yield from (plan for s in choices if (plan := asked.with_settings(**s)).is_possible)
 
 
 def _leanest(plan: Plan) -> Plan:
@@ -133,6 +125,6 @@ def _alternatives(lean: Plan, asked: BackendConfig, budget: int) -> Iterator[tup
         {f"--backend fsdp on {count} devices{instead}": on(count) for count in counts},
     ]
     for kind in kinds:
-        enough = ((f, plan) for f, plan in kind.items() if _is_possible(plan) and plan.fits(budget))
+        enough = ((f, plan) for f, plan in kind.items() if plan.is_possible and plan.fits(budget))
         if found := next(enough, None):
             yield found

@@ -30,7 +30,7 @@ from mindtrain.model.weights import load_model
 from mindtrain.objectives.config import ObjectiveConfig
 from mindtrain.objectives.contract import Objective, Start
 from mindtrain.objectives.registry import make_objective
-from mindtrain.planning.tracker import Tracker
+from mindtrain.planning.allocations import AllocationLog
 
 
 @dataclass(frozen=True)
@@ -87,21 +87,23 @@ def trace(step: MicroStep) -> Trace:
 
 
 def _trace_every_block(step: MicroStep) -> Trace:
-    tracker = Tracker(step.device_type, torch.Size((step.model.vocab_size, step.model.hidden_size)))
+    log = AllocationLog(
+        step.device_type, torch.Size((step.model.vocab_size, step.model.hidden_size))
+    )
     with FakeTensorMode(), _as_on_device(step), _without_collector():
         stored = step.dtype if step.casts_weights else torch.float32
         model = load_model(step.model, lambda name, shape: torch.empty(shape, dtype=stored))
         if step.keeps_copies:
             for copy in WorkingCopies(model, list(hidden_matrices(step.model)), step.dtype).copies:
-                tracker.ignore(copy)
-        _instrument(model, tracker)
+                log.ignore(copy)
+        _instrument(model, log)
         apply_recomputation(model, step.recomputation)
-        objective = _started_objective(step, tracker)
+        objective = _started_objective(step, log)
 
         def forward(*inputs: Any, head: Head, **options: Any) -> Any:
-            return model(*inputs, head=functools.partial(_watched, head, tracker), **options)
+            return model(*inputs, head=functools.partial(_watched, head, log), **options)
 
-        with tracker, fusing(functools.partial(_as_if_fused, tracker)):
+        with log, fusing(functools.partial(_as_if_fused, log)):
             ids = torch.zeros(step.rows, step.length, dtype=torch.long)
             packing = [ids.clone(), ids.new_zeros(step.rows, MAX_SEQUENCES)] * step.task.is_packed
             batch = Batch(ids, ids.clone(), ids.new_zeros(step.rows), *packing)
@@ -111,12 +113,12 @@ def _trace_every_block(step: MicroStep) -> Trace:
             ):
                 sums = objective.sums(forward, batch)
             torch.stack([sums[term] for term in objective.weights]).sum().backward()
-    return Trace(_moments(tracker, step.compiled), tracker.flops)
+    return Trace(_moments(log, step.compiled), log.flops)
 
 
-def _started_objective(step: MicroStep, tracker: Tracker) -> Objective:
+def _started_objective(step: MicroStep, log: AllocationLog) -> Objective:
     def teacher_weight(name: str, shape: torch.Size) -> Tensor:
-        tracker.ignore(weight := torch.empty(shape, dtype=step.dtype))
+        log.ignore(weight := torch.empty(shape, dtype=step.dtype))
         return weight
 
     teacher = (step.task.teacher, teacher_weight) if step.task.teacher else None
@@ -125,45 +127,45 @@ def _started_objective(step: MicroStep, tracker: Tracker) -> Objective:
     return objective
 
 
-def _watched(head: Head, tracker: Tracker, *inputs: Any) -> dict[str, Tensor]:
-    tracker.in_head = True
+def _watched(head: Head, log: AllocationLog, *inputs: Any) -> dict[str, Tensor]:
+    log.in_head = True
     results = head(*inputs)
-    tracker.in_head = False
+    log.in_head = False
     return results
 
 
-def _as_if_fused(tracker: Tracker, function: Function) -> Function:
+def _as_if_fused(log: AllocationLog, function: Function) -> Function:
     def call(*inputs: Any) -> Any:
-        tracker.may_fuse = True
+        log.may_fuse = True
         results = function(*inputs)
-        tracker.may_fuse = False
+        log.may_fuse = False
         return results
 
     return call
 
 
-def _instrument(model: GPT, tracker: Tracker) -> None:
+def _instrument(model: GPT, log: AllocationLog) -> None:
     def hand_over(parameter: Tensor) -> None:  # from here on it is the backend's to account for
         parameter.grad = None
-        tracker.events.append(parameter.numel())
+        log.events.append(parameter.numel())
 
     def enter_half(module: nn.Module, inputs: Any) -> None:
-        tracker.materialise(inputs[0])
-        tracker.may_fuse = True
+        log.materialise(inputs[0])
+        log.may_fuse = True
 
     def set_may_fuse(value: bool, *_: Any) -> None:
-        tracker.may_fuse = value
+        log.may_fuse = value
 
     def leave_blocks(module: nn.Module, inputs: Any) -> None:
-        tracker.materialise(inputs[0])
-        tracker.may_fuse = False
+        log.materialise(inputs[0])
+        log.may_fuse = False
         inputs[0].register_hook(lambda gradient: set_may_fuse(True))
 
     def enter_blocks(module: nn.Module, inputs: Any) -> None:
         inputs[0].register_hook(lambda gradient: set_may_fuse(False))
 
     for parameter in model.parameters():
-        tracker.ignore(parameter)
+        log.ignore(parameter)
         if parameter.requires_grad:
             parameter.register_post_accumulate_grad_hook(hand_over)
     for block in model.blocks:
@@ -173,10 +175,10 @@ def _instrument(model: GPT, tracker: Tracker) -> None:
     model.norm.register_forward_pre_hook(leave_blocks)
 
 
-def _moments(tracker: Tracker, compiled: bool) -> list[Moment]:
+def _moments(log: AllocationLog, compiled: bool) -> list[Moment]:
     peaks = [Moment(0, 0, 0)]
     live, finished = [0, 0], 0
-    for event in tracker.events:
+    for event in log.events:
         if isinstance(event, int):
             finished += event
             peaks.append(Moment(live[0], live[1], finished))

@@ -56,10 +56,10 @@ def read_config(path: Path) -> Layer:
             raise ConfigError(f"{entry.origin}{entry.name} is set twice. Remove one of them.")
         entries[key] = entry
     version = entries.pop("version", None)
-    if version and version.value != str(CONFIG_VERSION):
+    if version and version.value not in map(str, range(1, CONFIG_VERSION + 1)):
         raise ConfigError(
-            f"{version.origin}this mindtrain reads version {CONFIG_VERSION}, not {version.value}. "
-            "Upgrade mindtrain."
+            f"{version.origin}this mindtrain reads up to version {CONFIG_VERSION}, not "
+            f"{version.value}. Upgrade mindtrain."
         )
     return make_layer(entries.values())
 

@@ -13,7 +13,7 @@ from mindtrain.checkpoint.folders import (
     resumable_runs,
     saved_steps,
 )
-from mindtrain.checkpoint.manifest import DamagedCheckpointError, Manifest
+from mindtrain.checkpoint.manifest import DamagedCheckpointError, Manifest, refuse_unknown_settings
 from mindtrain.console import say
 from mindtrain.data.config import DataConfig
 from mindtrain.errors import ConfigError
@@ -23,6 +23,7 @@ from mindtrain.optim.config import OptimConfig
 from mindtrain.optim.defaults import default_lr
 from mindtrain.settings.files import find_config, read_config
 from mindtrain.settings.layer import Layer
+from mindtrain.settings.names import FIELDS
 from mindtrain.training.config import Config, flatten
 from mindtrain.training.run_folder import has_saved_config
 
@@ -113,14 +114,14 @@ def _saved_settings(path: Path) -> Layer:
     *newer, oldest = candidates(path)
     for folder in newer:
         with suppress(DamagedCheckpointError):  # it is named when the run opens it
-            return _as_layer(Manifest.read(folder))
-    return _as_layer(Manifest.read(oldest))
+            return _as_layer(folder)
+    return _as_layer(oldest)
 
 
-def _as_layer(manifest: Manifest) -> Layer:
-    return {
-        k: tuple(v) if isinstance(v, list) else v for k, v in flatten(manifest.settings).items()
-    }
+def _as_layer(folder: Path) -> Layer:
+    saved = flatten(Manifest.read(folder).settings)
+    refuse_unknown_settings(folder, saved, FIELDS)
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in saved.items()}
 
 
 def section(layer: Layer, name: str) -> Layer:

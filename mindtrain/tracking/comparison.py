@@ -9,7 +9,7 @@ from typing import Any
 from rich.cells import cell_len
 
 from mindtrain.console import format_bytes
-from mindtrain.tracking.metrics_file import Record, read_records
+from mindtrain.tracking.metrics_file import Record, read_metrics
 
 _LABELS = {
     "step": "steps",
@@ -30,7 +30,7 @@ class History:
 
     @classmethod
     def read(cls, folder: Path, name: str, settings: dict[str, Any]) -> "History":
-        return cls(name, settings, list(read_records(folder)))
+        return cls(name, settings, list(read_metrics(folder)))
 
     def series(self, key: str) -> dict[int, Any]:
         """By step. A value that was not finite is missing."""
@@ -55,12 +55,21 @@ class History:
 def compare(runs: Sequence[History]) -> dict[str, Any]:
     keys = dict.fromkeys(key for run in runs for key in run.settings if key not in _NAMING)
     settings = {key: [run.settings.get(key) for run in runs] for key in keys}
+    differing = {
+        key: values for key, values in settings.items() if values.count(values[0]) < len(runs)
+    }
+    asked = [values for key, values in differing.items() if not key.startswith("in_effect.")]
     return {
         "runs": [
             {"name": run.name, **run.results(), "largest_loss_gap": _largest_gap(runs[0], run)}
             for run in runs
         ],
-        "differences": {k: vs for k, vs in settings.items() if any(v != vs[0] for v in vs)},
+        # What was in effect is news only where no setting says the same.
+        "differences": {
+            key: values
+            for key, values in differing.items()
+            if not (key.startswith("in_effect.") and values in asked)
+        },
     }
 
 

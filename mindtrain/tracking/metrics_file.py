@@ -28,7 +28,7 @@ def append_record(run: Path, record: Record) -> None:
         file.write(json_line(record))
 
 
-def read_records(run: Path) -> Iterator[Record]:
+def read_metrics(run: Path) -> Iterator[Record]:
     if not (run / METRICS).exists():
         return
     with (run / METRICS).open("rb") as file:
@@ -45,5 +45,5 @@ def restart_records(run: Path, history: Path, step: int) -> None:
     """Starts the run's file with `history`'s records up to `step`; later ones will be redone."""
     partial = run / f".{METRICS}.partial"
     with partial.open("w", encoding="utf-8") as file:
-        file.writelines(json_line(r) for r in read_records(history) if r["step"] <= step)
+        file.writelines(json_line(r) for r in read_metrics(history) if r["step"] <= step)
     partial.replace(run / METRICS)

@@ -22,6 +22,8 @@ _HINTS = {"wandb": " It needs `wandb login`, or WANDB_MODE=offline."}
 class Tracker:
     """Tracks nothing."""
 
+    status = "FAILED"  # or FINISHED, or KILLED: stopped early, and resumable
+
     def log(self, record: Record) -> None:
         self._send({"record": record, "time": time.time()})
 
@@ -31,8 +33,8 @@ class Tracker:
     def log_picture(self, path: Path) -> None:
         self._send({"picture": str(path.absolute())})
 
-    def close(self, status: str) -> None:
-        """`status`: FINISHED, KILLED (stopped early, and resumable) or FAILED."""
+    def close(self, is_hurried: bool) -> None:
+        pass
 
     def _send(self, message: dict[str, Any]) -> None:
         pass
@@ -64,12 +66,12 @@ class _WorkerTracker(Tracker):
         if not self._has_failed():
             self._lines.put(json_line(message))
 
-    def close(self, status: str) -> None:
+    def close(self, is_hurried: bool) -> None:
         assert self._worker.stdout
-        self._send({"status": status})
+        self._send({"status": self.status})
         self._lines.put("")
         try:
-            self._worker.wait(_SECONDS_TO_FINISH)
+            self._worker.wait(2 if is_hurried else _SECONDS_TO_FINISH)
         except subprocess.TimeoutExpired:
             self._worker.kill()
             self._worker.wait()
@@ -83,7 +85,7 @@ class _WorkerTracker(Tracker):
             # Only a failure that it caught has left a line; waiting for another could block.
             cause = self._worker.stdout.readline().strip() if status == 1 else ""
             say(
-                f"{_NAMES[self._kind]} has stopped recording ({cause or 'no answer'}). "
+                f"{_NAMES[self._kind]} has not recorded everything ({cause or 'no answer'}). "
                 f"metrics.jsonl has every record.{_HINTS.get(self._kind, '')}"
             )
         return self._failed

@@ -8,17 +8,28 @@ the others are records, texts and pictures, then a status. Without one, the run 
 import json
 import os
 import secrets
+import shutil
 import sys
 import textwrap
 import time
-from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 _SECONDS_BETWEEN_RETRIES = 30
-Numbers = dict[str, float]
+
+
+class Point(NamedTuple):
+    values: dict[str, float]  # with its step
+    time: float
+
+    @property
+    def step(self) -> int:
+        return int(self.values["step"])
+
+    def metrics(self) -> Iterator[tuple[str, float]]:
+        return ((key, value) for key, value in self.values.items() if key != "step")
 
 
 class Mlflow:
@@ -37,6 +48,8 @@ class Mlflow:
         self._client = mlflow.MlflowClient()
         run = self._open_run(folder, experiment, local=not server)
         self._id = run.info.run_id
+        # A local run's files go where its folder is now, which may not be where it began.
+        self._local = None if server else folder / "mlartifacts" / self._id / "artifacts"
         # MLflow refuses to change a parameter, which a resume may do.
         new = {key: value for key, value in params.items() if key not in run.data.params}
         self._client.log_batch(
@@ -68,17 +81,24 @@ class Mlflow:
         id_file.write_text(run.info.run_id)
         return run
 
-    def numbers(self, values: Numbers, step: int, moment: float) -> None:
+    def numbers(self, points: list[Point]) -> None:
         from mlflow.entities import Metric
 
-        metrics = [Metric(key, value, int(1000 * moment), step) for key, value in values.items()]
+        metrics = [
+            Metric(*metric, int(1000 * p.time), p.step) for p in points for metric in p.metrics()
+        ]
         self._client.log_batch(self._id, metrics)
 
     def text(self, name: str, content: str, step: int) -> None:
-        self._client.log_text(self._id, content, name)
+        if self._local is None:
+            return self._client.log_text(self._id, content, name)
+        (self._local / name).parent.mkdir(parents=True, exist_ok=True)
+        (self._local / name).write_text(content, encoding="utf-8")
 
     def picture(self, path: str) -> None:
-        self._client.log_artifact(self._id, path)
+        if self._local is None:
+            return self._client.log_artifact(self._id, path)
+        shutil.copy(path, self._local)
 
     def close(self, status: str) -> None:
         self._monitor.finish()
@@ -91,9 +111,10 @@ class Tensorboard:
 
         self._writer = SummaryWriter(folder / "tensorboard", purge_step=step + 1 if step else None)
 
-    def numbers(self, values: Numbers, step: int, moment: float) -> None:
-        for key, value in values.items():
-            self._writer.add_scalar(key, value, step, moment)
+    def numbers(self, points: list[Point]) -> None:
+        for point in points:
+            for key, value in point.metrics():
+                self._writer.add_scalar(key, value, point.step, point.time)
         self._writer.flush()
 
     def text(self, name: str, content: str, step: int) -> None:
@@ -126,8 +147,9 @@ class Wandb:
         )
         self._run.define_metric("*", step_metric="step")  # its own step cannot go back on resume
 
-    def numbers(self, values: Numbers, step: int, moment: float) -> None:
-        self._run.log(values | {"step": step})
+    def numbers(self, points: list[Point]) -> None:
+        for point in points:
+            self._run.log(point.values)
 
     def text(self, name: str, content: str, step: int) -> None:
         self._run.summary[name.partition("/")[0]] = content
@@ -142,35 +164,53 @@ class Wandb:
 LIBRARIES: dict[str, Any] = {"mlflow": Mlflow, "tensorboard": Tensorboard, "wandb": Wandb}
 
 
+class Courier:
+    """Holds what could not be delivered, so that a server that comes back gets it."""
+
+    def __init__(self, start: dict[str, Any]) -> None:
+        self._library, self._folder = LIBRARIES[start.pop("tracker")], Path(start.pop("folder"))
+        self._start, self._sink = start, None
+        self.waiting: list[dict[str, Any]] = []
+
+    def deliver(self) -> Any:
+        """Numbers first: a store that refuses files must not hold them up."""
+        sink = self._sink = self._sink or self._library(self._folder, **self._start)
+        if records := [message for message in self.waiting if "record" in message]:
+            sink.numbers([Point(dict(_numbers(m["record"])), m["time"]) for m in records])
+        self.waiting = [message for message in self.waiting if "record" not in message]
+        return sink
+
+    def deliver_files(self, sink: Any) -> None:
+        while self.waiting:
+            if "text" in (message := self.waiting[0]):
+                sink.text(message["name"], message["text"], message["step"])
+            else:
+                sink.picture(message["picture"])
+            del self.waiting[0]
+
+
 def main() -> None:
-    start = json.loads(sys.stdin.readline())
-    sink = LIBRARIES[start.pop("tracker")](Path(start.pop("folder")), **start)
-    waiting: deque[dict[str, Any]] = deque()
-    status, next_try = "FAILED", 0.0
+    courier, status = Courier(json.loads(sys.stdin.readline())), "FAILED"
+    next_try = next_try_of_files = 0.0
     for message in map(json.loads, sys.stdin):
         if "status" in message:
             status = message["status"]
             break
-        waiting.append(message)
-        if time.monotonic() >= next_try:  # a server that comes back gets what it has missed
-            with suppress(Exception):
-                _deliver(waiting, sink)
-            next_try = time.monotonic() + _SECONDS_BETWEEN_RETRIES * bool(waiting)
-    _deliver(waiting, sink)
-    sink.close(status)
-
-
-def _deliver(waiting: deque[dict[str, Any]], sink: Any) -> None:
-    while waiting:
-        message = waiting[0]
-        if "text" in message:
-            sink.text(message["name"], message["text"], message["step"])
-        elif "picture" in message:
-            sink.picture(message["picture"])
-        else:
-            values = dict(_numbers(message["record"]))
-            sink.numbers(values, int(values.pop("step")), message["time"])
-        waiting.popleft()
+        courier.waiting.append(message)
+        if (now := time.monotonic()) < next_try:
+            continue
+        with suppress(Exception):
+            next_try = now + _SECONDS_BETWEEN_RETRIES
+            sink, next_try = courier.deliver(), 0.0
+            if now >= next_try_of_files:
+                next_try_of_files = now + _SECONDS_BETWEEN_RETRIES
+                courier.deliver_files(sink)
+                next_try_of_files = 0.0
+    sink = courier.deliver()
+    try:
+        courier.deliver_files(sink)
+    finally:
+        sink.close(status)
 
 
 def _numbers(record: dict[str, Any]) -> Iterator[tuple[str, float]]:

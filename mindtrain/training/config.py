@@ -17,7 +17,7 @@ from mindtrain.model.config import ModelConfig
 from mindtrain.objectives.config import ObjectiveConfig
 from mindtrain.optim.config import OptimConfig
 from mindtrain.planning.config import MemoryConfig
-from mindtrain.redaction import redact
+from mindtrain.redaction import redact_address
 from mindtrain.tracking.config import TrackingConfig
 
 CONFIG_VERSION = 1
@@ -130,7 +130,7 @@ class Config:
 def _storable(value: Any) -> Any:
     if isinstance(value, tuple):
         return list(map(_storable, value))
-    return redact(value) if isinstance(value, str) else value
+    return redact_address(value) if isinstance(value, str) else value
 
 
 def flatten(settings: dict[str, dict[str, Any]]) -> dict[str, Any]:

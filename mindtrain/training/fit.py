@@ -13,11 +13,10 @@ from mindtrain.checkpoint.manifest import Position
 from mindtrain.console import say
 from mindtrain.data.prepare import check_sources
 from mindtrain.planning import report
-from mindtrain.tracking.comparison import History
-from mindtrain.tracking.metrics_file import Record, read_records
-from mindtrain.tracking.plots import PICTURE, draw
-from mindtrain.tracking.trackers import Tracker, check_tracker, open_tracker
-from mindtrain.training.config import Config, flatten
+from mindtrain.tracking.metrics_file import Record, read_metrics
+from mindtrain.tracking.trackers import check_tracker
+from mindtrain.training.config import Config
+from mindtrain.training.keeping_track import settings_in_effect, tracking
 from mindtrain.training.loop import is_due, train
 from mindtrain.training.recorder import Recorder
 from mindtrain.training.recovery import explaining_out_of_memory
@@ -45,7 +44,7 @@ def fit(config: Config) -> dict[str, Any]:
                 f"{folder.resume_from} is already at step {run.start.step}: nothing to do. "
                 "Raise --train-steps, --epochs or --stop-after to go on."
             )
-            latest = {k: v for record in read_records(folder.history) for k, v in record.items()}
+            latest = {k: v for record in read_metrics(folder.history) for k, v in record.items()}
             finished = run.start.step >= run.total_steps
             return {"out_dir": str(folder.history)} | latest | {"finished": finished}
         say(summary(run, folder.path))
@@ -55,6 +54,7 @@ def fit(config: Config) -> dict[str, Any]:
         held.enter_context(explaining_out_of_memory(run.plan))
         run.allocate()
         native = {"backend": run.backend.config.name, **run.backend.native_options(run.blueprint)}
+        native["in_effect"] = settings_in_effect(run)
         world.on_first_rank(lambda: folder.begin(run.config, run.start.step, native))
         limit = config.train.time_limit_seconds
         stop = StopRequests(world, began + limit if limit else None)
@@ -75,15 +75,13 @@ def _owes_evaluation(run: Run, history: Path) -> bool:
     """Whether the run was stopped between a save and the evaluation of the same step."""
     step, every = run.start.step, run.config.train.eval_every
     due = step > 0 and (step == run.total_steps or is_due(step, every))
-    return due and not any(r["step"] == step and "val_loss" in r for r in read_records(history))
+    return due and not any(r["step"] == step and "val_loss" in r for r in read_metrics(history))
 
 
 def _train_and_track(
     run: Run, folder: Path, stop: StopRequests, evaluate_first: bool
 ) -> tuple[Position, Record]:
-    is_first, status = run.backend.world.rank == 0, "FAILED"
-    tracker = _started_tracker(run, folder) if is_first else Tracker()
-    try:
+    with tracking(run, folder) as tracker:
         recorder = Recorder(run, folder, tracker)
         if evaluate_first:
             with recorder.off_the_clock():
@@ -91,29 +89,5 @@ def _train_and_track(
         say("Training." + " The first step also compiles the model." * run.backend.config.compile)
         with closing(Saver(run, folder)) as saver:
             position = train(run, recorder, saver, stop)
-        if is_first and run.config.tracking.picture:
-            _leave_picture(folder, tracker)
-        status = "FINISHED" if position.step == run.total_steps else "KILLED"
-        return position, recorder.latest
-    except KeyboardInterrupt:
-        status = "KILLED"
-        raise
-    finally:
-        tracker.close(status)
-
-
-def _started_tracker(run: Run, folder: Path) -> Tracker:
-    config, step = run.config, run.start.step
-    tracker = open_tracker(config.tracking, folder, flatten(config.saved_settings()), step)
-    tracker.log_text("config.yaml", config.to_yaml(), step)
-    tracker.log_text("memory_plan.txt", f"{summary(run)}\n\n{report.itemised(run.plan)}\n", step)
-    return tracker
-
-
-def _leave_picture(folder: Path, tracker: Tracker) -> None:
-    try:
-        draw([History.read(folder, folder.resolve().name, {})], folder / PICTURE)
-    except OSError as error:  # the run itself is saved
-        say(f"Could not write {folder / PICTURE}: {error.strerror}.")
-    else:
-        tracker.log_picture(folder / PICTURE)
+        tracker.status = "FINISHED" if position.step == run.total_steps else "KILLED"
+    return position, recorder.latest

@@ -10,7 +10,7 @@ from mindtrain.backends.devices import card_name
 from mindtrain.backends.memory import peak_memory
 from mindtrain.checkpoint.manifest import Position
 from mindtrain.console import say
-from mindtrain.evaluation.grading import grade, report
+from mindtrain.evaluation.grading import describe, grade
 from mindtrain.evaluation.held_out import held_out_scores
 from mindtrain.evaluation.multiple_choice import log_likelihoods
 from mindtrain.model.matrices import flops_per_token
@@ -98,7 +98,7 @@ class Recorder:
             scores = log_likelihoods(model, run.tokenizer, questions, self._world, *sizes)
             result = grade(questions, scores)
             marks |= {f"{task}_{key}": result[key] for key in ("acc", "acc_norm", "chance")}
-            say(report({"task": task} | result | {"subjects": {}}))
+            say(describe({"task": task} | result | {"subjects": {}}))
         return marks
 
     def _peak_memory(self) -> dict[str, int]:

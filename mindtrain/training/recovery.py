@@ -69,7 +69,7 @@ def explaining_out_of_memory(plan: Plan) -> Iterator[None]:
 
 
 def _cures(plan: Plan) -> str:
-    settings = plan.backend.config
+    settings, sharded = plan.backend.config, plan.with_settings(name="fsdp")
     cures = {
         "--memory-budget with less than the device has free": True,
         f"--batch-size {plan.micro_batch // 2} --global-batch {plan.global_batch}": plan.micro_batch
@@ -77,8 +77,10 @@ def _cures(plan: Plan) -> str:
         "--grad-checkpointing block": settings.grad_checkpointing != "block"
         or settings.recompute_layers,
         "--amp": settings.precision == "fp32",
-        "--backend fsdp": plan.world.size > 1 and settings.name in ("ddp", "fairscale"),
-        "--optimizer adamw8bit": plan.optim.name == "adamw" and settings.name in ("single", "ddp"),
+        "--backend fsdp": plan.world.size > 1
+        and sharded.is_possible
+        and sharded.floor_bytes < plan.floor_bytes,
+        "--optimizer adamw8bit": plan.optim.name == "adamw" and not plan.footprint.sharded,
         "--backend auto --offload all": settings.offload != "all",
     }
     return "; or ".join(cure for cure, helps in cures.items() if helps)

@@ -57,7 +57,7 @@ def _describe_objective(run: Run) -> str:
 
 def warn_of_repeats(run: Run) -> None:
     passes = run.data.train.passes(_rows_in_all(run))
-    names = run.config.data.paths if len(passes) > 1 else ["its data"]
+    names = run.config.saved_settings()["data"]["paths"] if len(passes) > 1 else ["its data"]
     for name, count in zip(names, passes, strict=True):
         if count > _MANY_PASSES:
             say(

@@ -138,7 +138,7 @@ def started_objective(case, inference, world, saved=None):
                     visit(forward, batch.to(world.device))
 
     config = ObjectiveConfig(
-        case.objective, beta=0.5, teacher="t" if case.objective == "distill" else None
+        case.objective, dpo_beta=0.5, teacher="t" if case.objective == "distill" else None
     )
     teacher = MODELS["untied"], lambda name, shape: initial_weight(1, name, shape, 0.3)
     objective = make_objective(config, MODELS[case.model], teacher)

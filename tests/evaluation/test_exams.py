@@ -8,7 +8,7 @@ import mindtrain
 from mindtrain.backends.world import World
 from mindtrain.data.config import DataConfig
 from mindtrain.evaluation.exams import read_exam
-from mindtrain.evaluation.grading import grade, report, wilson_interval
+from mindtrain.evaluation.grading import describe, grade, wilson_interval
 from mindtrain.evaluation.multiple_choice import log_likelihoods
 from mindtrain.evaluation.questions import Question
 from tests.support import command, records
@@ -124,8 +124,8 @@ def test_a_score_at_chance_is_called_that():
         scores = [[0.0 if index < right else -9.0, -1.0, -2.0, -3.0] for index in range(count)]
         return {"task": "ceval"} | grade([Question("", tuple("ABCD"), 0)] * count, scores)
 
-    assert "cannot be told from guessing" in report(result(355, 1346))  # MiniMind's 26.4%
-    assert "guessing" not in report(result(400, 1346))
+    assert "cannot be told from guessing" in describe(result(355, 1346))  # MiniMind's 26.4%
+    assert "guessing" not in describe(result(400, 1346))
     assert wilson_interval(0.5, 100) == pytest.approx((0.4038, 0.5962), abs=1e-4)
     longer = grade([Question("", ("a", "long one"), 1)], [[-2.0, -4.0]])
     assert (longer["acc"], longer["acc_norm"], longer["chance"]) == (0, 1, 0.5)

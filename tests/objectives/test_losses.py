@@ -91,7 +91,7 @@ def test_dpo_is_its_formula_and_starts_at_ln_2(batch):
         return torch.stack(each)
 
     model, reference = build("gpt-406m"), build("gpt-406m", seed=1)
-    objective = started(ObjectiveConfig("dpo", beta=0.3), model, batch, reference)
+    objective = started(ObjectiveConfig("dpo", dpo_beta=0.3), model, batch, reference)
     sums, rewards = objective.sums(model, batch), 0.3 * (scores(model) - scores(reference).detach())
     margins = rewards[::2] - rewards[1::2]
     assert_same(sums["loss"], -F.logsigmoid(margins).sum(), model)
@@ -104,7 +104,7 @@ def test_dpo_is_its_formula_and_starts_at_ln_2(batch):
 @pytest.mark.parametrize("teachers_vocabulary", [40, 64])
 def test_distillation_is_its_formula(batch, teachers_vocabulary):
     model, teacher = build(), build("gpt-406m", 1, hidden_size=48, vocab_size=teachers_vocabulary)
-    config = ObjectiveConfig("distill", teacher="t", temperature=1.5, teacher_weight=0.7)
+    config = ObjectiveConfig("distill", teacher="t", distill_temperature=1.5, teacher_weight=0.7)
     expected = 0
     for ids, targets in alone(batch):
         ours, theirs = (m(ids)[0, targets >= 0, :40] for m in (model, teacher))

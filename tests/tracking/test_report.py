@@ -14,7 +14,10 @@ def has_colour(picture, colour):
 def test_runs_are_overlaid_with_what_differs(fit, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     plain = fit("plain $x^", model="tiny-moe", **{"tracking.picture": True})
-    lean, faster = fit("省内存", model="tiny-moe", grad_checkpointing=True), fit("faster", lr=0.02)
+    lean, faster = (
+        fit("省内存", model="tiny-moe", grad_checkpointing=True),
+        fit("faster", lr=0.02, grad_accum=2),
+    )
     assert has_colour(plain / "report.png", "C0")
     assert not has_colour(plain / "report.png", "C1")
 
@@ -22,7 +25,8 @@ def test_runs_are_overlaid_with_what_differs(fit, tmp_path, capsys, monkeypatch)
     result = json.loads(out)
     assert (status, result["picture"]) == (0, "report.png")
     assert result["differences"]["backend.grad_checkpointing"] == ["none", "block", "none"]
-    assert "train.steps" not in result["differences"]
+    assert result["differences"]["in_effect.grad_accum"] == [1, 1, 2]
+    assert not result["differences"].keys() & {"train.steps", "in_effect.grad_checkpointing"}
     gaps = [run["largest_loss_gap"] for run in result["runs"]]
     assert gaps[1] < 1e-5 < gaps[2]
     assert result["runs"][2]["val_loss"] == series(faster, "val_loss")[-1]

@@ -7,7 +7,9 @@ from contextlib import suppress
 import pytest
 
 from mindtrain import MindtrainError
+from mindtrain.data.config import DataConfig
 from mindtrain.redaction import redact
+from mindtrain.training.config import Config
 from mindtrain.training.recovery import Stepper
 from tests.launching import Job, free_port
 from tests.support import records, series
@@ -43,7 +45,7 @@ def test_a_failing_tracker_does_not_stop_training(fit, monkeypatch, capsys):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "nonsense://user:secret@127.0.0.1")
     assert len(records(run := fit(tracker="mlflow"))) == 4
     said = capsys.readouterr().err
-    assert "MLflow has stopped recording" in said
+    assert "MLflow has not recorded everything" in said
     assert "secret" not in said
     assert not any(b"secret" in path.read_bytes() for path in run.rglob("*.*") if path.is_file())
 
@@ -79,7 +81,7 @@ def test_a_server_gets_a_run_and_its_death_stalls_nothing(fit, tmp_path, monkeyp
 
         monkeypatch.setattr(Stepper, "take", with_the_server_gone)
         assert len(records(fit("cut", tracker="mlflow", train_steps=40))) == len(times) == 40
-    assert "MLflow has stopped recording" in capsys.readouterr().err
+    assert "MLflow has not recorded everything" in capsys.readouterr().err
 
 
 @pytest.mark.slow
@@ -101,7 +103,7 @@ def test_wandb_records_offline_without_its_key(fit, monkeypatch, tmp_path, capsy
     monkeypatch.setenv("WANDB_API_KEY", key := "5" * 40)
     run = fit(use_wandb=True)
     (log,) = run.glob("wandb/offline-run-*/*.wandb")
-    assert "stopped recording" not in capsys.readouterr().err
+    assert "not recorded" not in capsys.readouterr().err
     assert json.dumps(series(run, "loss")[-1]).encode() in log.read_bytes()
     assert not any(key.encode() in path.read_bytes() for path in run.rglob("*") if path.is_file())
 
@@ -124,3 +126,9 @@ def test_a_missing_tracker_names_its_install_command(fit, monkeypatch, tmp_path)
 )
 def test_only_the_secrets_of_an_address_are_hidden(text, expected):
     assert redact(text) == (expected or text)
+
+
+def test_no_token_of_a_data_address_is_saved():
+    config = Config(data=DataConfig(paths=("http://127.0.0.1/my file's.txt?t=abc",)))
+    assert "file's.txt?t=REDACTED" in config.saved_settings()["data"]["paths"][0]
+    assert "abc" not in config.to_yaml()

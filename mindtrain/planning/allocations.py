@@ -24,7 +24,7 @@ class Allocation:
     fusable: bool  # only ever between pointwise operators of a block
 
 
-class Tracker(TorchDispatchMode):
+class AllocationLog(TorchDispatchMode):
     def __init__(self, device_type: str, tied_shape: torch.Size) -> None:
         super().__init__()
         self._device_type, self._tied_shape = device_type, tied_shape
