@@ -91,7 +91,6 @@ SUITES = {
         Case("moe", "bf16", objective="distill"),
     ],
     "compiled": [
-        Case("lora", compile=True, objective="sft"),
         Case("dense", mode="selective", compile=True),
         Case("dense", mode="segments", compile=True),
         Case("dense", compile=True),

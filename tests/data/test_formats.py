@@ -231,7 +231,7 @@ def test_look_alikes_are_read_right(prepared, reference_stream, name, content, t
     ("name", "content", "settings", "message"),
     [
         ("a.json", '{"version": "v1", "data": [{"text": "a"}]}', {}, "no key"),
-        ("a.jsonl", '{"key": "doc one", "messages": []}', {}, "no key"),
+        ("a.jsonl", '{"key": "doc one", "messages": []}', {}, "has no text"),
         ("a.jsonl", '{"id": 1, "source": "web"}\n{"text": "a"}', {}, "line 1: .*no key"),
         ("a.jsonl", '{"about": "mine"}\n{"text": "a"}', {"skip_bad_records": True}, "line 2"),
         ("a.txt", "안녕하세요 이것은 한국어입니다".encode("cp949"), {}, "--encoding cp949"),

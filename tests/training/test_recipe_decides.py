@@ -17,7 +17,7 @@ from tests.support import assert_identical_runs, records, series
 def test_training_is_that_of_a_plain_torch_loop(fit, corpus):
     run = fit(batch_size=2, grad_accum=4, grad_clip=0.5, weight_decay=0.5, train_steps=6)
     trained, tokenizer = mindtrain.load(run)
-    model = load_model(trained.config, partial(initial_weight, 0))
+    model = load_model(trained.config, partial(initial_weight, 0, std=0.5 / 32**0.5))
     groups = [
         {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": 0.5},
         {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0.0},
