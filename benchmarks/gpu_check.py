@@ -21,7 +21,7 @@ from benchmarks.harness import machine
 
 SECONDS, SECONDS_PER_CHECK = 570, 240
 GPUS = torch.cuda.device_count()
-TORCHRUN = "torch.distributed.run --master_addr=127.0.0.1 --nproc_per_node=2 -m"
+TORCHRUN = "torch.distributed.run --local_addr=127.0.0.1 --nproc_per_node=2 -m"
 GOALS = "Goals: 240,000 tokens/s for minimind2-small on a 3090; 200,000 for gpt-406m on an H100."
 
 

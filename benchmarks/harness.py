@@ -19,7 +19,7 @@ def in_fresh_process(
     launcher = [
         "-m",
         "torch.distributed.run",
-        "--master_addr=127.0.0.1",
+        "--local_addr=127.0.0.1",
         f"--nproc_per_node={ranks}",
     ]
     words = [python, *(launcher if ranks else []), "-m", module, json.dumps(case)]

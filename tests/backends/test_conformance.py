@@ -64,8 +64,12 @@ def plain_training(name, optimizer_name="adamw", kind="pretrain"):
     return losses, norms, state
 
 
+def is_slow(backend):
+    return "offload" in backend or backend in ("zero1", "zero2")
+
+
 def family_of(backend):
-    return BACKENDS[backend]["name"], "offload" in backend
+    return BACKENDS[backend]["name"], "offload" in backend, is_slow(backend)
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +97,7 @@ def results(tmp_path_factory):
 def cases():
     for suite, members in SUITES.items():
         for backend in BACKENDS:
-            marks = [pytest.mark.slow] if suite != "eager" or "offload" in backend else []
+            marks = [pytest.mark.slow] if suite != "eager" or is_slow(backend) else []
             # Offload changes where state lives, which the first suite covers.
             for case in members if suite == "eager" or "offload" not in backend else ():
                 yield pytest.param(suite, backend, case, id=f"{backend}-{case}", marks=marks)
