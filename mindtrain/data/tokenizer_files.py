@@ -42,22 +42,14 @@ def is_hub_name(source: str) -> bool:
 
 def _download(name: str) -> Path:
     import huggingface_hub
-    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
-
-    def fetch(file: str) -> Path | None:
-        try:
-            return Path(huggingface_hub.hf_hub_download(name, file))
-        except LocalEntryNotFoundError:  # the hub is out of reach, and the file is not cached
-            raise
-        except EntryNotFoundError:
-            return None
 
     try:
+        # From its list of files: a mirror may refuse, where the hub says that one does not exist.
+        wanted = [*_PREFERENCE, CONFIG_FILE, TEMPLATE_FILE]
+        folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
         for file in _PREFERENCE:
-            if path := fetch(file):
-                fetch(CONFIG_FILE)  # these land beside it
-                fetch(TEMPLATE_FILE)
-                return path
+            if (folder / file).is_file():
+                return folder / file
         reason = f"it has no {JSON_FILE} and no {MODEL_FILE}"
     except Exception as error:  # which HTTP library's errors come through depends on the version
         reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

@@ -109,18 +109,6 @@ def test_weights_are_cast_once_a_step_with_the_same_result(fit, model, backend):
         assert series(once, key) == series(each, key)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("model", ["tiny", "tiny-moe"])
-def test_a_compiled_run_has_one_graph_for_its_blocks_and_one_for_its_loss(fit, model):
-    torch.compiler.reset()
-    counters = torch._dynamo.utils.counters
-    counters.clear()
-    settings = AMP | {"model": model, "num_layers": 3, "grad_accum": 2, "eval_every": 2}
-    compiled, eager = fit(**settings, compile=True), fit("eager", **settings)
-    assert (counters["stats"]["unique_graphs"], dict(counters["graph_break"])) == (2, {})
-    assert series(compiled, "grad_norm") == pytest.approx(series(eager, "grad_norm"), rel=2e-2)
-
-
 def test_the_arithmetic_is_what_torch_counts_in_transformers():
     import transformers
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import sentencepiece
 import tokenizers
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from huggingface_hub.errors import LocalEntryNotFoundError
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -121,7 +121,9 @@ def test_long_documents_gain_no_spaces_from_a_dummy_prefix(documents, jsonl, cap
 
 def test_local_mistakes_never_reach_the_hub(tokenizer, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_: pytest.fail("downloaded"))
+    monkeypatch.setattr(
+        huggingface_hub, "snapshot_download", lambda *_, **__: pytest.fail("downloaded")
+    )
     tokenizer.save("out/mine")
     for name, content in {"bad.json": "{}", "bad.model": "junk", "empty.model": ""}.items():
         (tmp_path / name).write_text(content)
@@ -139,15 +141,13 @@ def test_local_mistakes_never_reach_the_hub(tokenizer, tmp_path, monkeypatch):
 
 
 def test_hub_names(tokenizer, tmp_path, monkeypatch):
-    def download(name, file):
+    def download(name, allow_patterns):
         if name != "owner/model":
             raise LocalEntryNotFoundError("no connection")
-        if not (tmp_path / file).exists():
-            raise EntryNotFoundError(file)
-        return str(tmp_path / file)
+        return str(tmp_path)
 
     tokenizer.save(tmp_path)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     assert load_tokenizer("owner/model").sha256 == tokenizer.sha256
     with pytest.raises(DataError, match=r"no local file or folder.*no connection"):
         load_tokenizer("owner/other")
