@@ -76,7 +76,8 @@ class Mlflow:
             experiment_id = experiment.experiment_id
         else:
             artifacts = (folder / "mlartifacts").as_uri() if local else None
-            experiment_id = client.create_experiment(name, artifacts)
+            kind = {"mlflow.experimentKind": "custom_model_development"}  # its view for training
+            experiment_id = client.create_experiment(name, artifacts, kind)
         run = client.create_run(experiment_id, run_name=folder.name)
         id_file.write_text(run.info.run_id)
         return run
