@@ -1,13 +1,14 @@
-# For Tiny Shakespeare, or any megabyte of text: under three minutes on two CPU cores. Add --data.
-# It goes through the text four times, which the strong weight decay is there to bear.
+# For Tiny Shakespeare, or any megabyte of text: a few minutes on two CPU cores. Add --data.
+# It goes through the text five times, which the dropout and the strong decay are there to bear.
 model:
   preset: tiny
+  dropout: 0.05
 data:
   max_seq_len: 128
   val_fraction: 0.1
 train:
   batch_size: 16
-  steps: 650
+  steps: 850
   eval_every: 0
 optim:
   name: muon
