@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import mindtrain
 from benchmarks.harness import in_fresh_process, machine, median_and_spread
-from mindtrain.model.loss import loss_head
+from mindtrain.kernels.loss import loss_head
 from mindtrain.model.presets import from_preset
 from mindtrain.model.weights import initial_weight, load_model
 

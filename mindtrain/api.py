@@ -5,7 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mindtrain.backends.launcher import prefer_expandable_segments
+from mindtrain.backends.launcher import (
+    ALLOCATOR_VARIABLES,
+    prefer_expandable_segments,
+    restoring_variables,
+)
 
 if TYPE_CHECKING:
     from torch import nn
@@ -19,14 +23,15 @@ def fit(config: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
     `config` is a YAML file, the name of a shipped one, or a mapping with the same keys. In a
     mapping, the key `config` names a file whose settings the others override.
     """
-    prefer_expandable_segments()
-    from mindtrain.settings.layer import entries_of, make_layer
-    from mindtrain.settings.resolve import resolve
-    from mindtrain.training import fit as training
+    with restoring_variables(*ALLOCATOR_VARIABLES):
+        prefer_expandable_segments()
+        from mindtrain.settings.layer import entries_of, make_layer
+        from mindtrain.settings.resolve import resolve
+        from mindtrain.training import fit as training
 
-    settings = dict(config) if isinstance(config, Mapping) else {"config": Path(config)}
-    file = settings.pop("config", None)
-    return training.fit(resolve(file, make_layer(entries_of(settings))))
+        settings = dict(config) if isinstance(config, Mapping) else {"config": Path(config)}
+        file = settings.pop("config", None)
+        return training.fit(resolve(file, make_layer(entries_of(settings))))
 
 
 def load(

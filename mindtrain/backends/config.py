@@ -23,11 +23,14 @@ class BackendConfig:
         "auto", "what runs the training; auto follows the launcher"
     )
     device: str = setting("auto", "cuda, cuda:N, mps or cpu; auto: the first of these present")
-    precision: Literal["fp32", "bf16", "fp16"] = setting("fp32", "of the matrix products")
-    force_precision: bool = setting(False, "keep bf16 or fp16 where it is emulated, and so slow")
+    precision: Literal["fp32", "bf16", "fp16", "fp8"] = setting(
+        "fp32", "of the matrix products; fp8 is bf16 with the blocks' products in fp8"
+    )
+    force_precision: bool = setting(False, "keep a precision where it is emulated, and so slow")
     tf32: bool = setting(False, "TensorFloat-32 for fp32 matrix products on CUDA")
     compile: bool = setting(False, "compile the blocks and the loss head")
     cuda_graphs: bool = setting(False, "replay compiled blocks as CUDA graphs, for small models")
+    deterministic: bool = setting(False, "only kernels that repeat bit for bit on a GPU")
     grad_checkpointing: Mode = setting(
         "none", "what the backward pass recomputes instead of keeping"
     )

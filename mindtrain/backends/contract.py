@@ -3,19 +3,24 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from mindtrain.backends.config import SHARDING_SWITCHES, BackendConfig
+from mindtrain.backends.devices import DTYPES
 from mindtrain.backends.footprint import Footprint
+from mindtrain.backends.loss_scale import LossScale
 from mindtrain.backends.world import World
-from mindtrain.errors import ConfigError
+from mindtrain.errors import ConfigError, require_extra
+from mindtrain.kernels.choice import FP8_TILE, Kernels, Workload, choose_kernels
 from mindtrain.model.config import ModelConfig
+from mindtrain.model.gpt import model_workload
 from mindtrain.model.weights import WeightSource
 from mindtrain.objectives.contract import Forward
 from mindtrain.optim.config import OptimConfig
+from mindtrain.transforms.compiling import Compiler
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class Blueprint:
     micro_batch: int
     length: int
     accumulation: int
+    is_packed: bool = False
 
 
 class StepResult(NamedTuple):
@@ -41,6 +47,7 @@ class Backend(ABC):
     def __init__(self, config: BackendConfig, world: World) -> None:
         self.config = config
         self.world = world
+        self.compiler = Compiler()
         if config.cuda_graphs and config.name != "single":
             raise ConfigError("--cuda-graphs needs --backend single, on one device. Leave it out.")
         self.check()
@@ -48,6 +55,44 @@ class Backend(ABC):
     @abstractmethod
     def check(self) -> None:
         """Refuses what cannot be right, with the reason and the nearest thing that works."""
+
+    def workload(self, blueprint: Blueprint) -> Workload:
+        config = self.config
+        return replace(
+            model_workload(blueprint.model, DTYPES[config.precision]),
+            is_packed=blueprint.is_packed,
+            has_8bit_state=blueprint.optim.name == "adamw8bit",
+            fp8=config.precision == "fp8",
+            tf32=config.tf32,
+            compiled=config.compile,
+            cuda_graphs=config.cuda_graphs,
+            deterministic=config.deterministic,
+        )
+
+    def kernels(self, blueprint: Blueprint) -> Kernels:
+        return choose_kernels(self.world.hardware, self.workload(blueprint))
+
+    def _make_loss_scale(self, blueprint: Blueprint) -> LossScale | None:
+        tokens = blueprint.micro_batch * blueprint.length * blueprint.accumulation
+        return LossScale(self.world.device, tokens) if self.config.precision == "fp16" else None
+
+    def _refuse_unfit_for_fp8(self, blueprint: Blueprint) -> None:
+        if self.config.precision != "fp8":
+            return
+        require_extra("torchao", "--precision fp8", extra="fp8")
+        model = blueprint.model
+        sizes = {
+            "hidden size": model.hidden_size,
+            "feed-forward size": model.ffn_width,
+            "queries' size": model.num_heads * model.head_width,
+            "keys' and values' size": 2 * model.kv_heads * model.head_width,
+        }
+        for name, size in sizes.items():
+            if size % FP8_TILE:
+                raise ConfigError(
+                    f"fp8 needs sizes that are multiples of {FP8_TILE}, and this model's {name} "
+                    f"is {size}. Change it, or use --precision bf16."
+                )
 
     def _refuse_sharding_switches(self, but: tuple[str, ...] = ()) -> None:
         for name, cure in SHARDING_SWITCHES.items():

@@ -12,7 +12,7 @@ from mindtrain.backends.footprint import Footprint
 from mindtrain.backends.native import TorchBackend
 from mindtrain.backends.process_group import require_process_group
 from mindtrain.backends.transforms import eagerly
-from mindtrain.model.loss import loss_head
+from mindtrain.kernels.loss import loss_head
 
 
 class DDPBackend(TorchBackend):
@@ -33,8 +33,6 @@ class DDPBackend(TorchBackend):
 
     def _wrap(self) -> Any:
         require_process_group(self.world)
-        if self.config.compile:  # a graph per block already lets communication overlap
-            torch._dynamo.config.optimize_ddp = False
         wrapped = DistributedDataParallel(self.model, gradient_as_bucket_view=True, init_sync=False)
         # DDP lays its buckets out anew after its first pass, which changes the order of the
         # sums. Getting that over with makes the first step after a resume like any other.

@@ -21,6 +21,7 @@ from mindtrain.backends.process_group import require_process_group
 from mindtrain.backends.transforms import evaluating, recompute_and_compile
 from mindtrain.backends.zero3_segments import checkpoint_segment
 from mindtrain.backends.zero3_views import WeightViews
+from mindtrain.checkpoint import keys
 from mindtrain.errors import ConfigError, require_extra
 from mindtrain.model.gpt import GPT
 from mindtrain.model.weights import load_model, parameter_shapes
@@ -43,11 +44,6 @@ class DeepSpeedBackend(Backend):
                 f"ZeRO stage {self._stage} cannot offload parameters. Use --zero-stage 3, or "
                 "--offload optimizer."
             )
-        if self.config.precision == "fp16":
-            raise ConfigError(
-                "fp16 is not offered on DeepSpeed: under autocast its gradients are wrong, and its "
-                "own fp16 has not been checked. Use --precision bf16, or fp16 with --backend fsdp."
-            )
         require_extra("deepspeed", "--backend deepspeed")
 
     @property
@@ -58,6 +54,7 @@ class DeepSpeedBackend(Backend):
     def native_options(self, blueprint: Blueprint) -> dict[str, Any]:
         self._refuse_8bit_state(blueprint)
         self._refuse_muon(blueprint)
+        self._refuse_unfit_for_fp8(blueprint)
         if self.config.grad_checkpointing == "none":
             checkpointing = "off"
         elif self._uses_own_checkpoint:
@@ -71,7 +68,9 @@ class DeepSpeedBackend(Backend):
         ]
         return {
             "accumulation": f"gradient_accumulation_steps = {blueprint.accumulation}, in fp32",
-            "precision": f"bf16.enabled = {str(config['bf16']['enabled']).lower()}",
+            "precision": "fp16.enabled = true, with our loss scale"
+            if config["fp16"]["enabled"]
+            else f"bf16.enabled = {str(config['bf16']['enabled']).lower()}",
             "clipping": f"gradient_clipping = {config['gradient_clipping']}",
             "checkpointing": checkpointing,
             "sharding": f"zero_optimization.stage = {self._stage}",
@@ -120,19 +119,23 @@ class DeepSpeedBackend(Backend):
         if self._stage == 3:
             model = self._partitioned_model(deepspeed, blueprint, config)
         else:
-            model = load_model(blueprint.model, blueprint.weights, self.world.device)
+            model = load_model(
+                blueprint.model, blueprint.weights, self.world.device, self.kernels(blueprint)
+            )
         own = (
             deepspeed.checkpointing.non_reentrant_checkpoint if self._uses_own_checkpoint else None
         )
         if self._stage == 3 and self.config.grad_checkpointing == "segments":
             own = partial(checkpoint_segment, model)
-        recompute_and_compile(model, self.config, own)
+        recompute_and_compile(model, self.config, self.compiler, own)
         self._saving: AbstractContextManager[Any] = (
             WeightViews(model) if self._stage == 3 else nullcontext()
         )
         groups = parameter_groups(blueprint.optim, model.named_parameters(), matrices={})
         optimizer = make_optimizer(blueprint.optim, groups)
-        self.engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+        with self._allowing_emulated_fp16(deepspeed):
+            self.engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+        self._loss_scale, self._is_step_new = self._make_loss_scale(blueprint), True
         shapes = parameter_shapes(blueprint.model)
         self._state = ZeroState(self.engine, self.world)
         for name, parameter in model.named_parameters():
@@ -161,10 +164,20 @@ class DeepSpeedBackend(Backend):
             raise ConfigError(f"DeepSpeed refuses --deepspeed-config: {cause}") from error
         return deepspeed
 
+    @contextmanager
+    def _allowing_emulated_fp16(self, deepspeed: Any) -> Iterator[None]:
+        """DeepSpeed refuses fp16 on most CPUs and on old cards, where the other backends run it."""
+        accelerator = deepspeed.get_accelerator()
+        accelerator.is_fp16_supported = lambda: True
+        try:
+            yield
+        finally:
+            del accelerator.is_fp16_supported
+
     def _partitioned_model(self, deepspeed: Any, blueprint: Blueprint, config: Any) -> GPT:
         remote = "cpu" if self.config.offload == "all" else None
         with deepspeed.zero.Init(config_dict_or_path=config, remote_device=remote):
-            model = GPT(blueprint.model)
+            model = GPT(blueprint.model, self.kernels(blueprint))
         for name, parameter in model.named_parameters():
             with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):
                 if self.world.rank == 0:
@@ -175,6 +188,9 @@ class DeepSpeedBackend(Backend):
 
     def accumulate(self, loss_fn: Callable[[Forward], Tensor], last: bool) -> None:
         self.engine.set_gradient_accumulation_boundary(last)
+        if self._loss_scale and self._is_step_new:
+            self.engine.optimizer.override_loss_scale(self._loss_scale.scale.item())
+        self._is_step_new = last
         with self._saving:
             loss = loss_fn(self.engine)
         # The engine would divide by the accumulation count, and does average over ranks.
@@ -185,7 +201,10 @@ class DeepSpeedBackend(Backend):
             group["lr"] = lr
         self.engine.step()
         norm = torch.as_tensor(self.engine.get_global_grad_norm()).float()
-        return StepResult(norm, torch.tensor(self.engine.was_step_applied()))
+        applied = torch.full((), self.engine.was_step_applied(), device=self.world.device)
+        if self._loss_scale:
+            self._loss_scale.update(applied)
+        return StepResult(norm, applied)
 
     @contextmanager
     def inference(self) -> Iterator[Forward]:
@@ -193,7 +212,11 @@ class DeepSpeedBackend(Backend):
             yield self.engine
 
     def export_state(self) -> Iterator[tuple[str, Tensor]]:
-        return self._state.export()
+        yield from self._state.export()
+        if self._loss_scale:
+            yield keys.LOSS_SCALE, self._loss_scale.state()
 
     def import_state(self, state: Mapping[str, Tensor]) -> None:
         self._state.restore(state)
+        if self._loss_scale and keys.LOSS_SCALE in state:
+            self._loss_scale.restore(state[keys.LOSS_SCALE])

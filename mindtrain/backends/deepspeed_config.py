@@ -58,18 +58,20 @@ def engine_config(config: BackendConfig, blueprint: Blueprint, ranks: int, cuda:
 
 
 def _from_switches(config: BackendConfig, blueprint: Blueprint, ranks: int) -> Json:
+    is_fp16 = config.precision == "fp16"
     return {
         "train_batch_size": blueprint.micro_batch * blueprint.accumulation * ranks,
         "train_micro_batch_size_per_gpu": blueprint.micro_batch,
         "gradient_accumulation_steps": blueprint.accumulation,
         "gradient_clipping": blueprint.optim.grad_clip,
         "bf16": {
-            "enabled": config.precision == "bf16",
+            "enabled": config.precision in ("bf16", "fp8"),
             "check_grad_overflow": True,
             "bf16_master_weights_and_grads": False,
             "bf16_optimizer_states": False,
         },
-        "fp16": {"enabled": False},
+        # The scale is set before each step, so that it moves as on the other backends.
+        "fp16": {"enabled": True, "loss_scale": 1} if is_fp16 else {"enabled": False},
         "prescale_gradients": False,
         "gradient_predivide_factor": 1.0,
         "data_types": {"grad_accum_dtype": "fp32"},

@@ -1,12 +1,9 @@
 """The kind of device: choosing it, and what it can do."""
 
 import dataclasses
-import importlib.util
 import os
 import shutil
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 
@@ -14,8 +11,15 @@ from mindtrain.backends.config import BackendConfig
 from mindtrain.backends.launcher import Launch
 from mindtrain.console import say
 from mindtrain.errors import ConfigError
+from mindtrain.kernels.hardware import Hardware, detect_hardware, missing_for_triton
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Of the activations. In fp8, only the inputs of the blocks' products are narrower.
+DTYPES = {
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp8": torch.bfloat16,
+}
 _FAST_CPU_FEATURES = {
     "bf16": ("avx512_bf16", "amx_bf16", "bf16"),
     "fp16": ("avx512_fp16", "amx_fp16"),
@@ -66,7 +70,8 @@ def describe_device(device: torch.device) -> str:
 def adapt_to_device(config: BackendConfig, device: torch.device) -> BackendConfig:
     """The settings that will really be used, with a line for each that this machine lacks."""
     asked = config.precision
-    if asked != "fp32" and not config.force_precision and not _is_fast(asked, device):
+    require_fp8(config, detect_hardware(device), describe_device(device))
+    if asked in ("bf16", "fp16") and not config.force_precision and not is_fast(asked, device):
         real = "fp16" if device.type != "cpu" else "fp32"
         say(f"This {device.type} has no fast {asked}: using {real}. --force-precision insists.")
         config = dataclasses.replace(config, precision=real)  # type: ignore[arg-type]
@@ -76,17 +81,26 @@ def adapt_to_device(config: BackendConfig, device: torch.device) -> BackendConfi
     if config.cuda_graphs and device.type != "cuda":
         say("Not using CUDA graphs: that needs a CUDA card.")
         config = dataclasses.replace(config, cuda_graphs=False)
-    if config.tf32 and not (device.type == "cuda" and _is_fast("bf16", device)):
+    if config.tf32 and not (device.type == "cuda" and is_fast("bf16", device)):
         say("Not using TF32: that needs a CUDA card from Ampere on.")
         config = dataclasses.replace(config, tf32=False)
-    if device.type == "cuda":
-        torch.set_float32_matmul_precision("high" if config.tf32 else "highest")
+    if asked == "fp8" and not (config.compile or config.force_precision):
+        say("Without --compile, fp8's casts are not fused, and it is likely slower than bf16.")
     return config
 
 
-def _is_fast(precision: str, device: torch.device) -> bool:
+def require_fp8(config: BackendConfig, hardware: Hardware, name: str) -> None:
+    if config.precision == "fp8" and not (hardware.has_fp8 or config.force_precision):
+        raise ConfigError(
+            f"--precision fp8 needs a card of compute capability 8.9 or later, such as an RTX 4090 "
+            f"or an H100, and {name} is not one. Use --precision bf16, or --force-precision to "
+            "emulate fp8 slowly."
+        )
+
+
+def is_fast(precision: str, device: torch.device) -> bool:
     if device.type == "cuda":
-        return precision == "fp16" or torch.cuda.is_bf16_supported(including_emulation=False)
+        return precision == "fp16" or detect_hardware(device).is_at_least(8)
     if device.type == "mps":
         return precision == "fp16" or torch.backends.mps.is_macos_or_newer(14, 0)
     features = torch.cpu.get_capabilities()
@@ -100,17 +114,6 @@ def _missing_for_compile(device: torch.device) -> str | None:
         default = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
         compiler = os.environ.get("CXX", default)
         return None if shutil.which(compiler) else f"a C++ compiler ({compiler} was not found)"
-    if importlib.util.find_spec("triton") is None or torch.cuda.get_device_capability() < (7, 0):
-        return "triton, and a card from Volta on"
-    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
-    return None if any(map(shutil.which, compilers)) else "a C compiler (gcc or clang)"
-
-
-@contextmanager
-def exact_fp32() -> Iterator[None]:
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(before)
+    return (
+        missing_for_triton() if detect_hardware(device).is_at_least(7) else "a card from Volta on"
+    )

@@ -1,6 +1,5 @@
 """fairscale: each parameter's optimizer state and reduced gradient live on one rank."""
 
-import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -14,11 +13,10 @@ from torch import Tensor, nn
 from mindtrain.backends.contract import Blueprint
 from mindtrain.backends.footprint import Footprint, Sizes
 from mindtrain.backends.native import TorchBackend
-from mindtrain.backends.process_group import require_process_group
+from mindtrain.backends.process_group import norm_over_ranks, require_process_group
 from mindtrain.errors import require_extra
 from mindtrain.optim.optimizers import (
     Groups,
-    update_unless,
     zero_state,
 )
 
@@ -37,7 +35,7 @@ class FairscaleBackend(TorchBackend):
             options["checkpointing"] += ", as checkpoint_wrapper recomputes in the wrong dtype"
         return options | {
             "accumulation": f"no_sync() on {count - 1} of {count} micro-steps",
-            "clipping": f"OSS.clip_grad_norm({clip})" if clip else "off",
+            "clipping": f"global norm over the ranks' shares, at {clip}" if clip else "off",
             "sharding": "OSS with ShardedDataParallel",
         }
 
@@ -85,11 +83,19 @@ class FairscaleBackend(TorchBackend):
         # Without no_sync, accumulation is silently wrong.
         return nullcontext() if last else self.wrapped.no_sync()
 
-    def _clip(self) -> Tensor:
-        return self._oss.clip_grad_norm(self._grad_clip or math.inf)
+    # OSS's own clip_grad_norm and step each make the host wait for the device.
+
+    def _local_gradients(self) -> list[Tensor]:
+        own = (p for p, rank in self._owners.items() if rank == self.world.rank)
+        return [p.grad for p in own if p.grad is not None]
+
+    def _global_norm(self, local_norm: Tensor) -> Tensor:
+        return norm_over_ranks(local_norm.to(self.world.device))
 
     def _update(self, lr: float, skip: Tensor) -> None:
-        update_unless(skip, self.optimizer, lr, through=self._oss)
+        super()._update(lr, skip)
+        for rank, bucket in self._oss.buckets[self.world.device].items():
+            dist.broadcast(bucket.buffer, rank)
 
     def _clear_gradients(self) -> None:
         self._oss.zero_grad()

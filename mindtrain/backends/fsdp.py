@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import (
@@ -20,7 +19,7 @@ from mindtrain.backends.contract import Blueprint
 from mindtrain.backends.devices import DTYPES
 from mindtrain.backends.footprint import Footprint, Sizes
 from mindtrain.backends.native import TorchBackend
-from mindtrain.backends.process_group import require_process_group
+from mindtrain.backends.process_group import norm_over_ranks, require_process_group
 from mindtrain.backends.transforms import recompute_and_compile
 from mindtrain.errors import ConfigError
 from mindtrain.model.gpt import GPT
@@ -91,8 +90,8 @@ class FSDPBackend(TorchBackend):
             DTYPES[self.config.precision], torch.float32, cast_forward_inputs=False
         )
 
-        model = empty_model(blueprint.model)
-        recompute_and_compile(model, self.config)
+        model = empty_model(blueprint.model, self.kernels(blueprint))
+        recompute_and_compile(model, self.config, self.compiler)
         for module in (*model.blocks, model):
             fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload)
         model.to_empty(device="cpu" if offloading else device)
@@ -116,9 +115,7 @@ class FSDPBackend(TorchBackend):
         return [_local(gradient) for gradient in super()._local_gradients()]
 
     def _global_norm(self, local_norm: Tensor) -> Tensor:
-        square = local_norm.square().to(self.world.device)
-        dist.all_reduce(square, group=self._shard_mesh.get_group())
-        return square.sqrt()
+        return norm_over_ranks(local_norm.to(self.world.device), self._shard_mesh.get_group())
 
     @contextmanager
     def inference(self) -> Iterator[Forward]:

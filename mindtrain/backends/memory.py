@@ -6,7 +6,8 @@ import os
 import platform
 import re
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -19,6 +20,8 @@ _SMALLEST_CUDA_CONTEXT = 250 * 2**20
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 KEEP_FREED_PAGES = ((_M_TRIM_THRESHOLD, 2**31 - 1), (_M_MMAP_THRESHOLD, 2**25))
 _RETURN_FREED_PAGES = ((_M_TRIM_THRESHOLD, 2**17), (_M_MMAP_THRESHOLD, 2**16))
+# glibc's settings cannot be read. It comes to these by itself, once large blocks are freed.
+_USUAL_MALLOC = ((_M_TRIM_THRESHOLD, 2**26), (_M_MMAP_THRESHOLD, 2**25))
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|_STATUS_ALLOC_FAILED")
 
 
@@ -51,9 +54,25 @@ def hold_memory_under(device: torch.device, budget: int, predicted: int, runtime
 
 def reuse_freed_memory(device: torch.device) -> None:
     """glibc would give freed tensors back to the system, and fault them in again every step."""
-    by_user = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
-    if device.type == "cpu" and not by_user:
+    if device.type == "cpu" and not _user_tunes_malloc():
         _tune_malloc(KEEP_FREED_PAGES)
+
+
+@contextmanager
+def restoring_allocators(device: torch.device) -> Iterator[None]:
+    """Undoes `hold_memory_under` and `reuse_freed_memory`."""
+    cap = torch.cuda.get_per_process_memory_fraction(device) if device.type == "cuda" else None
+    try:
+        yield
+    finally:
+        if cap is not None:
+            torch.cuda.set_per_process_memory_fraction(cap, device)
+        elif device.type == "cpu" and not _user_tunes_malloc():
+            _tune_malloc(_USUAL_MALLOC)
+
+
+def _user_tunes_malloc() -> bool:
+    return any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
 
 
 def _tune_malloc(options: tuple[tuple[int, int], ...]) -> None:

@@ -11,12 +11,10 @@ from torch import Tensor, nn
 from mindtrain.backends.contract import Backend, Blueprint, StepResult
 from mindtrain.backends.devices import DTYPES
 from mindtrain.backends.footprint import Footprint, Sizes
-from mindtrain.backends.loss_scale import LossScale
 from mindtrain.backends.transforms import evaluating, recompute_and_compile
 from mindtrain.checkpoint import keys
 from mindtrain.errors import require_extra
 from mindtrain.model.gpt import GPT
-from mindtrain.model.linear import WorkingCopies
 from mindtrain.model.matrices import hidden_matrices
 from mindtrain.model.weights import load_model
 from mindtrain.objectives.contract import Forward
@@ -29,6 +27,7 @@ from mindtrain.optim.optimizers import (
     state_bytes,
     update_unless,
 )
+from mindtrain.transforms.working_copies import WorkingCopies
 
 
 class TorchBackend(Backend):
@@ -37,6 +36,7 @@ class TorchBackend(Backend):
     def native_options(self, blueprint: Blueprint) -> dict[str, Any]:
         if blueprint.optim.name == "adamw8bit":
             require_extra("torchao", "--optimizer adamw8bit", extra="adamw8bit")
+        self._refuse_unfit_for_fp8(blueprint)
         precision, clip = self.config.precision, blueprint.optim.grad_clip
         recomputing = self.config.grad_checkpointing != "none"
         return {
@@ -49,7 +49,10 @@ class TorchBackend(Backend):
     def footprint(self, blueprint: Blueprint) -> Footprint:
         sizes = Sizes.of(blueprint.model)
         state, temporaries = state_bytes(
-            blueprint.optim, sizes.each_trained, hidden_matrices(blueprint.model)
+            blueprint.optim,
+            sizes.each_trained,
+            hidden_matrices(blueprint.model),
+            self.kernels(blueprint),
         )
         copies = 2 * sum(sizes.each[name] for name in self._copied_weights(blueprint))
         return Footprint(
@@ -74,21 +77,22 @@ class TorchBackend(Backend):
         groups = parameter_groups(blueprint.optim, self.parameters.items(), matrices)
         self.optimizer = self._build_optimizer(blueprint, groups)
         self._grad_clip = blueprint.optim.grad_clip
-        fp16 = self.config.precision == "fp16"
-        tokens = blueprint.micro_batch * blueprint.length * blueprint.accumulation
-        self._loss_scale = LossScale(self.world.device, tokens) if fp16 else None
+        self._loss_scale = self._make_loss_scale(blueprint)
         self.wrapped = self._wrap()
         copied, dtype = self._copied_weights(blueprint), DTYPES[self.config.precision]
         self._copies = WorkingCopies(self.model, copied, dtype) if copied else None
         allocate_state(self.optimizer)
 
     def _build_model(self, blueprint: Blueprint) -> GPT:
-        model = load_model(blueprint.model, blueprint.weights, self.world.device)
-        recompute_and_compile(model, self.config)
+        model = load_model(
+            blueprint.model, blueprint.weights, self.world.device, self.kernels(blueprint)
+        )
+        recompute_and_compile(model, self.config, self.compiler)
         return model
 
     def _build_optimizer(self, blueprint: Blueprint, groups: Groups) -> torch.optim.Optimizer:
-        return make_optimizer(blueprint.optim, groups, self.config.compile, self.config.precision)
+        dtype, kernels = DTYPES[self.config.precision], self.kernels(blueprint)
+        return make_optimizer(blueprint.optim, groups, kernels, self.config.compile, dtype)
 
     def _wrap(self) -> Any:
         return self.model

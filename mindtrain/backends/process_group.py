@@ -37,6 +37,13 @@ def require_process_group(world: World) -> None:
         _initialise(world.device, dist.HashStore(), rank=0, size=1)
 
 
+def norm_over_ranks(local_norm: torch.Tensor, group: Any = None) -> torch.Tensor:
+    """Of a vector that the ranks each hold a part of. It stays on the device."""
+    square = local_norm.square()
+    dist.all_reduce(square, group=group)
+    return square.sqrt()
+
+
 @functools.cache  # libraries keep references to groups, so these last as long as the process
 def _host_groups(device: torch.device, launch: Launch) -> tuple[Any, Any]:
     if not dist.is_initialized():

@@ -5,20 +5,37 @@ import pkgutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
+
 from mindtrain.backends.config import BACKENDS, BackendConfig
 from mindtrain.backends.contract import Backend
 from mindtrain.backends.devices import adapt_to_device, choose_device
 from mindtrain.backends.launcher import Launch
 from mindtrain.backends.process_group import join_world
+from mindtrain.backends.process_settings import process_settings
+from mindtrain.backends.startup import without_broken_compiler
 from mindtrain.backends.world import World
 
 
 @contextmanager
 def open_backend(config: BackendConfig) -> Iterator[Backend]:
     launch = Launch.detect()
-    with join_world(choose_device(config.device, launch), launch) as world:
-        config = adapt_to_device(config, world.device)
-        yield make_backend(config, world, launch.by_deepspeed)
+    with _on_device(config.device, launch) as device, join_world(device, launch) as world:
+        config = adapt_to_device(config, device)
+        with process_settings(config, device):
+            config = without_broken_compiler(config, world)
+            yield make_backend(config, world, launch.by_deepspeed)
+
+
+@contextmanager
+def _on_device(name: str, launch: Launch) -> Iterator[torch.device]:
+    """Choosing a card makes it the current one."""
+    before = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+    try:
+        yield choose_device(name, launch)
+    finally:
+        if before is not None:
+            torch.cuda.set_device(before)
 
 
 def make_backend(config: BackendConfig, world: World, by_deepspeed: bool = False) -> Backend:

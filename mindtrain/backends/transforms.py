@@ -2,16 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
 from typing import Any
 
 import torch
 from torch import nn
 
 from mindtrain.backends.config import BackendConfig
-from mindtrain.model.fusion import fusing
 from mindtrain.model.gpt import GPT
-from mindtrain.model.recompute import Recomputation, apply_recomputation
+from mindtrain.transforms.compiling import Compiler
+from mindtrain.transforms.recompute import Recomputation, apply_recomputation
 
 
 def recomputation_of(config: BackendConfig) -> Recomputation:
@@ -21,21 +20,15 @@ def recomputation_of(config: BackendConfig) -> Recomputation:
 
 
 def recompute_and_compile(
-    model: GPT, config: BackendConfig, checkpoint: Callable[..., Any] | None = None
+    model: GPT,
+    config: BackendConfig,
+    compiler: Compiler,
+    checkpoint: Callable[..., Any] | None = None,
 ) -> None:
     """`checkpoint(function, *args)` is a library's own, in place of torch's."""
     apply_recomputation(model, recomputation_of(config), checkpoint)
     if config.compile:
-        # All blocks share one graph, and the hooks that backends put on a block stay outside it.
-        mode = "reduce-overhead" if config.cuda_graphs else None
-        for block in model.blocks:
-            block.forward = torch.compile(block.forward, dynamic=False, mode=mode)
-        model.forward = fusing(_compiled)(model.forward)  # type: ignore[method-assign]
-
-
-@cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=False)
+        compiler.compile_model(model, config.cuda_graphs)
 
 
 def eagerly(config: BackendConfig) -> AbstractContextManager[Any]:

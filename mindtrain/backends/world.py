@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mindtrain.errors import MindtrainError
+from mindtrain.kernels.hardware import Hardware, detect_hardware
 
 T = TypeVar("T")
 
@@ -22,6 +23,10 @@ class World:
     size: int = 1
     node_size: int = 1
     hosts: Any = None  # a gloo group; None for a process that is alone
+    hardware: Hardware = None  # type: ignore[assignment]  # by default, the device's own
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "hardware", self.hardware or detect_hardware(self.device))
 
     def sum(self, values: Tensor) -> Tensor:
         if self.hosts is not None:

@@ -23,5 +23,9 @@ class ModelSource(ABC):
     def tokenizer(self, given: str | None = None) -> Tokenizer:
         """Its own, or one that the user gives. One that cannot be the model's is refused."""
 
-    def model(self, device: torch.device | str = "cpu") -> GPT:
-        return load_model(self.model_config, self.weight, device).eval()
+    def model(self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> GPT:
+        def weight(name: str, shape: torch.Size) -> Tensor:
+            # Rounding a router would change which experts it chooses.
+            return self.weight(name, shape).to(torch.float32 if name.endswith("router") else dtype)
+
+        return load_model(self.model_config, weight, device).eval()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mindtrain.cli.flags import Arguments
-from mindtrain.cli.options import RunningModel
+from mindtrain.cli.options import GeneratingModel
 from mindtrain.console import say
 from mindtrain.errors import ConfigError, DataError
 from mindtrain.fields import setting
@@ -17,7 +17,7 @@ SETTINGS = ()
 
 
 @dataclass(frozen=True)
-class Options(SamplingConfig, RunningModel):
+class Options(SamplingConfig, GeneratingModel):
     max_new_tokens: int = setting(512, "the most tokens in an answer", at_least=1)
     system: str | None = setting(None, "a system message")
     think: bool | None = setting(None, "reason first, where the template has such a switch")
@@ -28,7 +28,7 @@ class Options(SamplingConfig, RunningModel):
 
 def run(arguments: Arguments) -> dict[str, Any]:
     options: Options = arguments.options
-    model, tokenizer = options.load()
+    model, tokenizer = options.load(options.precision)
     from mindtrain.generation.chat import Chat
 
     if (options.context or 0) > model.config.max_positions:

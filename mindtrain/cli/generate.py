@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mindtrain.cli.flags import Arguments
-from mindtrain.cli.options import RunningModel
+from mindtrain.cli.options import GeneratingModel
 from mindtrain.console import say
 from mindtrain.errors import ConfigError
 from mindtrain.fields import setting
@@ -15,7 +15,7 @@ SETTINGS = ()
 
 
 @dataclass(frozen=True)
-class Options(SamplingConfig, RunningModel):
+class Options(SamplingConfig, GeneratingModel):
     prompt: tuple[str, ...] = setting(
         (), "the text to continue; repeat it for several; default: start a new document"
     )
@@ -26,7 +26,7 @@ class Options(SamplingConfig, RunningModel):
 def run(arguments: Arguments) -> dict[str, Any]:
     options: Options = arguments.options
     prompts = [*options.prompt, *_read_prompts(options.prompts_file)] or [""]
-    model, tokenizer = options.load()
+    model, tokenizer = options.load(options.precision)
     from mindtrain.data.chat.template import ChatTemplate
     from mindtrain.generation.sampling import Generation
 

@@ -1,7 +1,7 @@
 """Flags that several commands share."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from mindtrain.errors import ConfigError
 from mindtrain.fields import setting
@@ -50,9 +50,9 @@ class RunningModel(FromCheckpoint):
         None, "stretch the trained length so many times, by YaRN", above=1
     )
 
-    def load(self) -> "tuple[GPT, Tokenizer]":
+    def load(self, precision: str = "fp32") -> "tuple[GPT, Tokenizer]":
         source, tokenizer = self.open()
-        from mindtrain.backends.devices import choose_device
+        from mindtrain.backends.inference import load_for_inference
 
         config = source.model_config
         if self.rope_scaling and config.positions != "rope":
@@ -65,4 +65,11 @@ class RunningModel(FromCheckpoint):
                 rope_original_length=length,
                 max_positions=max(config.max_positions, int(length * self.rope_scaling)),
             )
-        return source.model(choose_device(self.device)), tokenizer
+        return load_for_inference(source, self.device, precision), tokenizer
+
+
+@dataclass(frozen=True)
+class GeneratingModel(RunningModel):
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
+        "auto", "of the weights; auto: bf16 on a CUDA card from Ampere on, else fp32"
+    )

@@ -12,7 +12,7 @@ from mindtrain.backends.world import World
 from mindtrain.console import progress, say
 from mindtrain.data.tokenizer import Tokenizer
 from mindtrain.evaluation.questions import Question
-from mindtrain.model.loss import token_losses
+from mindtrain.kernels.loss import HeadInputs, token_losses
 from mindtrain.objectives.contract import Forward
 
 Ids = tuple[int, ...]
@@ -78,8 +78,6 @@ def _batches(longest_first: list[Ids], tokens: int) -> Iterator[list[Ids]]:
         start += rows
 
 
-def _losses_at(
-    table: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None
-) -> dict[str, Tensor]:
+def _losses_at(table: Tensor, inputs: HeadInputs) -> dict[str, Tensor]:
     rows, places, targets = table
-    return {"losses": token_losses(hidden[rows, places], weight, bias, targets)}
+    return {"losses": token_losses(inputs._replace(hidden=inputs.hidden[rows, places]), targets)}

@@ -9,10 +9,11 @@ from mindtrain.data.tokenizer import Tokenizer
 from mindtrain.errors import ConfigError
 from mindtrain.generation.config import SamplingConfig
 from mindtrain.generation.streaming import Continuation
-from mindtrain.model.cache import LayerCache
+from mindtrain.kernels.documents import Documents
+from mindtrain.kernels.kv_cache import KVCache
+from mindtrain.kernels.linear import linear
+from mindtrain.kernels.loss import HeadInputs
 from mindtrain.model.gpt import GPT
-from mindtrain.model.linear import linear
-from mindtrain.model.packing import Packing
 from mindtrain.seeds import derive_seed
 
 
@@ -51,18 +52,18 @@ class Generation:
         device, width = model.embedding.device, max(map(len, prompts))
         limit = model.config.max_positions
         room = [min(config.max_new_tokens, limit + 1 - len(prompt)) for prompt in prompts]
-        cache = [LayerCache(width + max(room)) for _ in model.blocks]
+        cache = KVCache(width + max(room))
         generators = [_generator(config.seed) for _ in prompts]
         # Shorter prompts are padded in front, by what is to the model another sequence.
         ids = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=device)
         starts = torch.tensor([[width - len(p)] for p in prompts], device=device)
         is_ragged, active = any(len(p) < width for p in prompts), set(range(len(prompts)))
         while active:
-            packing = None
+            documents = None
             if is_ragged:
-                places = cache[0].length + torch.arange(ids.shape[1], device=device) - starts
-                packing = Packing(places.clamp(0, limit - 1), (places >= 0).long())
-            logits = model(ids, head=last_logits, cache=cache, packing=packing)["logits"]
+                places = cache.length + torch.arange(ids.shape[1], device=device) - starts
+                documents = Documents(places.clamp(0, limit - 1), (places >= 0).long())
+            logits = model(ids, head=last_logits, kv_cache=cache, documents=documents)["logits"]
             logits = logits[:, : self._vocabulary].float().cpu()  # the model's may be padded
             chosen = [0] * len(prompts)
             for row in sorted(active):
@@ -99,8 +100,8 @@ def _generator(seed: int | None) -> torch.Generator:
     return generator.manual_seed(generator.seed() if seed is None else derive_seed(seed))
 
 
-def last_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> dict[str, Tensor]:
-    return {"logits": linear(hidden[:, -1], weight, bias)}
+def last_logits(inputs: HeadInputs) -> dict[str, Tensor]:
+    return {"logits": linear(inputs.hidden[:, -1], inputs.weight, inputs.bias)}
 
 
 def _penalise(logits: Tensor, prompt: list[int], ids: list[int], config: SamplingConfig) -> Tensor:

@@ -3,6 +3,8 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mindtrain.kernels.choice import Kernels
+from mindtrain.kernels.context import AttentionContext
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.linear import Linear
 from mindtrain.model.norm import make_norm
@@ -28,8 +30,10 @@ class MLP(nn.Module):
         self.up = Linear(config, config.hidden_size, parts | {"up_proj": width}, config.ffn_bias)
         self.down = Linear(config, width, {"down_proj": config.hidden_size}, config.ffn_bias)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down(activate(self.up(x), self.activation))
+    def forward(self, x: Tensor, kernels: Kernels) -> Tensor:
+        # With a reshape between ReLU and `down`, the compiler would keep a mask beside its output.
+        inner = activate(self.up(x.flatten(0, -2), kernels), self.activation)
+        return self.down(inner, kernels).view(x.shape)
 
 
 class DenseFeedForward(nn.Module):
@@ -38,6 +42,8 @@ class DenseFeedForward(nn.Module):
         self.norm = make_norm(config)
         self.mlp = MLP(config, config.ffn_width)
 
-    def forward(self, x: Tensor, members: Tensor | None) -> tuple[Tensor, None]:
+    def forward(
+        self, x: Tensor, context: AttentionContext, kernels: Kernels
+    ) -> tuple[Tensor, None]:
         """The signature of MixtureOfExperts, with no routing to report."""
-        return self.mlp(self.norm(x)), None
+        return self.mlp(self.norm(x, kernels), kernels), None

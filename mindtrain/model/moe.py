@@ -1,13 +1,14 @@
 """The feed-forward half of a mixture-of-experts block."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mindtrain.model.autocast import compute_dtype
+from mindtrain.kernels.choice import Kernels
+from mindtrain.kernels.context import AttentionContext
+from mindtrain.kernels.grouped import group_ends, grouped_linear
+from mindtrain.kernels.linear import working_weight
+from mindtrain.kernels.router import fp32_matmul
 from mindtrain.model.config import ModelConfig
-from mindtrain.model.grouped import group_ends, grouped_linear
-from mindtrain.model.linear import working_weight
 from mindtrain.model.mlp import MLP, activate, up_width
 from mindtrain.model.norm import make_norm
 
@@ -26,41 +27,44 @@ class MixtureOfExperts(nn.Module):
         # Several shared experts add up to one wider MLP.
         self.shared = MLP(config, config.shared_experts * width) if config.shared_experts else None
 
-    def forward(self, x: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the output, and [the balance loss summed over sequences, tokens per expert...].
-
-        members: [rows, sequences, length]; 1 where a real token belongs to a sequence.
-        """
-        x = self.norm(x)
-        with torch.autocast(x.device.type, enabled=False):  # rounding would change the choice
-            probabilities = F.linear(x.float(), self.router.float()).softmax(dim=-1)
+    def forward(
+        self, x: Tensor, context: AttentionContext, kernels: Kernels
+    ) -> tuple[Tensor, Tensor]:
+        """The output, and [the balance loss summed over documents, tokens per expert...]."""
+        x = self.norm(x, kernels)
+        scores = fp32_matmul(x.flatten(0, 1), self.router.T, kernels)
+        probabilities = scores.softmax(dim=-1).unflatten(0, x.shape[:2])
         weights, chosen = probabilities.topk(self.config.experts_per_token)  # [rows, length, k]
         if self.config.routing_is_normalized:
             weights = weights / weights.sum(dim=-1, keepdim=True)
         experts = torch.arange(self.config.num_experts, device=x.device)
         visits = (chosen[..., None] == experts).sum(dim=2)  # [rows, length, experts]
 
-        outputs = self._run_experts(x, chosen, visits.sum(dim=(0, 1)))
-        mixed = (outputs * weights[..., None].to(outputs.dtype)).sum(dim=2)
+        outputs = self._run_experts(x, chosen, visits.sum(dim=(0, 1)), kernels)
+        # Without the dtype, CUDA's autocast would first copy every output to fp32.
+        mixed = (outputs * weights[..., None].to(outputs.dtype)).sum(dim=2, dtype=outputs.dtype)
         if self.shared is not None:
-            mixed = mixed + self.shared(x)
-        with torch.autocast(x.device.type, enabled=False):
-            return mixed, self._routing_summary(probabilities, visits, members)
+            mixed = mixed + self.shared(x, kernels)
+        assert context.document_tokens is not None
+        return mixed, self._routing_summary(probabilities, visits, context.document_tokens, kernels)
 
-    def _run_experts(self, x: Tensor, chosen: Tensor, load: Tensor) -> Tensor:
+    def _run_experts(self, x: Tensor, chosen: Tensor, load: Tensor, kernels: Kernels) -> Tensor:
         """Each chosen expert's output for each token: [rows, length, k, hidden]."""
         order = chosen.flatten().argsort(stable=True)
-        ends = group_ends(load, compute_dtype(x))
+        ends = group_ends(load, kernels)
         tokens = x.flatten(0, 1).index_select(0, order // chosen.shape[-1])
-        inner = grouped_linear(tokens, working_weight(self, "up"), ends)
+        inner = grouped_linear(tokens, working_weight(self, "up"), ends, kernels)
         inner = activate(inner, self.config.activation)
-        outputs = grouped_linear(inner, working_weight(self, "down"), ends)
+        outputs = grouped_linear(inner, working_weight(self, "down"), ends, kernels)
         return outputs.index_select(0, order.argsort()).unflatten(0, chosen.shape)
 
-    def _routing_summary(self, probabilities: Tensor, visits: Tensor, members: Tensor) -> Tensor:
-        # Per sequence and without padding, so that neither batching nor packing changes it.
-        lengths = members.sum(dim=2, keepdim=True).clamp(min=1)
-        load = members @ visits.float()  # [rows, sequences, experts]
+    def _routing_summary(
+        self, probabilities: Tensor, visits: Tensor, document_tokens: Tensor, kernels: Kernels
+    ) -> Tensor:
+        # Per document and without padding, so that neither batching nor packing changes it.
+        lengths = document_tokens.sum(dim=2, keepdim=True).clamp(min=1)
+        load = fp32_matmul(document_tokens, visits, kernels)  # [rows, documents, experts]
         share = load / (lengths * self.config.experts_per_token)
-        balance = self.config.num_experts * (share * (members @ probabilities) / lengths).sum()
+        wanted = fp32_matmul(document_tokens, probabilities, kernels)
+        balance = self.config.num_experts * (share * wanted / lengths).sum()
         return torch.cat((balance[None], load.sum(dim=(0, 1))))

@@ -1,4 +1,4 @@
-"""Rotary position embedding, in the rotate-half layout."""
+"""The angles of rotary position embedding."""
 
 import math
 
@@ -32,11 +32,3 @@ def _pair_that_turns(turns: int, config: ModelConfig) -> float:
     assert config.rope_original_length
     period = config.rope_original_length / turns
     return config.head_width / 2 * math.log(period / (2 * math.pi), config.rope_base)
-
-
-def rotate(x: Tensor, table: Tensor) -> Tensor:
-    """x: [rows, length, heads, head_width]."""
-    cos, sin = table
-    first, second = x.chunk(2, dim=-1)
-    halves = (first * cos - second * sin, second * cos + first * sin)
-    return torch.cat([half.to(x.dtype) for half in halves], dim=-1)

@@ -7,6 +7,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from mindtrain.kernels.choice import Kernels
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.gpt import GPT
 from mindtrain.seeds import derive_seed
@@ -31,15 +32,18 @@ def initial_weight(seed: int, name: str, shape: torch.Size, std: float = 0.02) -
     return torch.empty(shape, device="cpu").normal_(std=std, generator=generator)
 
 
-def empty_model(config: ModelConfig) -> GPT:
+def empty_model(config: ModelConfig, kernels: Kernels | None = None) -> GPT:
     with torch.device("meta"):
-        return GPT(config)
+        return GPT(config, kernels)
 
 
 def load_model(
-    config: ModelConfig, source: WeightSource, device: torch.device | str = "cpu"
+    config: ModelConfig,
+    source: WeightSource,
+    device: torch.device | str = "cpu",
+    kernels: Kernels | None = None,
 ) -> GPT:
-    model = empty_model(config)
+    model = empty_model(config, kernels)
     weights = {name: source(name, p.shape).to(device) for name, p in model.named_parameters()}
     model.load_state_dict(weights, assign=True)
     return model

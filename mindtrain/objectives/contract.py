@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from mindtrain.data.batch import Batch
+from mindtrain.kernels.choice import Kernels
+from mindtrain.model.config import ModelConfig
 
 # The model as its backend wrapped it; called like GPT.forward.
 Forward = Callable[..., Any]
@@ -25,6 +27,7 @@ class Start:
     # Calls its argument on this rank's share of all rows, without gradients or dropout.
     sweep: Callable[[Callable[[Forward, Batch], None]], None]
     sum_over_ranks: Callable[[Tensor], Tensor]
+    kernels_for: Callable[[ModelConfig], Kernels | None] = lambda model: None  # a further model
 
 
 class Objective(ABC):

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from mindtrain.data.batch import Batch
 from mindtrain.data.rows import IGNORED
+from mindtrain.kernels.fusion import fusable
+from mindtrain.kernels.loss import HeadInputs, chunked_loss, cross_entropy_and_gradient
 from mindtrain.model.config import ModelConfig
-from mindtrain.model.fusion import fusable
-from mindtrain.model.loss import chunked_loss, cross_entropy_and_gradient
 from mindtrain.model.weights import WeightSource, load_model
 from mindtrain.objectives.config import ObjectiveConfig
 from mindtrain.objectives.contract import Forward, Start
@@ -29,29 +29,34 @@ class Distillation(LanguageModelling):
 
     def start(self, start: Start) -> None:
         config, weights = self._source
-        model = load_model(config, lambda *key: weights(*key).to(start.dtype), start.device)
+        kernels = start.kernels_for(config)
+        model = load_model(
+            config, lambda *key: weights(*key).to(start.dtype), start.device, kernels
+        )
         self._teacher = model.requires_grad_(False).eval()
 
     def sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
-        if (
-            not torch.is_grad_enabled()
-        ):  # the held-out loss is the plain one, to compare with others
+        # The held-out loss is the plain one, to compare with others.
+        if not torch.is_grad_enabled():
             return super().sums(model, batch)
         with torch.no_grad():
-            taught: Any = run_model(self._teacher, batch, lambda *outputs: {"all": outputs})["all"]
-        states, targets = taught[0].flatten(0, 1).to(taught[1].dtype), batch.targets.flatten()
+            taught: Any = run_model(self._teacher, batch, lambda inputs: {"all": inputs})["all"]
+        states, targets = (
+            taught.hidden.flatten(0, 1).to(taught.weight.dtype),
+            batch.targets.flatten(),
+        )
         mix = self._config.distill_temperature, self._config.teacher_weight
 
-        def head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> dict[str, Tensor]:
+        def head(inputs: HeadInputs) -> dict[str, Tensor]:
             parts = []
 
             def of_chunk(logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
-                theirs = F.linear(states[rows], *taught[1:])
+                theirs = F.linear(states[rows], taught.weight, taught.bias)
                 loss, grad, terms = _mixed_loss(logits, theirs, targets[rows], *mix)
                 parts.append(terms)
                 return loss, grad
 
-            loss = chunked_loss(hidden, weight, bias, of_chunk)
+            loss = chunked_loss(inputs, of_chunk)
             nats, divergence = torch.stack(parts).sum(dim=0)
             return {"loss": loss, "nats": nats, "kl": divergence}
 

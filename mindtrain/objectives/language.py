@@ -7,10 +7,9 @@ from torch import Tensor
 
 from mindtrain.data.batch import Batch
 from mindtrain.data.rows import IGNORED
+from mindtrain.kernels.documents import Documents
+from mindtrain.kernels.loss import Head, loss_head
 from mindtrain.model.config import ModelConfig
-from mindtrain.model.gpt import Head
-from mindtrain.model.loss import loss_head
-from mindtrain.model.packing import Packing
 from mindtrain.objectives.contract import Forward, Objective
 
 
@@ -43,5 +42,7 @@ class LanguageModelling(Objective):
 
 
 def run_model(model: Forward, batch: Batch, head: Head) -> dict[str, Tensor]:
-    packing = None if batch.positions is None else Packing.from_positions(batch.positions)
-    return model(batch.input_ids, head=head, lengths=batch.lengths, packing=packing)
+    documents = None
+    if batch.positions is not None:
+        documents = Documents.from_positions(batch.positions, batch.bounds)
+    return model(batch.input_ids, head=head, lengths=batch.lengths, documents=documents)

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from mindtrain.data.batch import Batch
 from mindtrain.data.rows import MAX_SEQUENCES
+from mindtrain.kernels.documents import Documents
+from mindtrain.kernels.loss import HeadInputs, cross_entropy_sum, token_losses
 from mindtrain.model.config import ModelConfig
-from mindtrain.model.loss import cross_entropy_sum, token_losses
-from mindtrain.model.packing import Packing
 from mindtrain.objectives.contract import Forward, Start
 from mindtrain.objectives.language import LanguageModelling, run_model
 
@@ -38,7 +38,7 @@ class Preference(LanguageModelling):
 
         def score(model: Forward, batch: Batch) -> None:
             assert batch.sequences is not None
-            sums = run_model(model, batch, lambda *x: {"scores": _log_likelihoods(batch, *x)})
+            sums = run_model(model, batch, lambda x: {"scores": _log_likelihoods(batch, x)})
             scores[batch.sequences.cpu()] = sums["scores"].cpu()
 
         start.sweep(score)
@@ -54,9 +54,9 @@ class Preference(LanguageModelling):
     def sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
         return run_model(model, batch, partial(self._head, batch))
 
-    def _head(self, batch: Batch, *outputs: Any) -> dict[str, Tensor]:
+    def _head(self, batch: Batch, inputs: HeadInputs) -> dict[str, Tensor]:
         assert batch.sequences is not None
-        scores, is_pair = _log_likelihoods(batch, *outputs), batch.sequences[:, ::2] >= 0
+        scores, is_pair = _log_likelihoods(batch, inputs), batch.sequences[:, ::2] >= 0
         rewards = self._beta * (scores - self._reference[batch.sequences])
         margins = (rewards[:, ::2] - rewards[:, 1::2]) * is_pair
         loss = -(F.logsigmoid(margins) * is_pair).sum()
@@ -64,7 +64,7 @@ class Preference(LanguageModelling):
             # Its gradient is that of a cross-entropy in which each sequence has this weight.
             pull = self._beta * torch.sigmoid(-margins) * is_pair
             weights = torch.stack((pull, -pull), dim=-1).flatten(1).gather(1, _sequence_of(batch))
-            weighted = cross_entropy_sum(*outputs, batch.targets, weights)  # type: ignore[call-arg]
+            weighted = cross_entropy_sum(inputs, batch.targets, weights)
             loss = loss + (weighted - weighted.detach())
         wins = (margins > 0).sum()
         return {"loss": loss, "margin": margins.sum(), "accuracy": wins, "nats": -scores.sum()}
@@ -76,11 +76,11 @@ class Preference(LanguageModelling):
 
 def _sequence_of(batch: Batch) -> Tensor:
     assert batch.positions is not None
-    return Packing.from_positions(batch.positions).sequences
+    return Documents.from_positions(batch.positions).ids
 
 
-def _log_likelihoods(batch: Batch, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _log_likelihoods(batch: Batch, inputs: HeadInputs) -> Tensor:
     """[rows, MAX_SEQUENCES], without gradients."""
-    losses = token_losses(hidden, weight, bias, batch.targets)
+    losses = token_losses(inputs, batch.targets)
     sums = losses.new_zeros(len(losses), MAX_SEQUENCES)
     return -sums.scatter_add_(1, _sequence_of(batch), losses)

@@ -1,4 +1,4 @@
-"""AdamW with both moments in 8 bits, by torchao."""
+"""AdamW with both moments in 8 bits, in torchao's format."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mindtrain.kernels.choice import Kernels
 from mindtrain.optim.config import OptimConfig
 
 BLOCK = 256  # values that share a scale
@@ -23,12 +24,15 @@ def piece_sizes(count: int) -> list[int]:
 
 
 class AdamW8bit(torch.optim.Optimizer):
-    def __init__(self, groups: list[dict[str, Any]], config: OptimConfig, compiled: bool) -> None:
+    def __init__(
+        self, groups: list[dict[str, Any]], config: OptimConfig, kernels: Kernels, compiled: bool
+    ) -> None:
         import torchao.optim
 
         super().__init__(groups, {"lr": config.lr})
         self.found_inf = torch.tensor(0.0)
-        self._compiled = compiled
+        self._config, self._compiled = config, compiled
+        self._in_triton = kernels.adamw8bit == "triton"
         self._pieces = {p: _split(p.detach()) for group in groups for p in group["params"]}
         inner_groups = [
             {
@@ -41,9 +45,37 @@ class AdamW8bit(torch.optim.Optimizer):
         self._inner = torchao.optim.AdamW8bit(inner_groups, config.lr, betas, config.eps)
         for pieces in self._pieces.values():
             self._inner.state.update({piece: _zero_state(piece) for piece in pieces})
+        if self._in_triton:  # one count for all, on the device, where a step may be skipped
+            self._steps = torch.zeros((), device=next(iter(self._pieces)).device)
+            for state in self._inner.state.values():
+                state["step"] = self._steps
 
     def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
-        if self.found_inf:  # the one read from the device: torchao cannot skip by itself
+        if self._in_triton:
+            self._step_in_triton()
+        else:
+            self._step_in_torchao()
+
+    def _step_in_triton(self) -> None:
+        from mindtrain.kernels.triton.adamw8bit import Step, update
+
+        betas, eps = (self._config.beta1, self._config.beta2), self._config.eps
+        self._steps += 1 - self.found_inf
+        corrections = torch.stack(
+            [1 - torch.full_like(self._steps, b) ** self._steps for b in betas]
+        )
+        for group in self.param_groups:
+            step = Step(
+                self.found_inf, corrections, group["lr"], group["weight_decay"], *betas, eps
+            )
+            for parameter in group["params"]:
+                pairs = zip(self._pieces[parameter], _split(parameter.grad), strict=True)
+                for piece, gradient in pairs:
+                    state = self._inner.state[piece]
+                    update(piece, gradient, state["exp_avg"], state["exp_avg_sq"], step, BLOCK)
+
+    def _step_in_torchao(self) -> None:
+        if self.found_inf:  # a read from the device: torchao cannot skip by itself
             return
         for outer, inner in zip(self.param_groups, self._inner.param_groups, strict=True):
             inner["lr"].fill_(outer["lr"])
@@ -57,7 +89,7 @@ class AdamW8bit(torch.optim.Optimizer):
     def export(self, parameter: Tensor) -> dict[str, Tensor]:
         """fp32 moments that any AdamW can take, and the scales that give the same codes back."""
         states = [self._inner.state[piece] for piece in self._pieces[parameter]]
-        exported = {"step": states[0]["step"]}
+        exported = {"step": states[0]["step"].cpu()}
         for slot in _MOMENTS:
             moments = [state[slot] for state in states]
             whole = torch.empty(parameter.shape)

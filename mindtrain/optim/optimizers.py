@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mindtrain.kernels.choice import REFERENCE, Kernels
 from mindtrain.optim import eight_bit
 from mindtrain.optim.config import OptimConfig
 from mindtrain.optim.muon import MOMENTUM, Muon
@@ -38,18 +39,22 @@ def parameter_groups(
 
 
 def make_optimizer(
-    config: OptimConfig, groups: Groups, compiled: bool = False, precision: str = "fp32"
+    config: OptimConfig,
+    groups: Groups,
+    kernels: Kernels | None = None,
+    compiled: bool = False,
+    dtype: torch.dtype = torch.float32,
 ) -> torch.optim.Optimizer:
     if config.name == "adamw8bit":
-        return eight_bit.AdamW8bit(groups, config, compiled)
+        return eight_bit.AdamW8bit(groups, config, kernels or Kernels(), compiled)
     if config.name == "muon":
-        return Muon(groups, config, in_bf16=precision == "bf16")
+        return Muon(groups, config, in_bf16=dtype == torch.bfloat16)
     betas = (config.beta1, config.beta2)
     return torch.optim.AdamW(groups, lr=config.lr, betas=betas, eps=config.eps, fused=True)
 
 
 def state_bytes(
-    config: OptimConfig, sizes: Mapping[str, int], matrices: Matrices
+    config: OptimConfig, sizes: Mapping[str, int], matrices: Matrices, kernels: Kernels
 ) -> tuple[int, int]:
     """For parameters of these sizes: the state, and the temporaries of an update."""
     if config.name == "adamw":
@@ -61,7 +66,8 @@ def state_bytes(
         ), 16 * largest
     pieces = [piece for size in sizes.values() for piece in eight_bit.piece_sizes(size)]
     state = (8 * n if n < eight_bit.SMALLEST else 2 * n + 8 * n // eight_bit.BLOCK for n in pieces)
-    return sum(state), eight_bit.TEMPORARY_BYTES * max(pieces)
+    temporaries = eight_bit.TEMPORARY_BYTES * max(pieces) if kernels.adamw8bit == REFERENCE else 0
+    return sum(state), temporaries
 
 
 def allocate_state(optimizer: torch.optim.Optimizer) -> None:
@@ -82,20 +88,13 @@ def zero_state(parameter: Tensor, for_muon: bool = False) -> dict[str, Tensor]:
     }
 
 
-def update_unless(
-    skip: Tensor,
-    optimizer: torch.optim.Optimizer,
-    lr: float,
-    through: torch.optim.Optimizer | None = None,
-) -> None:
-    """`through` is a library's wrapper around the optimizer."""
+def update_unless(skip: Tensor, optimizer: torch.optim.Optimizer, lr: float) -> None:
     if skip.device.type == "mps" and skip:  # before torch 2.13, its kernel ignores found_inf
         return
-    outer = through or optimizer
-    for group in outer.param_groups:
+    for group in optimizer.param_groups:
         group["lr"] = lr
     # A fused optimizer reads this on the device, and skips the update without a host sync.
     # With offload it is moved here, as the optimizer's own copy would not wait for the value.
     home = next(p.device for group in optimizer.param_groups for p in group["params"])
     optimizer.found_inf = skip.float().to(home)  # type: ignore[attr-defined]
-    outer.step()
+    optimizer.step()

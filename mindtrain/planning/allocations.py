@@ -1,7 +1,8 @@
 """A record of each storage's birth and death, and of the arithmetic, as operators run."""
 
+import math
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,82 +10,105 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from mindtrain.model.cpu_attention import workspace_bytes
-from mindtrain.model.ops import ATTENTION, MATRIX_PRODUCTS, op_name
+from mindtrain.kernels.hardware import Hardware
+from mindtrain.kernels.ops import ATTENTION, ATTENTION_BACKWARD, MATRIX_PRODUCTS, op_name
+from mindtrain.planning.workspaces import attention_workspace
 
-_ATTENTION_BACKWARD = "attention_gradients"
 # Inductor calls these as they are, so their inputs and outputs exist in a compiled block too.
-_NEVER_FUSED = {*MATRIX_PRODUCTS, *ATTENTION, _ATTENTION_BACKWARD}
+_NEVER_FUSED = {*MATRIX_PRODUCTS, *ATTENTION, *ATTENTION_BACKWARD}
 
 
-@dataclass
+@dataclass(eq=False)
 class Allocation:
+    """Its times count the operators that have run."""
+
     size: int
     in_head: bool
-    fusable: bool  # only ever between pointwise operators of a block
+    fusable: bool  # only ever between pointwise operators of a compiled function
+    born: int
+    died: float = math.inf
+    sources: list["Allocation"] = field(default_factory=list)  # what it was computed from
 
 
 class AllocationLog(TorchDispatchMode):
-    def __init__(self, device_type: str, tied_shape: torch.Size) -> None:
+    def __init__(
+        self, hardware: Hardware, tied_shape: torch.Size, row_length: int, deterministic: bool
+    ) -> None:
         super().__init__()
-        self._device_type, self._tied_shape = device_type, tied_shape
-        # An allocation with +1 or -1, or the count of parameters that just got their gradient.
-        self.events: list[tuple[Allocation, int] | int] = []
+        self._hardware, self._tied_shape = hardware, tied_shape
+        self._row_length, self._deterministic = row_length, deterministic
+        self.allocations: list[Allocation] = []
+        self.unfused_times: list[int] = []
+        self.gradients: list[tuple[int, int]] = []  # when a parameter got its own, and its size
         self.flops = 0.0
         self.in_head = self.may_fuse = False
+        self._time = 0
         self._live: dict[int, Allocation | None] = {}
 
     def ignore(self, tensor: Tensor) -> None:
         self._live[id(tensor.untyped_storage())] = None
 
     def materialise(self, tensor: Tensor) -> None:
-        if allocation := self._live.get(id(tensor.untyped_storage())):
+        if allocation := self._allocation_of(tensor):
             allocation.fusable = False
+
+    def finish_gradient(self, size: int) -> None:
+        self._time += 1
+        self.gradients.append((self._time, size))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = op_name(op)
         if name == "add" and args[0].shape == self._tied_shape and not torch.is_grad_enabled():
             return args[0]  # unwatched, autograd adds a tied weight's two gradients in place
+        self._time += 1
         result = op(*args, **kwargs or {})
-        outputs = [t for t in tree_leaves(result) if isinstance(t, Tensor)]
+        inputs, outputs = (
+            [t for t in tree_leaves(tree) if isinstance(t, Tensor)] for tree in (args, result)
+        )
+        sources = [a for tensor in inputs if (a := self._allocation_of(tensor))]
         for tensor in outputs:
-            self._note(tensor)
-        if size := self._workspace(op, args, outputs):
-            workspace = Allocation(size, self.in_head, self.may_fuse and name not in _NEVER_FUSED)
-            self.events += [(workspace, 1), (workspace, -1)]
+            self._note(tensor, sources)
+        is_fused = self.may_fuse and name not in _NEVER_FUSED
+        if size := self._workspace(op, inputs, outputs):
+            self.allocations.append(Allocation(size, self.in_head, is_fused, *[self._time] * 2))
+        if name == "bernoulli_" and self._hardware.is_cuda and sources:
+            sources[0].size = args[0].numel()  # CUDA's dropout keeps a mask of bytes
         if name in _NEVER_FUSED:
-            self.flops += _flops(name, args)
-            for tensor in (*outputs, *(arg for arg in args if isinstance(arg, Tensor))):
+            self.flops += self._flops(name, inputs)
+            self.unfused_times.append(self._time)
+            for tensor in (*outputs, *inputs):
                 self.materialise(tensor)
         return result
 
-    def _workspace(self, op: Any, args: Any, outputs: list[Tensor]) -> int:
+    def _workspace(self, op: Any, inputs: list[Tensor], outputs: list[Tensor]) -> int:
         """What an operator allocates and frees out of sight."""
-        on_cpu = self._device_type == "cpu"
-        if op_name(op) == _ATTENTION_BACKWARD:
-            # Flash attention has the queries' gradient in fp32, and the others for every head.
-            return workspace_bytes(*args[1:3]) if on_cpu else 8 * args[1].numel()
+        if op_name(op) in ATTENTION_BACKWARD:
+            return attention_workspace(*inputs[1:3], self._hardware, self._deterministic)
+        on_cpu = self._hardware.device_type == "cpu"
         if on_cpu and torch.Tag.pointwise in op.tags:  # CUDA promotes without a copy
-            inputs = (a for a in args if isinstance(a, Tensor) and a.itemsize < outputs[0].itemsize)
-            return sum(tensor.numel() for tensor in inputs) * outputs[0].itemsize
+            narrower = (x for x in inputs if x.itemsize < outputs[0].itemsize)
+            return sum(tensor.numel() for tensor in narrower) * outputs[0].itemsize
         return 0
 
-    def _note(self, tensor: Tensor) -> None:
+    def _flops(self, name: str, inputs: list[Tensor]) -> float:
+        if name in MATRIX_PRODUCTS:
+            first, second = inputs[MATRIX_PRODUCTS[name] :][:2]
+            return 2 * first.numel() * second.shape[-1]
+        # Two products forward and five backward, each halved by the causal mask.
+        return (5 if name in ATTENTION_BACKWARD else 2) * inputs[0].numel() * self._row_length
+
+    def _allocation_of(self, tensor: Tensor) -> Allocation | None:
+        return self._live.get(id(tensor.untyped_storage()))
+
+    def _note(self, tensor: Tensor, sources: list[Allocation]) -> None:
         storage = tensor.untyped_storage()
         if id(storage) not in self._live:
-            allocation = Allocation(storage.nbytes(), self.in_head, self.may_fuse)
+            allocation = Allocation(storage.nbytes(), self.in_head, self.may_fuse, self._time)
+            allocation.sources = sources
             self._live[id(storage)] = allocation
-            self.events.append((allocation, 1))
+            self.allocations.append(allocation)
             weakref.finalize(storage, self._release, id(storage), allocation)
 
     def _release(self, key: int, allocation: Allocation) -> None:
         del self._live[key]
-        self.events.append((allocation, -1))
-
-
-def _flops(name: str, args: Any) -> float:
-    if name in MATRIX_PRODUCTS:
-        first, second = args[MATRIX_PRODUCTS[name] :][:2]
-        return 2 * first.numel() * second.shape[-1]
-    # Two products forward and five backward, each halved by the causal mask.
-    return (5 if name == _ATTENTION_BACKWARD else 2) * args[0].numel() * args[0].shape[2]
+        allocation.died = self._time

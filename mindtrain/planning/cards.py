@@ -4,12 +4,14 @@ import re
 from dataclasses import dataclass
 
 from mindtrain.errors import ConfigError, did_you_mean
+from mindtrain.kernels.hardware import Hardware
 
 
 @dataclass(frozen=True)
 class Card:
     name: str
     gibibytes: int
+    capability: tuple[int, int]
     half_teraflops: float  # bf16 or fp16, accumulating in fp32
     single_teraflops: float
     driver_name: str  # a pattern that leaves out the Ti, laptop and PCIe cards of other rates
@@ -21,14 +23,18 @@ class Card:
     def memory(self) -> int:
         return int(self.gibibytes * 2**30 * _USABLE)
 
+    @property
+    def hardware(self) -> Hardware:
+        return Hardware("cuda", self.capability, self.memory)
+
 
 _USABLE = 0.98  # the driver keeps the rest
 CARDS = (
-    Card("RTX 3060", 12, 25.5, 12.7, "RTX 3060$"),
-    Card("RTX 3090", 24, 71, 35.6, "RTX 3090$"),
-    Card("RTX 4090", 24, 165, 82.6, "RTX 4090$"),
-    Card("A100", 80, 312, 19.5, r"\bA[18]00\b(?!.*MIG)"),
-    Card("H100", 80, 989, 67, r"\b(H100 80GB HBM3|H200)$"),
+    Card("RTX 3060", 12, (8, 6), 25.5, 12.7, "RTX 3060$"),
+    Card("RTX 3090", 24, (8, 6), 71, 35.6, "RTX 3090$"),
+    Card("RTX 4090", 24, (8, 9), 165, 82.6, "RTX 4090$"),
+    Card("A100", 80, (8, 0), 312, 19.5, r"\bA[18]00\b(?!.*MIG)"),
+    Card("H100", 80, (9, 0), 989, 67, r"\b(H100 80GB HBM3|H200)$"),
 )
 
 

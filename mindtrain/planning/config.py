@@ -14,17 +14,26 @@ class MemoryConfig:
     budget: str | None = setting(
         None, "choose settings that fit this, such as 24GiB, or auto for the device's free memory"
     )
+    raise_batch_size: bool = setting(
+        True,
+        "on a GPU, `auto` may go above the batch size; a --batch-size or --grad-accum given over "
+        "a config's budget turns this off",
+    )
     report: bool = setting(False, "print the memory plan before training")
 
     def __post_init__(self) -> None:
         check_fields(self, "memory")
         self.budget_bytes(free=0)
 
+    @property
+    def is_auto(self) -> bool:
+        return (self.budget or "").lower() == "auto"
+
     def budget_bytes(self, free: int) -> int | None:
         """GB means GiB, as on a card's box."""
         if self.budget is None:
             return None
-        if self.budget.lower() == "auto":
+        if self.is_auto:
             return free
         match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *([kmgt])i?b?", self.budget.strip().lower())
         if match:

@@ -19,8 +19,8 @@ from mindtrain.model.config import ModelConfig
 from mindtrain.model.weights import count_parameters, initial_weight
 from mindtrain.optim.config import OptimConfig
 from mindtrain.planning.trace import MicroStep, Moment, Task, Trace, trace
+from mindtrain.planning.workspaces import MIB, cublas_workspace
 
-MIB = 2**20
 # What a process holds beside its tensors. All are round estimates.
 _RUNTIME = {"cuda": 600 * MIB, "cpu": 450 * MIB, "mps": 450 * MIB}
 _NCCL, _CPU_COMPILER = 500 * MIB, 250 * MIB
@@ -60,7 +60,9 @@ class Plan:
     @property
     def blueprint(self) -> Blueprint:
         weights, shape = partial(initial_weight, 0), (self.micro_batch, self.length)
-        return Blueprint(self.model, weights, self.optim, *shape, self.accumulation)
+        return Blueprint(
+            self.model, weights, self.optim, *shape, self.accumulation, self.task.is_packed
+        )
 
     @property
     def is_possible(self) -> bool:
@@ -84,8 +86,10 @@ class Plan:
             keeps_copies=self.footprint.keeps_copies,
             recomputation=recomputation_of(self.settings),
             compiled=self.settings.compile,
-            device_type=self.world.device.type,
+            hardware=self.world.hardware,
+            kernels=self.backend.kernels(self.blueprint),
             task=self.task,
+            deterministic=self.settings.deterministic,
         )
         return trace(step)
 
@@ -110,6 +114,7 @@ class Plan:
             "activations": moment.activations,
             "loss_head": moment.loss_head,
             "buffers": buffers,
+            "workspaces": cublas_workspace(self.world.hardware),
             "offloaded": held.host if self.world.device.type == "cpu" else 0,
         }
         if self.task.teacher:

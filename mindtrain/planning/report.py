@@ -12,7 +12,12 @@ from mindtrain.planning.cards import CARDS, Card
 from mindtrain.planning.plan import FRAGMENTATION, Plan
 
 _UTILISATION = {False: 0.3, True: 0.4}  # assumed, by whether the blocks are compiled
-_LABELS = {"loss_head": "loss head", "buffers": "communication buffers"}
+_LABELS = {
+    "loss_head": "loss head",
+    "buffers": "communication buffers",
+    "workspaces": "cuBLAS workspaces",
+}
+_IF_ANY = ("offloaded", "workspaces")
 
 
 def chosen_flags(plan: Plan) -> str:
@@ -29,7 +34,7 @@ def chosen_flags(plan: Plan) -> str:
 def itemised(plan: Plan) -> str:
     cuda = plan.world.device.type == "cuda"
     runtime = "CUDA's context and libraries" if cuda else "Python and libraries"
-    sizes = {_LABELS.get(k, k): v for k, v in plan.items.items() if v or k != "offloaded"}
+    sizes = {_LABELS.get(k, k): v for k, v in plan.items.items() if v or k not in _IF_ANY}
     sizes |= {"allowance": plan.peak_bytes - plan.tensor_bytes, "peak": plan.peak_bytes}
     notes = {
         "activations": "modelled from the trace, as if pointwise operators fused"
@@ -75,9 +80,9 @@ def modes_table(plan: Plan) -> str:
     return "\n".join((header, *rows))
 
 
-def on_cuda(plan: Plan, **settings: Any) -> Plan:
-    world = dataclasses.replace(plan.world, device=torch.device("cuda"))
-    return dataclasses.replace(plan, world=world).with_settings(**settings)
+def on_card(plan: Plan, card: Card) -> Plan:
+    world = dataclasses.replace(plan.world, device=torch.device("cuda"), hardware=card.hardware)
+    return dataclasses.replace(plan, world=world)
 
 
 def seconds_per_step(plan: Plan, card: Card) -> float:
@@ -89,16 +94,20 @@ def cards_table(plan: Plan, steps: int | None) -> str:
     tokens = plan.global_batch * plan.length
     span = f"{steps:,} steps" if steps else "1B tokens"
     lines = [
-        f"On {plan.world.size} GPU(s) in {plan.settings.precision}, these settings need "
-        f"{format_bytes(plan.peak_bytes)} each.\nTimes are predicted, at "
-        f"{_UTILISATION[plan.settings.compile]:.0%} of the card's peak rate, "
+        f"On {plan.world.size} GPU(s) in {plan.settings.precision}, with these settings. "
+        "Times are predicted, at "
+        f"{_UTILISATION[plan.settings.compile]:.0%} of the card's peak rate,\n"
         "without communication or offload:"
     ]
     for card in CARDS:
-        seconds = seconds_per_step(plan, card)
-        verdict = "fits" if plan.peak_bytes <= card.memory else "does not fit"
+        label, there = f"  {card.name:<9}{card.gibibytes:>3} GB", on_card(plan, card)
+        if plan.settings.precision == "fp8" and not card.hardware.has_fp8:
+            lines.append(f"{label}  has no fp8")
+            continue
+        seconds = seconds_per_step(there, card)
+        verdict = "fits" if there.peak_bytes <= card.memory else "does not fit"
         lines.append(
-            f"  {card.name:<9}{card.gibibytes:>3} GB  {verdict:<13}"
+            f"{label}{format_bytes(there.peak_bytes):>12}  {verdict:<13}"
             f"{tokens / seconds:>11,.0f} tokens/s"
             f"{format_duration(seconds * (steps or 1e9 / tokens)):>10} for {span}"
         )
@@ -121,5 +130,6 @@ def as_record(plan: Plan) -> dict[str, Any]:
         "grad_accum": plan.accumulation,
         "grad_checkpointing": settings.grad_checkpointing,
         "recompute_layers": settings.recompute_layers,
+        "kernels": plan.backend.kernels(plan.blueprint).names(),
         "native_options": plan.backend.native_options(plan.blueprint),
     }

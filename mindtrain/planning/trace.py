@@ -1,17 +1,18 @@
 """One micro-step of the real model, objective and recomputation, on tensors that have no memory.
 
 The tensors are fake CPU ones. Fake CUDA ones abort a CPU build of torch, and meta ones know no
-autocast. The operators here keep for the backward pass what CUDA's do, but for a wider
-dropout mask.
+autocast. The kernels are those chosen for the planned device, whose operators work on any fake
+tensor.
 """
 
 import functools
 import gc
+import importlib
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -19,18 +20,21 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from mindtrain.data.batch import Batch
 from mindtrain.data.rows import MAX_SEQUENCES
-from mindtrain.model import attention, loss
+from mindtrain.kernels.choice import Kernels, Workload, choose_kernels
+from mindtrain.kernels.fusion import Function, fusing
+from mindtrain.kernels.hardware import Hardware
+from mindtrain.kernels.loss import Head
 from mindtrain.model.config import ModelConfig
-from mindtrain.model.fusion import Function, fusing
-from mindtrain.model.gpt import GPT, Head
-from mindtrain.model.linear import WorkingCopies
+from mindtrain.model.gpt import GPT, model_workload
 from mindtrain.model.matrices import hidden_matrices
-from mindtrain.model.recompute import Recomputation, apply_recomputation
 from mindtrain.model.weights import load_model
 from mindtrain.objectives.config import ObjectiveConfig
 from mindtrain.objectives.contract import Objective, Start
 from mindtrain.objectives.registry import make_objective
 from mindtrain.planning.allocations import AllocationLog
+from mindtrain.planning.fusing import after_fusing
+from mindtrain.transforms.recompute import Recomputation, apply_recomputation
+from mindtrain.transforms.working_copies import WorkingCopies
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,10 @@ class Task:
     objective: ObjectiveConfig = ObjectiveConfig()  # noqa: RUF009
     is_packed: bool = False
     teacher: ModelConfig | None = None
+
+    def workload(self, model: ModelConfig, dtype: torch.dtype) -> Workload:
+        """Of a further model, such as the teacher, which sees the same rows and is not compiled."""
+        return replace(model_workload(model, dtype), is_packed=self.is_packed)
 
 
 @dataclass(frozen=True)
@@ -50,8 +58,10 @@ class MicroStep:
     keeps_copies: bool
     recomputation: Recomputation
     compiled: bool
-    device_type: str
+    hardware: Hardware
+    kernels: Kernels
     task: Task = Task()
+    deterministic: bool = False
 
 
 class Moment(NamedTuple):
@@ -87,12 +97,18 @@ def trace(step: MicroStep) -> Trace:
 
 
 def _trace_every_block(step: MicroStep) -> Trace:
-    log = AllocationLog(
-        step.device_type, torch.Size((step.model.vocab_size, step.model.hidden_size))
-    )
-    with FakeTensorMode(), _as_on_device(step), _without_collector():
+    tied_shape = torch.Size((step.model.vocab_size, step.model.hidden_size))
+    log = AllocationLog(step.hardware, tied_shape, step.length, step.deterministic)
+    if step.kernels.linear != "reference":  # its import builds real tensors
+        importlib.import_module("mindtrain.kernels.float8")
+    with FakeTensorMode(), _without_collector():
         stored = step.dtype if step.casts_weights else torch.float32
-        model = load_model(step.model, lambda name, shape: torch.empty(shape, dtype=stored))
+        model = load_model(
+            step.model,
+            lambda _, shape: torch.empty(shape, dtype=stored),
+            "cpu",
+            _traceable(step.kernels),
+        )
         if step.keeps_copies:
             for copy in WorkingCopies(model, list(hidden_matrices(step.model)), step.dtype).copies:
                 log.ignore(copy)
@@ -107,6 +123,8 @@ def _trace_every_block(step: MicroStep) -> Trace:
             ids = torch.zeros(step.rows, step.length, dtype=torch.long)
             packing = [ids.clone(), ids.new_zeros(step.rows, MAX_SEQUENCES)] * step.task.is_packed
             batch = Batch(ids, ids.clone(), ids.new_zeros(step.rows), *packing)
+            if step.task.is_packed and step.hardware.is_cuda:
+                batch = replace(batch, bounds=ids.new_zeros(step.rows + 1, dtype=torch.int32))
             casting = stored != step.dtype
             with torch.autocast(
                 "cpu", step.dtype if casting else None, casting, cache_enabled=False
@@ -121,10 +139,19 @@ def _started_objective(step: MicroStep, log: AllocationLog) -> Objective:
         log.ignore(weight := torch.empty(shape, dtype=step.dtype))
         return weight
 
+    def kernels_for(model: ModelConfig) -> Kernels:
+        return _traceable(choose_kernels(step.hardware, step.task.workload(model, step.dtype)))
+
     teacher = (step.task.teacher, teacher_weight) if step.task.teacher else None
     objective = make_objective(step.task.objective, step.model, teacher)
-    objective.start(Start(torch.device("cpu"), step.dtype, {}, 1, lambda _: None, lambda x: x))
+    cpu = torch.device("cpu")
+    objective.start(Start(cpu, step.dtype, {}, 1, lambda _: None, lambda x: x, kernels_for))
     return objective
+
+
+def _traceable(kernels: Kernels) -> Kernels:
+    """On CPU tensors torch's norm is not fused. The lean one keeps what CUDA's kernel does."""
+    return replace(kernels, norm="lean") if kernels.norm == "fused" else kernels
 
 
 def _watched(head: Head, log: AllocationLog, *inputs: Any) -> dict[str, Tensor]:
@@ -139,6 +166,8 @@ def _as_if_fused(log: AllocationLog, function: Function) -> Function:
         log.may_fuse = True
         results = function(*inputs)
         log.may_fuse = False
+        for result in results:
+            log.materialise(result)
         return results
 
     return call
@@ -147,64 +176,45 @@ def _as_if_fused(log: AllocationLog, function: Function) -> Function:
 def _instrument(model: GPT, log: AllocationLog) -> None:
     def hand_over(parameter: Tensor) -> None:  # from here on it is the backend's to account for
         parameter.grad = None
-        log.events.append(parameter.numel())
+        log.finish_gradient(parameter.numel())
 
-    def enter_half(module: nn.Module, inputs: Any) -> None:
+    def between_blocks(is_first: bool, is_last: bool, module: nn.Module, inputs: Any) -> None:
+        """Each block is compiled by itself, so what passes between two of them is stored."""
+
+        def on_gradient(gradient: Tensor) -> None:
+            log.materialise(gradient)
+            log.may_fuse = not is_first
+
         log.materialise(inputs[0])
-        log.may_fuse = True
-
-    def set_may_fuse(value: bool, *_: Any) -> None:
-        log.may_fuse = value
-
-    def leave_blocks(module: nn.Module, inputs: Any) -> None:
-        log.materialise(inputs[0])
-        log.may_fuse = False
-        inputs[0].register_hook(lambda gradient: set_may_fuse(True))
-
-    def enter_blocks(module: nn.Module, inputs: Any) -> None:
-        inputs[0].register_hook(lambda gradient: set_may_fuse(False))
+        log.may_fuse = not is_last
+        inputs[0].register_hook(on_gradient)
 
     for parameter in model.parameters():
         log.ignore(parameter)
         if parameter.requires_grad:
             parameter.register_post_accumulate_grad_hook(hand_over)
-    for block in model.blocks:
-        for half in block.children():
-            half.register_forward_pre_hook(enter_half)
-    model.blocks[0].register_forward_pre_hook(enter_blocks)
-    model.norm.register_forward_pre_hook(leave_blocks)
+    for module in (*model.blocks, model.norm):
+        ends = module is model.blocks[0], module is model.norm
+        module.register_forward_pre_hook(functools.partial(between_blocks, *ends))
 
 
 def _moments(log: AllocationLog, compiled: bool) -> list[Moment]:
-    peaks = [Moment(0, 0, 0)]
-    live, finished = [0, 0], 0
-    for event in log.events:
-        if isinstance(event, int):
-            finished += event
-            peaks.append(Moment(live[0], live[1], finished))
-        elif not (compiled and event[0].fusable):
-            live[event[0].in_head] += event[0].size * event[1]
-            if sum(live) > peaks[-1].activations + peaks[-1].loss_head:
-                peaks[-1] = Moment(live[0], live[1], finished)
+    stored = after_fusing(log.allocations, log.unfused_times) if compiled else log.allocations
+    # Each is a time, then changes to the three figures. What dies at a time outlives what is born.
+    changes: list[tuple[float, int, int, int]] = [
+        (time, 0, 0, size) for time, size in log.gradients
+    ]
+    for allocation in stored:
+        sizes = (0, allocation.size) if allocation.in_head else (allocation.size, 0)
+        changes += [(allocation.born, *sizes, 0), (allocation.died + 0.5, -sizes[0], -sizes[1], 0)]
+    peaks, now = [Moment(0, 0, 0)], Moment(0, 0, 0)
+    for _, *change in sorted(changes):
+        now = Moment(*map(operator.add, now, change))
+        if now.finished > peaks[-1].finished:
+            peaks.append(now)
+        elif sum(now) > sum(peaks[-1]):
+            peaks[-1] = now
     return peaks
-
-
-@contextmanager
-def _as_on_device(step: MicroStep) -> Iterator[None]:
-    """The two choices that the model makes by device: the loss's chunks, and grouped queries."""
-    attend = attention.attend
-
-    def with_repeated_heads(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-        return attend(q, k, v, scale)
-
-    grouped = step.model.kv_heads < step.model.num_heads
-    repeats = grouped and step.device_type == "cuda" and step.dtype == torch.float32
-    with (
-        patch.dict(loss.CHUNK_LOGITS, cpu=loss.CHUNK_LOGITS[step.device_type]),
-        patch.object(attention, "attend", with_repeated_heads if repeats else attend),
-    ):
-        yield
 
 
 @contextmanager

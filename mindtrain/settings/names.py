@@ -64,6 +64,7 @@ SHORT_NAMES = {
     "backend.force_precision": ("force_precision",),
     "backend.compile": ("compile", "use_compile"),
     "backend.cuda_graphs": ("cuda_graphs",),
+    "backend.deterministic": ("deterministic",),
     "backend.grad_checkpointing": ("grad_checkpointing", "use_checkpoint"),
     "backend.recompute_layers": ("recompute_layers",),
     "backend.recompute_segments": ("recompute_segments",),

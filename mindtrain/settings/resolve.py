@@ -35,6 +35,7 @@ _REPLACES = {
     "train.grad_accum": ("train.global_batch",),
     "backend.grad_checkpointing": ("backend.recompute_layers", "backend.recompute_segments"),
     "train.global_batch": ("train.grad_accum",),
+    "memory.budget": ("memory.raise_batch_size",),
 }
 _NAME_A_RUN = ("checkpoint.out_dir", "checkpoint.run_name", "model.preset", "data.paths")
 _FREE_KEYS = {f"model.{name}" for name in (*FREE_SETTINGS, *LORA_SETTINGS)}
@@ -73,6 +74,9 @@ def _stack(*layers: Layer) -> Layer:
             moved = key == "data.paths" and len(value) == len(stacked.get(key, ()))
             for replaced in _REPLACES.get(key, ()) if value is not None and not moved else ():
                 stacked.pop(replaced, None)
+        names_batch = layer.get("train.batch_size") or layer.get("train.grad_accum")
+        if names_batch and stacked.get("memory.budget") and "memory.budget" not in layer:
+            stacked["memory.raise_batch_size"] = False  # the flag wins over the config's budget
         stacked |= layer
     return stacked
 

@@ -28,7 +28,13 @@ _SWITCHES = {
     "offload": ("optimizer", "none"),
     "tracker": ("mlflow", "none"),
 }
-_SYNONYMS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32"}
+_SYNONYMS = {
+    "bfloat16": "bf16",
+    "float16": "fp16",
+    "half": "fp16",
+    "float32": "fp32",
+    "float8": "fp8",
+}
 _EXPECTED = {int: "a whole number", float: "a number", bool: "true or false"}
 
 

@@ -34,7 +34,7 @@ _NOT_SAVED = ("checkpoint.out_dir", "checkpoint.resume", "train.stop_after", "tr
 class TrainConfig:
     batch_size: int | None = setting(
         None,
-        "rows per device and micro-step; default: 8. Under a budget, the most to use",
+        "rows per device and micro-step; default: 8. A budget may lower it, and auto raise it",
         at_least=1,
     )
     grad_accum: int | None = setting(None, "micro-steps per step; default: 1", at_least=1)

@@ -16,7 +16,7 @@ from mindtrain.planning import report
 from mindtrain.tracking.metrics_file import Record, read_metrics
 from mindtrain.tracking.trackers import check_tracker
 from mindtrain.training.config import Config
-from mindtrain.training.keeping_track import settings_in_effect, tracking
+from mindtrain.training.keeping_track import tracking, write_native_options
 from mindtrain.training.loop import is_due, train
 from mindtrain.training.recorder import Recorder
 from mindtrain.training.recovery import explaining_out_of_memory
@@ -53,9 +53,8 @@ def fit(config: Config) -> dict[str, Any]:
             say(f"\n{report.itemised(run.plan)}\n\n{report.modes_table(run.plan)}\n")
         held.enter_context(explaining_out_of_memory(run.plan))
         run.allocate()
-        native = {"backend": run.backend.config.name, **run.backend.native_options(run.blueprint)}
-        native["in_effect"] = settings_in_effect(run)
-        world.on_first_rank(lambda: folder.begin(run.config, run.start.step, native))
+        world.on_first_rank(lambda: folder.begin(run.config, run.start.step))
+        world.on_first_rank(lambda: write_native_options(run, folder.path))
         limit = config.train.time_limit_seconds
         stop = StopRequests(world, began + limit if limit else None)
         with stop.listening():

@@ -1,5 +1,6 @@
 """What a run tells its tracker at its start and its end."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +13,18 @@ from mindtrain.tracking.plots import PICTURE, draw
 from mindtrain.tracking.trackers import Tracker, open_tracker
 from mindtrain.training.config import flatten
 from mindtrain.training.run import Run
+from mindtrain.training.run_folder import NATIVE_OPTIONS
 from mindtrain.training.summary import summary
+
+
+def write_native_options(run: Run, folder: Path) -> None:
+    backend = run.backend
+    options = {"backend": backend.config.name, **backend.native_options(run.blueprint)}
+    options |= {
+        "kernels": backend.kernels(run.blueprint).names(),
+        "in_effect": settings_in_effect(run),
+    }
+    (folder / NATIVE_OPTIONS).write_text(json.dumps(options, indent=2) + "\n")
 
 
 def settings_in_effect(run: Run) -> dict[str, Any]:
@@ -22,7 +34,8 @@ def settings_in_effect(run: Run) -> dict[str, Any]:
         "backend": real.name,
         "devices": run.backend.world.size,
         "precision": real.precision,
-        "compile": real.compile,
+        "compile": real.compile and not run.backend.compiler.failed,
+        "deterministic": real.deterministic,
         "batch_size": blueprint.micro_batch,
         "grad_accum": blueprint.accumulation,
         "grad_checkpointing": real.grad_checkpointing,
@@ -37,7 +50,10 @@ def tracking(run: Run, folder: Path) -> Iterator[Tracker]:
         yield Tracker()
         return
     config, step = run.config, run.start.step
-    params = flatten(config.saved_settings() | {"in_effect": settings_in_effect(run)})
+    kernels = run.backend.kernels(run.blueprint).names()
+    params = flatten(
+        config.saved_settings() | {"in_effect": settings_in_effect(run), "kernels": kernels}
+    )
     tracker = open_tracker(config.tracking, folder, params, step)
     tracker.log_text("config.yaml", config.to_yaml(), step)
     tracker.log_text("memory_plan.txt", f"{summary(run)}\n\n{report.itemised(run.plan)}\n", step)

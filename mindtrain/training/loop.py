@@ -52,6 +52,7 @@ def train(run: Run, recorder: Recorder, saver: Saver, stop: StopRequests) -> Pos
             with recorder.off_the_clock():
                 if first:
                     recorder.compare_memory(stepper.plan)
+                    recorder.note_failed_compilation()
                 if skipped.recovered:
                     saver.remove_surplus(wait=saving)
                 if saving and (skipped.recovered or ending):  # first, as evaluating can be long

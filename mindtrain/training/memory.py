@@ -9,6 +9,7 @@ from mindtrain.backends.memory import free_memory, hold_memory_under, reuse_free
 from mindtrain.backends.registry import make_backend
 from mindtrain.backends.world import World
 from mindtrain.console import format_bytes, say
+from mindtrain.kernels.hardware import Hardware
 from mindtrain.planning import report
 from mindtrain.planning.plan import Plan
 from mindtrain.planning.search import fit_budget
@@ -16,6 +17,8 @@ from mindtrain.planning.trace import Task
 from mindtrain.training import batching
 from mindtrain.training.config import Config
 from mindtrain.training.ingredients import Ingredients
+
+_DETERMINISTIC_SHARE = 0.9  # of a card, which leaves room for a desktop
 
 
 def plan_of(config: Config, settings: BackendConfig, world: World, given: Ingredients) -> Plan:
@@ -36,17 +39,23 @@ def plan_of(config: Config, settings: BackendConfig, world: World, given: Ingred
     )
 
 
-def usable_budget(config: Config, free: int, capped: bool) -> int | None:
-    """`capped`: the device's memory is a hard limit, as a GPU's is."""
+def usable_budget(config: Config, free: int, hardware: Hardware) -> int | None:
     budget = config.memory.budget_bytes(free)
-    if budget is not None and capped and budget > free:
+    if budget is None or not hardware.is_cuda:  # a CPU's memory is no hard limit
+        return budget
+    if config.memory.is_auto and config.backend.deterministic:
+        # Free memory varies from start to start, and another micro-batch rounds differently.
+        budget = int(_DETERMINISTIC_SHARE * hardware.memory)
+    if budget > free:
         say(f"The device has {format_bytes(free)} to give, less than the budget: using that.")
-        return free
-    return budget
+        if config.backend.deterministic:
+            say("Warning: a resume is bit for bit only if it comes to the same settings as below.")
+    return min(budget, free)
 
 
 def choose(asked: Config, plan: Plan, budget: int) -> Plan:
-    if leaves_batch_size_open(asked):
+    raises = asked.memory.is_auto and asked.memory.raise_batch_size and plan.world.hardware.is_cuda
+    if raises or leaves_batch_size_open(asked):
         plan = plan.with_micro_batch(math.ceil(plan.global_batch / plan.world.size))
     chosen = fit_budget(plan, budget, may_shard=asked.backend.name == "auto")
     say(
@@ -68,9 +77,7 @@ def apply_budget(asked: Config, plan: Plan, backend: Backend) -> tuple[Plan, Bac
     if asked.memory.budget is None:
         return plan, backend
     world = backend.world
-    budget = usable_budget(
-        asked, min(world.gather(free_memory(world))), world.device.type == "cuda"
-    )
+    budget = usable_budget(asked, min(world.gather(free_memory(world))), world.hardware)
     assert budget is not None
 
     def decide() -> tuple[BackendConfig, int, int, int]:

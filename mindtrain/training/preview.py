@@ -4,16 +4,17 @@ from typing import Any
 
 import torch
 
-from mindtrain.backends.devices import adapt_to_device, choose_device
+from mindtrain.backends.devices import adapt_to_device, choose_device, describe_device, require_fp8
 from mindtrain.backends.memory import free_memory
 from mindtrain.backends.world import World
 from mindtrain.console import format_bytes
+from mindtrain.kernels.hardware import detect_hardware
 from mindtrain.planning import report
 from mindtrain.planning.cards import find_card
 from mindtrain.training import batching, memory, recipe
 from mindtrain.training.config import Config
 from mindtrain.training.ingredients import Ingredients
-from mindtrain.training.summary import describe_backend, describe_model
+from mindtrain.training.summary import describe_backend, describe_kernels, describe_model
 
 
 def preview(
@@ -22,7 +23,9 @@ def preview(
     """For a named card, else for this machine: the plan as a record, and as text."""
     card = find_card(card_name) if card_name else None
     device = torch.device("cuda") if card else choose_device(config.backend.device)
-    world = World(device, size=devices, node_size=node_size or min(devices, 8))
+    hardware = card.hardware if card else detect_hardware(device)
+    world = World(device, size=devices, node_size=node_size or min(devices, 8), hardware=hardware)
+    require_fp8(config.backend, hardware, f"the {card.name}" if card else describe_device(device))
     settings = config.backend if card else adapt_to_device(config.backend, device)
     given = Ingredients(config, needs_data=False)
     if config.checkpoint.init_from and not config.checkpoint.resume:
@@ -32,7 +35,7 @@ def preview(
     plan = memory.plan_of(batching.settle_global_batch(config, devices), settings, world, given)
     plan.backend.native_options(plan.blueprint)  # may refuse
     free = card.memory if card else free_memory(world)
-    budget = memory.usable_budget(config, free, capped=device.type == "cuda")
+    budget = memory.usable_budget(config, free, hardware)
     if budget is not None:
         plan = memory.choose(config, plan, budget)
     native, limit = describe_backend(plan.backend, plan.blueprint), budget or free
@@ -45,10 +48,11 @@ def preview(
         verdict += " To plan for a GPU, add --card 3090."
 
     asked = {"precision": config.backend.precision, "compile": config.backend.compile}
-    on_gpu = plan if device.type == "cuda" else report.on_cuda(plan, **asked)
+    on_gpu = plan if device.type == "cuda" else plan.with_settings(**asked)
     sections = (
         f"model    {describe_model(config.model)}\n"
-        f"batch    {report.chosen_flags(plan)}, at length {plan.length}\nbackend  {native}",
+        f"batch    {report.chosen_flags(plan)}, at length {plan.length}\n"
+        f"kernels  {describe_kernels(plan.backend, plan.blueprint)}\nbackend  {native}",
         report.itemised(plan),
         verdict,
         report.modes_table(plan),

@@ -20,6 +20,7 @@ from mindtrain.planning.plan import Plan
 from mindtrain.tracking import lines
 from mindtrain.tracking.metrics_file import Record, append_record
 from mindtrain.tracking.trackers import Tracker
+from mindtrain.training.keeping_track import write_native_options
 from mindtrain.training.run import Run
 from mindtrain.training.samples import sample_text
 from mindtrain.training.step import Outcome
@@ -74,6 +75,10 @@ class Recorder:
         """After the first step, which has all that later ones do."""
         if self._world.rank == 0:
             say(lines.memory_line(self.latest, plan.tensor_bytes, plan.peak_bytes))
+
+    def note_failed_compilation(self) -> None:
+        if self._world.rank == 0 and self._run.backend.compiler.failed:
+            write_native_options(self._run, self._folder)
 
     def evaluate(self, position: Position, micro_batch: int) -> bool:
         """Whether the held-out perplexity is finite."""

@@ -40,9 +40,9 @@ class Stepper:
             try:
                 counts, sums = accumulate_step(backend, run.objective, parts, show)
             except RuntimeError as error:
-                if not (
-                    is_out_of_memory(error) and self.micro_batch > 1 and backend.abandon_step()
-                ):
+                # Another micro-batch rounds differently, so a resume could not repeat this run.
+                may_halve = self.micro_batch > 1 and not backend.config.deterministic
+                if not (is_out_of_memory(error) and may_halve and backend.abandon_step()):
                     with explaining_out_of_memory(self.plan):
                         raise
             else:

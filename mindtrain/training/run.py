@@ -10,6 +10,8 @@ from torch import Tensor
 
 from mindtrain.backends.contract import Backend, Blueprint
 from mindtrain.backends.devices import DTYPES
+from mindtrain.backends.registry import make_backend
+from mindtrain.backends.startup import without_broken_kernels
 from mindtrain.backends.world import World
 from mindtrain.checkpoint.manifest import Position
 from mindtrain.checkpoint.reading import Checkpoint
@@ -23,6 +25,8 @@ from mindtrain.errors import DataError
 from mindtrain.evaluation.config import parse_task
 from mindtrain.evaluation.exams import read_exam
 from mindtrain.evaluation.questions import Question
+from mindtrain.kernels.choice import Kernels, choose_kernels
+from mindtrain.model.config import ModelConfig
 from mindtrain.model.lora import is_adapter
 from mindtrain.model.weights import WeightSource, initial_weight
 from mindtrain.objectives.contract import Forward, Objective, Start
@@ -73,9 +77,12 @@ class Run:
                         visit(model, batch.to(world.device))
                         report(done * size * world.size)
 
+        def kernels_for(model: ModelConfig) -> Kernels:
+            return choose_kernels(world.hardware, self.plan.task.workload(model, dtype))
+
         saved = self.resumed.state if self.resumed else {}
         self.objective.start(
-            Start(world.device, dtype, saved, self.data.sequences, sweep, world.sum)
+            Start(world.device, dtype, saved, self.data.sequences, sweep, world.sum, kernels_for)
         )
 
     def batches(self, world: World, micro_batch: int) -> Generator[list[Batch], None, None]:
@@ -105,6 +112,7 @@ def assemble(config: Config, backend: Backend, resume_from: Path | None = None) 
         recipe.check_initialisation(config, given.source)
     plan = world.first_rank_first(lambda: memory.plan_of(config, backend.config, world, given))
     backend.native_options(plan.blueprint)  # may refuse
+    plan, backend = _with_working_kernels(plan, backend)
     plan, backend = memory.apply_budget(asked, plan, backend)
     if memory.leaves_batch_size_open(asked):
         config = config.changed("train", batch_size=None)
@@ -131,6 +139,15 @@ def assemble(config: Config, backend: Backend, resume_from: Path | None = None) 
         start=start,
         total_steps=batching.total_steps(config.train, len(data.train), start),
     )
+
+
+def _with_working_kernels(plan: Plan, backend: Backend) -> tuple[Plan, Backend]:
+    workloads = [backend.workload(plan.blueprint)]
+    if plan.task.teacher:
+        workloads.append(plan.task.workload(plan.task.teacher, workloads[0].dtype))
+    world = without_broken_kernels(backend.world, workloads)
+    plan = replace(plan, world=replace(plan.world, hardware=world.hardware))
+    return plan, make_backend(backend.config, world)
 
 
 def _first_weights(config: Config, given: Ingredients) -> WeightSource:

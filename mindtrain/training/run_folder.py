@@ -1,13 +1,11 @@
 """Taking a folder for a run, without overwriting another."""
 
 import itertools
-import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -41,7 +39,7 @@ class RunFolder:
         """The run whose records this one continues."""
         return (_run_of(self.resume_from) if self.resume_from else None) or self.path
 
-    def begin(self, config: Config, step: int, native_options: dict[str, Any]) -> None:
+    def begin(self, config: Config, step: int) -> None:
         """Leaves the folder as if the run had just reached `step`."""
         for later in saved_steps(self.path):
             if later > step:
@@ -49,7 +47,6 @@ class RunFolder:
         partial = self.path / f".{CONFIG}.partial"
         partial.write_text(config.to_yaml(), encoding="utf-8")
         partial.replace(self.path / CONFIG)
-        (self.path / NATIVE_OPTIONS).write_text(json.dumps(native_options, indent=2) + "\n")
         restart_records(self.path, self.history, step)
 
 

@@ -25,6 +25,7 @@ def summary(run: Run, folder: Path | None = None) -> str:
     epochs = _rows_in_all(run) / len(run.data.train)
     warmup = warmup_steps(optim, run.total_steps)
     switches = [real.precision, *["TF32"] * real.tf32, *["compiled"] * real.compile]
+    switches += ["deterministic"] if real.deterministic else []
     first = f" on the first {real.recompute_layers} block(s)" if real.recompute_layers else ""
     lines = {
         "model": describe_model(model),
@@ -37,6 +38,7 @@ def summary(run: Run, folder: Path | None = None) -> str:
         + (", so it never reaches that rate" if warmup > run.total_steps else ""),
         "device": f"{describe_device(world.device)}, {', '.join(switches)}, "
         f"checkpointing {real.grad_checkpointing}{first}",
+        "kernels": describe_kernels(run.backend, run.blueprint),
         "backend": describe_backend(run.backend, run.blueprint),
     }
     if folder:
@@ -78,6 +80,10 @@ def describe_model(model: ModelConfig) -> str:
         + f"; LoRA trains {Sizes.of(model).trained:,}"
         * (model.lora_rank > 0)
     )
+
+
+def describe_kernels(backend: Backend, blueprint: Blueprint) -> str:
+    return ", ".join(f"{op}: {name}" for op, name in backend.kernels(blueprint).names().items())
 
 
 def describe_backend(backend: Backend, blueprint: Blueprint) -> str:

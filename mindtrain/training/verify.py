@@ -2,19 +2,21 @@
 
 import math
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from mindtrain.backends.config import BackendConfig
-from mindtrain.backends.devices import exact_fp32
 from mindtrain.backends.memory import release_cached_memory
+from mindtrain.backends.process_settings import matmul_precision
 from mindtrain.backends.registry import open_backend
 from mindtrain.backends.transforms import evaluating
 from mindtrain.backends.world import World
 from mindtrain.checkpoint import keys
 from mindtrain.console import say
 from mindtrain.data.prepare import check_sources
+from mindtrain.kernels.hardware import detect_hardware
 from mindtrain.model.weights import load_model
 from mindtrain.optim.schedule import learning_rate
 from mindtrain.training.batching import global_batch
@@ -28,6 +30,7 @@ from mindtrain.training.summary import summary
 # weights are compared as one vector, against the distance that they have moved.
 _EXACT = {"loss": 1e-4, "grad_norm": 1e-4, "weights": 1e-2}
 _REDUCED = {"loss": 2e-2, "grad_norm": 2e-2, "weights": 0.25}
+_FP8 = {"loss": 5e-2, "grad_norm": 0.1, "weights": 0.5}
 _ATTEMPTS_PER_STEP = 20
 
 
@@ -52,24 +55,27 @@ def verify(config: Config, steps: int) -> dict[str, Any]:
         say(f"Training {steps} steps with your settings.")
         losses, norms = _train(run, rates)
         weights = _weight_differences(run, plain)
-        limits = (
-            _EXACT if backend.config.precision == "fp32" and not backend.config.tf32 else _REDUCED
-        )
+        limits = _limits(backend.config)
         return world.on_first_rank(lambda: _verdict(plain, losses, norms, weights, limits))
+
+
+def _limits(config: BackendConfig) -> dict[str, float]:
+    if config.precision == "fp8":
+        return _FP8
+    return _EXACT if config.precision == "fp32" and not config.tf32 else _REDUCED
 
 
 def _reference(run: Run, rates: list[float]) -> Trajectory:
     def train_on(device: torch.device) -> Trajectory:
         say(f"Training {len(rates)} steps of plain fp32 on {device}.")
+        world = World(device, hardware=replace(detect_hardware(device), has_triton=False))
         with (
-            exact_fp32(),
-            closing(run.batches(World(device), global_batch(run.config.train))) as steps,
+            matmul_precision("highest"),
+            closing(run.batches(world, global_batch(run.config.train))) as steps,
         ):
             pairs = ((batch, lr) for lr, (batch,) in zip(rates, steps, strict=False))
             model = load_model(run.blueprint.model, run.blueprint.weights, device)
-            run.start_objective(
-                lambda: evaluating(model, BackendConfig()), World(device), torch.float32
-            )
+            run.start_objective(lambda: evaluating(model, BackendConfig()), world, torch.float32)
             return train_plainly(model, run.blueprint, run.objective, pairs)
 
     try:

@@ -106,9 +106,6 @@ def cases():
 @pytest.mark.parametrize(("suite", "backend", "case"), list(cases()))
 def test_backend_follows_plain_training(results, suite, backend, case):
     result = results(suite, backend, case)
-    if case.precision == "fp16" and backend.startswith("zero"):
-        assert "--precision bf16" in result["refused"]
-        return
     if case.optimizer == "muon" and backend.startswith(("zero", "fsdp")):
         assert "whole matrices" in result["refused"]
         return

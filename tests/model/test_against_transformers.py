@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers
 
-from mindtrain.model.loss import loss_head
+from mindtrain.kernels.loss import loss_head
 from mindtrain.model.presets import from_preset
 from mindtrain.model.weights import count_parameters, load_model
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from mindtrain.model.loss import loss_head
+from mindtrain.kernels.loss import loss_head
 from mindtrain.model.presets import from_preset
-from mindtrain.model.recompute import Recomputation, apply_recomputation, segment_layers
 from mindtrain.model.weights import initial_weight, load_model
+from mindtrain.transforms.recompute import Recomputation, apply_recomputation, segment_layers
 
 MODES = ["selective", "ffn", "attention", "block", "segments"]
 

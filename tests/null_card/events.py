@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 
 
 def take_events():
-    """Since the last call: counts by name, for `launch`, `sync`, `upload`, `download` and `plan`."""
+    """Since the last call, by name: each `launch`, `sync`, `upload`, `download` and `plan`."""
     take = ctypes.CDLL(None).null_card_take_events
     take.restype = ctypes.c_char_p
     events = defaultdict(Counter)

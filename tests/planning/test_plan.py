@@ -7,9 +7,13 @@ import torch
 
 from mindtrain.backends.config import BackendConfig
 from mindtrain.backends.world import World
+from mindtrain.kernels.choice import choose_kernels
+from mindtrain.kernels.hardware import Hardware
+from mindtrain.model.gpt import model_workload
 from mindtrain.model.presets import from_preset
 from mindtrain.optim.config import OptimConfig
 from mindtrain.planning import trace
+from mindtrain.planning.cards import find_card
 from mindtrain.planning.plan import Plan
 from mindtrain.planning.search import fit_budget
 from mindtrain.training.recorder import Recorder
@@ -18,7 +22,9 @@ from tests.support import command, flags, process, records, series, write_record
 
 def plan_of(preset="tiny", devices=1, rows=8, overrides=None, **settings):
     model = from_preset(preset, **overrides or {"num_layers": 4})
-    world = World(torch.device("cuda"), size=devices, node_size=devices)
+    world = World(
+        torch.device("cuda"), size=devices, node_size=devices, hardware=find_card("3090").hardware
+    )
     return Plan(model, OptimConfig(), BackendConfig(**settings), world, 512, rows * devices, rows)
 
 
@@ -84,8 +90,10 @@ def test_the_plan_is_what_torchs_profiler_sees_and_nothing_later_is_higher(
 @pytest.mark.parametrize("mode", ["none", "selective", "block"])
 def test_extending_a_short_trace_gives_the_long_one(preset, mode):
     model = from_preset(preset, hidden_size=64, vocab_size=500, num_layers=7)
+    cpu = Hardware("cpu")
+    kernels = choose_kernels(cpu, model_workload(model, torch.bfloat16))
     step = trace.MicroStep(
-        model, 2, 32, torch.bfloat16, False, False, trace.Recomputation(mode), False, "cpu"
+        model, 2, 32, torch.bfloat16, False, False, trace.Recomputation(mode), False, cpu, kernels
     )
     short, long = trace.trace(step), trace._trace_every_block(step)
     assert set(short.moments) < set(long.moments)
@@ -127,7 +135,7 @@ def test_plan_prints_every_part(capsys):
     plan, said = planned(capsys, "--config rtx3090.yaml --card 3090")
     assert (
         plan.items()
-        >= {"parameters": 25_829_888, "fits": True, "batch_size": 32, "grad_accum": 8}.items()
+        >= {"parameters": 25_829_888, "fits": True, "batch_size": 256, "grad_accum": 1}.items()
     )
     assert sum(plan["items"].values()) == plan["peak_bytes"]
     assert plan["items"]["optimizer"] == 8 * 25_829_888

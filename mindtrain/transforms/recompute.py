@@ -1,4 +1,4 @@
-"""Activation checkpointing, applied to a model from outside. No parameter is renamed."""
+"""Activation checkpointing."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,9 +13,9 @@ from torch.utils.checkpoint import (
     create_selective_checkpoint_contexts,
 )
 
+from mindtrain.kernels.ops import ATTENTION, MATRIX_PRODUCTS, op_name
 from mindtrain.model.gpt import GPT
 from mindtrain.model.mlp import up_width
-from mindtrain.model.ops import ATTENTION, MATRIX_PRODUCTS, op_name
 
 # checkpoint(function, *args): non-reentrant, and restoring the random state.
 Checkpointer = Callable[..., Any]

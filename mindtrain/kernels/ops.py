@@ -3,13 +3,23 @@
 from typing import Any
 
 # Each with the position of its first factor among its arguments.
-MATRIX_PRODUCTS = {"mm": 0, "bmm": 0, "grouped_mm": 0, "addmm": 1, "addmm_": 1}
+MATRIX_PRODUCTS = {
+    "mm": 0,
+    "bmm": 0,
+    "grouped_mm": 0,
+    "addmm": 1,
+    "addmm_": 1,
+    "_scaled_mm": 0,
+    "fp32_matmul": 0,
+}
 ATTENTION = (
     "_scaled_dot_product_flash_attention",
     "_scaled_dot_product_efficient_attention",
     "_scaled_dot_product_cudnn_attention",
     "_scaled_dot_product_flash_attention_for_cpu",
+    "_varlen_attn",
 )
+ATTENTION_BACKWARD = ("attention_gradients", *(f"{name}_backward" for name in ATTENTION))
 
 
 def op_name(op: Any) -> str:

@@ -1,56 +1,66 @@
 """Losses straight from hidden states, without ever holding all the logits."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from mindtrain.data.rows import IGNORED
-from mindtrain.model.autocast import compute_dtype
-from mindtrain.model.fusion import fusable
-from mindtrain.model.gpt import Head
+from mindtrain.kernels.choice import REFERENCE, Kernels
+from mindtrain.kernels.fusion import fusable
+from mindtrain.kernels.precision import compute_dtype
 
-# A CPU wants chunks that stay in its cache; a GPU wants few, large launches.
-CHUNK_LOGITS = {"cpu": 2**21, "cuda": 2**26, "mps": 2**24}
 # With fewer tokens, adding up the weight's gradient would cost more than the products.
 MIN_CHUNK_TOKENS = 256
 
+
+class HeadInputs(NamedTuple):
+    hidden: Tensor  # [..., width], after the final norm
+    weight: Tensor  # [vocabulary, width]
+    bias: Tensor | None
+    kernels: Kernels
+
+
+# What a model runs in place of its output layer, and returns the named results of.
+Head = Callable[[HeadInputs], dict[str, Tensor]]
 # From some tokens' logits, and which tokens they are, to their summed loss and its gradient.
 ChunkLoss = Callable[[Tensor, slice], tuple[Tensor, Tensor]]
 
 
 def loss_head(targets: Tensor) -> Head:
-    """For GPT.forward: gives `loss`, summed over these targets."""
-    return lambda hidden, weight, bias: {"loss": cross_entropy_sum(hidden, weight, bias, targets)}
+    """Gives `loss`, summed over these targets."""
+    return lambda inputs: {"loss": cross_entropy_sum(inputs, targets)}
 
 
 def cross_entropy_sum(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    targets: Tensor,
-    token_weights: Tensor | float = 1.0,
+    inputs: HeadInputs, targets: Tensor, token_weights: Tensor | float = 1.0
 ) -> Tensor:
-    """The fp32 sum of the targets' losses. hidden: [..., width]; weight: [vocabulary, width]."""
+    """The fp32 sum of the targets' losses."""
+    if inputs.kernels.loss_head == REFERENCE:
+        return (_plain_losses(*inputs[:3], targets) * token_weights).sum()
     if not torch.is_grad_enabled():
-        return (token_losses(hidden, weight, bias, targets) * token_weights).sum()
+        return (token_losses(inputs, targets) * token_weights).sum()
     scales, targets = ((targets != IGNORED) * token_weights).flatten(), targets.flatten()
-    return chunked_loss(
-        hidden, weight, bias, lambda logits, rows: _narrowed(logits, targets[rows], scales[rows])
-    )
+    return chunked_loss(inputs, lambda logits, rows: _narrowed(logits, targets[rows], scales[rows]))
+
+
+def _plain_losses(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
+    logits = F.linear(hidden, weight, bias).flatten(0, -2).float()
+    losses = F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORED, reduction="none")
+    return losses.view(targets.shape)
 
 
 @torch.no_grad()
-def token_losses(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
+def token_losses(inputs: HeadInputs, targets: Tensor) -> Tensor:
     """In fp32 and the targets' shape; zero where one is ignored."""
-    dtype, flat = compute_dtype(hidden), targets.flatten()
-    hidden, weight, losses = hidden.flatten(0, -2), weight.to(dtype), flat.float()
-    for rows in _chunks(hidden, weight):
-        logits = F.linear(hidden[rows], weight, bias).float()
-        losses[rows] = F.cross_entropy(logits, flat[rows], ignore_index=IGNORED, reduction="none")
-        del logits
+    hidden, flat = inputs.hidden.flatten(0, -2), targets.flatten()
+    weight, losses = inputs.weight.to(compute_dtype(hidden)), flat.float()
+    # This is never compiled, and on a GPU must take no more memory than a step that is.
+    logits = inputs.kernels.chunk_logits // (1 if hidden.is_cpu else 4)
+    for rows in _chunks(hidden, weight, logits):
+        losses[rows] = _plain_losses(hidden[rows], weight, inputs.bias, flat[rows])
     return losses.view(targets.shape)
 
 
@@ -74,15 +84,13 @@ def _narrowed(logits: Tensor, targets: Tensor, scales: Tensor) -> tuple[Tensor, 
     return loss, grad.to(logits.dtype)
 
 
-def chunked_loss(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, of_chunk: ChunkLoss
-) -> Tensor:
-    return _ChunkedLoss.apply(hidden.flatten(0, -2), weight, bias, of_chunk)
+def chunked_loss(inputs: HeadInputs, of_chunk: ChunkLoss) -> Tensor:
+    return _ChunkedLoss.apply(inputs.hidden.flatten(0, -2), *inputs[1:], of_chunk)
 
 
-def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
+def _chunks(hidden: Tensor, weight: Tensor, logits: int) -> list[slice]:
     """Of a power of two, which divides the usual batches: one shape, so one compiled graph."""
-    size = max(MIN_CHUNK_TOKENS, CHUNK_LOGITS[hidden.device.type] // len(weight))
+    size = max(MIN_CHUNK_TOKENS, logits // len(weight))
     size = 1 << size.bit_length() - 1
     return [slice(start, start + size) for start in range(0, len(hidden), size)]
 
@@ -92,7 +100,12 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, of_chunk: ChunkLoss
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        kernels: Kernels,
+        of_chunk: ChunkLoss,
     ) -> Tensor:
         dtype = compute_dtype(hidden)
         grad_hidden, grad_weight, grad_bias = ctx.gradients = [
@@ -100,10 +113,8 @@ class _ChunkedLoss(torch.autograd.Function):
             for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         ]
         weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-        # No loss scale reaches these products, so keep a chunk's sum inside fp16's range.
-        headroom = 64.0 if dtype == torch.float16 else 1.0
         total = hidden.new_zeros((), dtype=torch.float32)
-        for rows in _chunks(hidden, weight):
+        for rows in _chunks(hidden, weight, kernels.chunk_logits):
             x = hidden[rows].to(dtype)
             loss, grad = of_chunk(F.linear(x, weight, bias), rows)
             total += loss
@@ -111,10 +122,8 @@ class _ChunkedLoss(torch.autograd.Function):
                 grad_bias += grad.sum(dim=0, dtype=torch.float32)
             if grad_hidden is not None:
                 grad_hidden[rows] = grad @ weight
-            if grad_weight is not None and dtype == torch.float32:
-                grad_weight.addmm_(grad.T, x)
-            elif grad_weight is not None:
-                grad_weight.add_(grad.T @ (x / headroom), alpha=headroom)
+            if grad_weight is not None:
+                _add_product(grad_weight, grad.T, x, kernels)
             del grad
         return total
 
@@ -122,4 +131,16 @@ class _ChunkedLoss(torch.autograd.Function):
     def backward(ctx: Any, grad_total: Tensor) -> tuple[Tensor | None, ...]:
         gradients = ctx.gradients
         del ctx.gradients  # scaled in place, so good for one backward pass
-        return *(None if g is None else g.mul_(grad_total) for g in gradients), None
+        return *(None if g is None else g.mul_(grad_total) for g in gradients), None, None
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor, kernels: Kernels) -> None:
+    """total += a @ b, where the total is in fp32."""
+    if a.dtype == torch.float32:
+        total.addmm_(a, b)
+    elif kernels.loss_head == "chunked_fp32_out":
+        torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
+    else:
+        # No loss scale reaches this product, so keep a chunk's sum inside fp16's range.
+        headroom = 64.0 if a.dtype == torch.float16 else 1.0
+        total.add_(a @ (b / headroom), alpha=headroom)

@@ -1,0 +1,110 @@
+"""The one place where kernels are chosen, by device and dtype."""
+
+import dataclasses
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+from mindtrain.kernels.hardware import Hardware
+
+REFERENCE = "reference"
+FP8_TILE = 16  # fp8 products need sizes that are multiples of this
+# Flash attention's backward pass takes heads of 192 on every card, and marks add 16 features.
+_WIDEST_FLASH_HEAD, _WIDEST_CUDNN_HEAD = 176, 128
+_LARGE_CARD = 39 * 2**30
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What a model, and the way that it is run, ask of the kernels."""
+
+    dtype: torch.dtype
+    head_width: int
+    expert_sizes: tuple[int, ...] = ()  # of the experts' matrices; none in a dense model
+    has_rope: bool = True
+    has_rms_norm: bool = True
+    is_packed: bool = False
+    has_8bit_state: bool = False
+    fp8: bool = False
+    tf32: bool = False
+    compiled: bool = False
+    cuda_graphs: bool = False
+    deterministic: bool = False
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The kernel for each operation, by name. None: the workload does not have the operation."""
+
+    attention: str = REFERENCE
+    packed_attention: str | None = REFERENCE
+    grouped_mm: str | None = REFERENCE
+    router: str | None = REFERENCE
+    linear: str = REFERENCE
+    loss_head: str = REFERENCE
+    norm: str | None = REFERENCE
+    rope: str | None = REFERENCE
+    adamw8bit: str | None = REFERENCE
+    chunk_logits: int = 2**21  # how many logits the loss head holds at a time
+
+    def names(self) -> dict[str, str]:
+        return {op: name for op, name in dataclasses.asdict(self).items() if isinstance(name, str)}
+
+
+@cache
+def choose_kernels(hardware: Hardware, work: Workload) -> Kernels:
+    def best(operation: str, **is_usable: bool) -> str:
+        """The first of these that is usable and has not failed."""
+        usable = (name for name, can_run in is_usable.items() if can_run)
+        return next((n for n in usable if (operation, n) not in hardware.failed), REFERENCE)
+
+    cpu, cuda = hardware.device_type == "cpu", hardware.is_cuda
+    ampere, hopper = hardware.is_at_least(8), cuda and hardware.capability[0] == 9
+    half = work.dtype != torch.float32
+    triton = ampere and hardware.has_triton
+    flash = ampere and half and hardware.has_flash_attention
+    flash = flash and work.head_width <= _WIDEST_FLASH_HEAD
+    cudnn = flash and hopper and hardware.has_cudnn_attention
+    cudnn = cudnn and work.head_width <= _WIDEST_CUDNN_HEAD
+    # torch's grouped product needs aligned rows. On most cards it is a loop that waits for the
+    # device, and on Blackwell it has been reported to give an empty group a gradient.
+    aligned = all(size * work.dtype.itemsize % 16 == 0 for size in work.expert_sizes)
+    grouped_in_torch = aligned and (cpu or (hopper and work.dtype == torch.bfloat16))
+
+    attention = best(
+        "attention",
+        cudnn=cudnn and not (work.deterministic or work.is_packed),
+        flash=flash,
+        efficient=cuda,
+        blocked=cpu,
+        sdpa=not (cpu or cuda),
+    )
+    # A CUDA graph cannot replay a list of documents whose length changes.
+    packed_attention = best("packed_attention", varlen=flash and not work.cuda_graphs)
+    grouped_mm = best("grouped_mm", torch=grouped_in_torch, triton=triton)
+    # The compiler fuses the reference with its neighbours, which beats a kernel of its own.
+    rope = best("rope", triton=triton and not work.compiled)
+    native_fp8 = work.fp8 and hardware.has_fp8
+    return Kernels(
+        attention=attention,
+        packed_attention=packed_attention if work.is_packed else None,
+        grouped_mm=grouped_mm if work.expert_sizes else None,
+        router=best("router", without_tf32=work.tf32) if work.expert_sizes else None,
+        linear=best("linear", fp8=native_fp8, fp8_emulated=work.fp8 and not native_fp8),
+        loss_head=best("loss_head", chunked_fp32_out=ampere and half, chunked=True),
+        norm=best("norm", lean=cpu, fused=not cpu) if work.has_rms_norm else None,
+        rope=rope if work.has_rope else None,
+        adamw8bit=best("adamw8bit", triton=triton) if work.has_8bit_state else None,
+        chunk_logits=_chunk_logits(hardware),
+    )
+
+
+def _chunk_logits(hardware: Hardware) -> int:
+    """A CPU wants chunks that stay in its cache.
+
+    A GPU wants large ones, because each reads and writes the whole of the head's gradient.
+    """
+    if hardware.is_cuda:
+        return 2**28 if hardware.memory >= _LARGE_CARD else 2**26
+    return 2**21 if hardware.device_type == "cpu" else 2**24

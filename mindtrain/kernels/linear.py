@@ -1,0 +1,54 @@
+"""The product of a block's input and one of its matrices."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mindtrain.kernels.choice import REFERENCE, Kernels
+from mindtrain.kernels.precision import compute_dtype
+
+_FEW_TOKENS = 32
+
+
+def block_linear(x: Tensor, weight: Tensor, bias: Tensor | None, kernels: Kernels) -> Tensor:
+    """Evaluation is never in fp8, so that it scores the weights as they will be used."""
+    if kernels.linear == REFERENCE or not torch.is_grad_enabled():
+        return linear(x, weight, bias)
+    from mindtrain.kernels.float8 import fp8_linear
+
+    dtype = compute_dtype(x)
+    result = fp8_linear(x.flatten(0, -2).to(dtype), weight.to(dtype), kernels.linear)
+    result = result.unflatten(0, x.shape[:-1])
+    return result if bias is None else result + bias.to(dtype)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """For the few tokens of a decoding step, a CPU's BLAS would leave all but one core idle."""
+    if x.requires_grad or not (x.is_cpu and torch.is_inference_mode_enabled()):
+        return F.linear(x, weight, bias)
+    tokens = x.flatten(0, -2)
+    if len(tokens) > _FEW_TOKENS:
+        return F.linear(x, weight, bias)
+    shares = math.gcd(torch.get_num_threads(), len(weight))
+    columns = torch.bmm(weight.unflatten(0, (shares, -1)), tokens.T.expand(shares, -1, -1))
+    result = columns.flatten(0, 1).T.contiguous().view(*x.shape[:-1], -1)
+    return result if bias is None else result + bias
+
+
+def working_weight(module: nn.Module, name: str) -> Tensor:
+    """The parameter, or its 16-bit working copy where it has been given one."""
+    weight, copy = getattr(module, name), getattr(module, f"{name}_copy", None)
+    return weight if copy is None else _StandIn.apply(weight, copy)
+
+
+class _StandIn(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, copy: Tensor) -> Tensor:
+        return copy.view_as(copy)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.float(), None

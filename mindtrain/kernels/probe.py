@@ -1,0 +1,136 @@
+"""Trying each fast kernel beside its reference on the device, before a run relies on it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from mindtrain.data.batch import sequence_bounds
+from mindtrain.kernels.attention import attend
+from mindtrain.kernels.choice import REFERENCE, Kernels, Workload, choose_kernels
+from mindtrain.kernels.context import make_context
+from mindtrain.kernels.documents import Documents
+from mindtrain.kernels.grouped import group_ends, grouped_linear
+from mindtrain.kernels.hardware import Hardware
+from mindtrain.kernels.linear import block_linear
+from mindtrain.kernels.loss import HeadInputs, cross_entropy_sum
+from mindtrain.kernels.norm import rms_norm
+from mindtrain.kernels.rope import rotate
+from mindtrain.kernels.router import fp32_matmul
+
+_ROWS, _LENGTH, _WIDTH = 2, 160, 48
+# Relative to the reference's norm. They pass any rounding, and catch a wrong index or a NaN.
+_TOLERANCE, _FP8_TOLERANCE = 0.03, 0.2
+
+
+def failures(
+    hardware: Hardware, work: Workload, device: torch.device
+) -> Iterator[tuple[str, str, str]]:
+    """The operation, kernel and cause of each that fails. The one in its place is tried too."""
+    for operation in choose_kernels(hardware, work).names():
+        while (name := choose_kernels(hardware, work).names()[operation]) != REFERENCE:
+            try:
+                _Trial(choose_kernels(hardware, work), work, device).compare(operation)
+                break
+            except Exception as error:  # compilers and libraries raise all kinds
+                lines = str(error).strip().splitlines() or [type(error).__name__]
+                yield operation, name, lines[0][:300]
+                hardware = replace(hardware, failed=hardware.failed | {(operation, name)})
+
+
+class _Trial:
+    """A method for each operation gives its results and gradients, always on the same inputs."""
+
+    def __init__(self, kernels: Kernels, work: Workload, device: torch.device) -> None:
+        self._kernels, self._work, self._device = kernels, work, device
+        self._generator = torch.Generator()
+
+    def compare(self, operation: str) -> None:
+        outcomes = []
+        for kernels in (self._kernels, Kernels()):
+            self._generator.manual_seed(0)
+            with torch.enable_grad():
+                outcomes.append(getattr(self, operation)(kernels))
+        tolerance = _FP8_TOLERANCE if operation == "linear" else _TOLERANCE
+        for ours, expected in zip(*outcomes, strict=True):
+            error = (ours.float() - expected.float()).norm() / expected.float().norm()
+            if ~(error <= tolerance):
+                raise ArithmeticError(f"it differs from the reference by {error.item():.0%}")
+
+    def _random(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        values = torch.randn(shape, generator=self._generator)
+        return values.to(self._device, dtype or self._work.dtype)
+
+    def _with_gradients(
+        self, function: Callable[..., Tensor], *shapes: Sequence[int]
+    ) -> list[Tensor]:
+        inputs = [self._random(*shape).requires_grad_() for shape in shapes]
+        result = function(*inputs)
+        grad = self._random(*result.shape, dtype=result.dtype)
+        return [result.detach(), *torch.autograd.grad(result, inputs, grad)]
+
+    def attention(self, kernels: Kernels, documents: Documents | None = None) -> list[Tensor]:
+        ids = torch.zeros(_ROWS, _LENGTH, dtype=torch.long, device=self._device)
+        context = make_context(ids, documents, None, kernels)
+        shapes = [(_ROWS, _LENGTH, heads, self._work.head_width) for heads in (4, 2, 2)]
+        return self._with_gradients(lambda q, k, v: attend(q, k, v, context, kernels), *shapes)
+
+    def packed_attention(self, kernels: Kernels) -> list[Tensor]:
+        positions = torch.arange(_LENGTH) % torch.tensor([[37], [131]])
+        bounds = sequence_bounds(positions).to(self._device)
+        return self.attention(kernels, Documents.from_positions(positions.to(self._device), bounds))
+
+    def grouped_mm(self, kernels: Kernels) -> list[Tensor]:
+        sizes = torch.tensor([141, 0, 19])
+        # The loop's sizes never visit the device, so nothing here waits for it.
+        ends = group_ends(sizes if kernels == Kernels() else sizes.to(self._device), kernels)
+        return self._with_gradients(
+            lambda x, weights: grouped_linear(x, weights, ends, kernels),
+            (_LENGTH, _WIDTH),
+            (len(sizes), 3 * _WIDTH, _WIDTH),
+        )
+
+    def router(self, kernels: Kernels) -> list[Tensor]:
+        shapes = (_LENGTH, _WIDTH), (_WIDTH, 4)
+        return self._with_gradients(lambda a, b: fp32_matmul(a, b, kernels), *shapes)
+
+    def linear(self, kernels: Kernels) -> list[Tensor]:
+        shapes = (_LENGTH, _WIDTH), (2 * _WIDTH, _WIDTH)
+        return self._with_gradients(lambda x, w: block_linear(x, w, None, kernels), *shapes)
+
+    def loss_head(self, kernels: Kernels) -> list[Tensor]:
+        tokens, kernels = 512, replace(kernels, chunk_logits=1)  # two chunks, which must add up
+        targets = torch.arange(tokens, device=self._device) % _LENGTH
+        return self._with_gradients(
+            lambda x, w: cross_entropy_sum(HeadInputs(x, w / 8, None, kernels), targets),
+            (tokens, _WIDTH),
+            (_LENGTH, _WIDTH),
+        )
+
+    def norm(self, kernels: Kernels) -> list[Tensor]:
+        shapes = (_LENGTH, _WIDTH), (_WIDTH,)
+        return self._with_gradients(lambda x, w: rms_norm(x, w, 1e-5, kernels), *shapes)
+
+    def rope(self, kernels: Kernels) -> list[Tensor]:
+        width = self._work.head_width
+        table = self._random(2, _LENGTH, 1, width // 2, dtype=torch.float32)
+        return self._with_gradients(lambda x: rotate(x, table, kernels), (_ROWS, _LENGTH, 3, width))
+
+    def adamw8bit(self, kernels: Kernels) -> list[Tensor]:
+        """One step from zero, with both betas at a half."""
+        grad = self._random(4096, dtype=torch.float32)
+        if kernels.adamw8bit == REFERENCE:
+            return [-grad.sign(), grad / 2, grad.square() / 2]
+        from torchao.optim.subclass_8bit import OptimState8bit
+
+        from mindtrain.kernels.triton.adamw8bit import Step, update
+
+        weight, block = torch.zeros_like(grad), 256
+        first, second = (
+            OptimState8bit.zeros(grad.shape, signed, block, self._device, dtype=grad.dtype)
+            for signed in (True, False)
+        )
+        step = Step(grad.new_zeros(()), grad.new_full((2,), 0.5), 1.0, 0.0, 0.5, 0.5, 1e-8)
+        update(weight, grad, first, second, step, block)
+        return [weight, first.dequantize(), second.dequantize()]

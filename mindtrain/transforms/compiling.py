@@ -1,0 +1,63 @@
+"""torch.compile for the blocks and the loss head, which a run outlives if it fails."""
+
+import functools
+from typing import Any
+
+import torch
+
+from mindtrain.console import say
+from mindtrain.kernels.fusion import Function, fusing
+from mindtrain.model.gpt import GPT
+
+
+class Compiler:
+    def __init__(self) -> None:
+        self.failed: set[str] = set()  # the parts that run uncompiled after all
+
+    def compile_model(self, model: GPT, cuda_graphs: bool) -> None:
+        # All blocks share one graph, and the hooks that backends put on a block stay outside it.
+        mode = "reduce-overhead" if cuda_graphs else None
+        for block in model.blocks:
+            block.forward = self._compiled(block.forward, "the blocks", mode)
+        for_head = functools.cache(lambda function: self._compiled(function, "the loss head"))
+        model.forward = fusing(for_head)(model.forward)  # type: ignore[method-assign]
+
+    def _compiled(self, function: Function, part: str, mode: str | None = None) -> Function:
+        compiled = torch.compile(function, dynamic=False, mode=mode)
+
+        def call(*inputs: Any) -> Any:
+            if part not in self.failed:
+                try:
+                    return compiled(*inputs)
+                except torch._dynamo.exc.TorchDynamoException as error:
+                    if isinstance(cause := _cause(error), torch.OutOfMemoryError):
+                        raise cause from None
+                    self.failed.add(part)
+                    say(
+                        f"Compiling {part} failed ({_first_line(cause)}). Going on without, which "
+                        "is slower and takes more memory than planned."
+                    )
+            return function(*inputs)
+
+        return call
+
+
+def compiler_failure(device: torch.device) -> str | None:
+    """Why not even the smallest function compiles. Known early, that can change the plan."""
+    try:
+        torch.compile(_smallest_function, dynamic=False)(torch.ones(8, device=device))
+    except Exception as error:  # a broken toolchain raises all kinds
+        return _first_line(_cause(error))
+    return None
+
+
+def _smallest_function(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+def _cause(error: BaseException) -> BaseException:
+    return getattr(error, "inner_exception", error)
+
+
+def _first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0][:300]
