@@ -33,9 +33,10 @@ def median_and_spread(values: list[float]) -> str:
     return f"{statistics.median(values):,.0f} ({min(values):,.0f} to {max(values):,.0f})"
 
 
-def machine() -> str:
-    if torch.cuda.is_available():
-        hardware = torch.cuda.get_device_name()
+def machine(device: str = "auto") -> str:
+    if device != "cpu" and torch.cuda.is_available():
+        simulated = ", simulated: its times mean nothing" * ("NULL_CARD" in os.environ)
+        hardware = torch.cuda.get_device_name() + simulated
     else:
         name = torch.cpu.get_capabilities().get("cpu_name", platform.machine())
         hardware = f"{name}, {os.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()}"

@@ -28,7 +28,8 @@ def largest(card: str, optimizer: str, offload: str) -> str:
     settings = BackendConfig(
         precision="bf16", compile=True, grad_checkpointing="block", offload=offload
     )
-    world, optim = World(torch.device("cuda")), OptimConfig(name=optimizer)
+    world = World(torch.device("cuda"), hardware=find_card(card).hardware)
+    optim = OptimConfig(name=optimizer)
     plans = [Plan(model, optim, settings, world, 2048, 64, 1) for model in FAMILY]
     plan = plans[bisect.bisect(plans, False, key=lambda p: not p.fits(find_card(card).memory)) - 1]
     host = f", {plan.footprint.host / 2**30:.0f} GiB of host memory" if plan.footprint.host else ""

@@ -1,5 +1,7 @@
 """Peak memory beside transformers, each case in a fresh process: python -m benchmarks.memory"""
 
+import math
+
 from benchmarks.harness import machine
 from benchmarks.trainers import measure
 
@@ -13,7 +15,8 @@ OURS = {"block": (BLOCK, 0.8), "block, adamw8bit": (BLOCK | {"optimizer": "adamw
 
 def peak_mib(trainer: str, settings: dict) -> float:
     case = SHAPE | {"train_steps": 2, "compile": False} | settings
-    return measure(trainer, case, RETURN_FREED_MEMORY)["peak_bytes"] / 2**20
+    result = measure(trainer, case, RETURN_FREED_MEMORY)
+    return result["peak_bytes"] / 2**20 if result else math.inf  # out of memory
 
 
 def main() -> None:

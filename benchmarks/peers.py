@@ -6,6 +6,7 @@ random and already in memory, which spares the peers a loader.
 
 import ctypes
 import json
+import math
 import platform
 import re
 import sys
@@ -18,6 +19,7 @@ import torch
 from benchmarks import bf16_stand_in
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
 
 def transformers_model(shape, **options):
@@ -57,7 +59,7 @@ def transformers_model(shape, **options):
 
 
 def transformers_trainer(shape, case, **options):
-    model = transformers_model(shape, **options).to(DEVICE).train()
+    model = transformers_model(shape, **options).to(case["device"]).train()
     if case.get("grad_checkpointing"):
         model.gradient_checkpointing_enable({"use_reentrant": False})
     forward = torch.compile(model) if case["compile"] else model
@@ -96,29 +98,31 @@ def litgpt_trainer(shape, case):
     def loss_of(ids):
         return chunked_cross_entropy(model(ids), ids.roll(-1, 1), chunk_size=0)
 
-    return model.to(DEVICE), torch.compile(loss_of) if case["compile"] else loss_of
+    return model.to(case["device"]), torch.compile(loss_of) if case["compile"] else loss_of
 
 
-def memory(field: str) -> int:
-    if DEVICE == "cuda":
+def memory(field: str, device: str = DEVICE) -> int:
+    if device == "cuda":
         return torch.cuda.max_memory_allocated()
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def train(case: dict) -> dict:
-    shape, before = SimpleNamespace(**case["shape"]), memory("VmRSS")
+    device, accumulation = case["device"], case.get("grad_accum", 1)
+    shape, before = SimpleNamespace(**case["shape"]), memory("VmRSS", device)
+    if case.get("backend.tf32"):
+        torch.set_float32_matmul_precision("high")
     model, loss_of = TRAINERS[case["trainer"]][0](shape, case)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-4, fused=True)
 
-    half = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(case["precision"])
-    scaler = torch.amp.GradScaler(DEVICE, enabled=half == torch.float16)
+    half = HALVES.get(case["precision"])
+    scaler = torch.amp.GradScaler(device, enabled=half == torch.float16)
+    size = case["batch_size"], case["max_seq_len"]
 
-    def step() -> float:
-        began = time.perf_counter()
-        for _ in range(case.get("grad_accum", 1)):
-            size = case["batch_size"], case["max_seq_len"]
-            ids = torch.randint(shape.vocab_size, size, device=DEVICE)
-            with torch.autocast(DEVICE, half, enabled=half is not None):
+    def step() -> torch.Tensor:
+        for _ in range(accumulation):
+            ids = torch.randint(shape.vocab_size, size, device=device)
+            with torch.autocast(device, half, enabled=half is not None):
                 loss = loss_of(ids)
             scaler.scale(loss).backward()
         scaler.unscale_(optimizer)
@@ -126,16 +130,33 @@ def train(case: dict) -> dict:
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
-        loss.item()
-        return case.get("grad_accum", 1) * ids.numel() / (time.perf_counter() - began)
+        return loss.detach()
 
-    speeds = [step() for _ in range(case["train_steps"])]
-    result = {"speeds": speeds[1:], "peak_bytes": memory("VmHWM") - before}
-    if case.get("tuned") and DEVICE == "cpu" and platform.libc_ver()[0] == "glibc":
+    def speed(steps: int) -> float:
+        """It waits for the device once, as mindtrain does for each record."""
+        began = time.perf_counter()
+        [step() for _ in range(steps)][-1].item()
+        return steps * accumulation * math.prod(size) / (time.perf_counter() - began)
+
+    total, every = case["train_steps"], case.get("log_every", 1)
+    warm_up, *timed = (min(every, total - done) for done in range(0, total, every))
+    speed(warm_up)
+    result = {"speeds": list(map(speed, timed)), "batch_size": case["batch_size"]}
+    result["peak_bytes"] = memory("VmHWM", device) - before
+    if case.get("tuned") and device == "cpu" and platform.libc_ver()[0] == "glibc":
         for option, value in case["tuned"]:
             ctypes.CDLL(None).mallopt(option, value)
-        result["tuned_speeds"] = [step() for _ in speeds[1:]]
+        result["tuned_speeds"] = list(map(speed, timed))
     return result
+
+
+def unless_out_of_memory(run, case: dict) -> dict | None:
+    try:
+        return run(case)
+    except Exception as error:  # the compiler wraps it, and cuBLAS has its own
+        if re.search("out of memory|_STATUS_ALLOC_FAILED", str(error), re.IGNORECASE):
+            return None
+        raise
 
 
 # Memory is counted from after these imports. Any torch optimizer imports the compiler's front end.
@@ -151,4 +172,4 @@ if __name__ == "__main__":
         bf16_stand_in.install()
     for module in ("torch._dynamo", TRAINERS[case["trainer"]][1]):
         __import__(module)
-    print(json.dumps(train(case)))
+    print(json.dumps(unless_out_of_memory(train, case)))
