@@ -1,0 +1,212 @@
+"""A few steps on the real backend, each beside the same step in plain fp32 on the CPU."""
+
+import math
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from benchmarks.gpu_check.results import Failed, WrongNumbers
+from benchmarks.gpu_check.runs import assembled, refuse_fallbacks
+from mindtrain.backends.config import BackendConfig
+from mindtrain.backends.transforms import evaluating
+from mindtrain.backends.world import World
+from mindtrain.data.batch import Batch
+from mindtrain.kernels.choice import REFERENCE, Kernels
+from mindtrain.model.matrices import hidden_matrices
+from mindtrain.model.weights import initial_weight, load_model
+from mindtrain.objectives.registry import make_objective
+from mindtrain.optim.optimizers import allocate_state, make_optimizer, parameter_groups
+from mindtrain.training.run import Run
+from mindtrain.training.step import Outcome, train_step
+
+Tensors = dict[str, Tensor]
+
+STEPS, RATE = 3, 1e-3  # CUDA graphs are first replayed in the third
+# Relative, for the loss and for each parameter's gradient. They pass rounding, and no wrong index.
+_LIMITS = {
+    "fp32": (1e-4, 1e-3),
+    "tf32": (2e-3, 2e-2),
+    "fp16": (2e-3, 2e-2),
+    "bf16": (2e-2, 6e-2),
+    "fp8": (5e-2, 0.35),
+}
+# Rounding sends a few tokens to another expert, or to the other side of a ReLU.
+_LIMIT_WITH_FLIPS = 0.3
+_UPDATE_LIMITS = {"adamw": 2e-3, "muon": 0.1, "adamw8bit": 0.3}
+_ATTEMPTS = 20  # fp16 skips steps until its loss scale settles
+_NOT_QUADRATIC = [
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.CUDNN_ATTENTION,
+]
+
+
+def compare(settings: dict) -> str:
+    with assembled(settings) as run:
+        run = _with_no_zero_weights(run)
+        run.allocate()
+        backend, twin = run.backend, _Twin(run)
+        with closing(run.batches(backend.world, run.blueprint.micro_batch)) as batches:
+            steps = [_differences(run, twin, next(batches)) for _ in range(STEPS)]
+            waits = _waits_in_a_step(run, next(batches))
+        refuse_fallbacks(run, settings.get("compile", False))
+    precision = "tf32" if backend.config.tf32 else backend.config.precision
+    found, is_within = _verdict(steps, _limits(run, precision))
+    kernels = backend.kernels(run.blueprint)
+    fast = ", ".join(f"{op} {name}" for op, name in kernels.names().items() if name != REFERENCE)
+    found = f"{precision}: {found}. Kernels: {fast}"
+    if waits and not _must_wait(kernels):
+        raise Failed(f"a steady step waits for the device. {found}\n{waits}")
+    if not is_within:
+        raise WrongNumbers(found)
+    return found
+
+
+def _with_no_zero_weights(run: Run) -> Run:
+    """Zero biases and adapters, and norms of one, would hide a kernel that ignores them."""
+    first = run.blueprint.weights
+
+    def weight(name: str, shape: torch.Size) -> Tensor:
+        value = first(name, shape)
+        if value.min() < value.max():
+            return value
+        return value + initial_weight(0, f"{name}.noise", shape, 0.2 if value.any() else 0.02)
+
+    return replace(run, blueprint=replace(run.blueprint, weights=weight))
+
+
+class _Twin:
+    """The run's model, objective and optimizer on the CPU, with the reference kernels."""
+
+    def __init__(self, run: Run) -> None:
+        model, optim = run.blueprint.model, run.blueprint.optim
+        self._model = load_model(model, run.blueprint.weights, "cpu", Kernels())
+        self._objective = make_objective(run.config.objective, model)
+        replace(run, objective=self._objective).start_objective(
+            lambda: evaluating(self._model, BackendConfig()),
+            World(torch.device("cpu")),
+            torch.float32,
+        )
+        self._trained = {n: p for n, p in self._model.named_parameters() if p.requires_grad}
+        groups = parameter_groups(optim, self._trained.items(), hidden_matrices(model))
+        optim = replace(optim, name=optim.name.removesuffix("8bit"), lr=RATE, min_lr=None)
+        self._optimizer = make_optimizer(optim, groups)
+        allocate_state(self._optimizer)
+
+    def loss_and_gradients(self, weights: Tensors, batches: Sequence[Batch]) -> tuple:
+        for name, parameter in self._trained.items():
+            parameter.data.copy_(weights[name])
+            parameter.grad = None
+        objective, loss = self._objective, 0.0
+        counts = {t: sum(objective.counts(b)[t] for b in batches) for t in objective.weights}
+        for batch in batches:
+            sums = objective.sums(self._model, batch)
+            means = {term: sums[term] / max(count, 1) for term, count in counts.items()}
+            sum(objective.weights[term] * mean for term, mean in means.items()).backward()
+            loss += means["loss"].detach()
+        return loss, {name: parameter.grad for name, parameter in self._trained.items()}
+
+    def updated(self, gradients: Tensors) -> Tensors:
+        for name, parameter in self._trained.items():
+            parameter.grad = gradients[name].clone()
+        for group in self._optimizer.param_groups:
+            group["lr"] = RATE
+        self._optimizer.step()
+        return _on_the_cpu(self._trained)
+
+
+def _differences(run: Run, twin: _Twin, batches: Sequence[Batch]) -> dict[str, dict[str, float]]:
+    """Both sides start from the device's weights, so that no difference carries over."""
+    backend = run.backend
+    trained = {name: p for name, p in backend.parameters.items() if p.requires_grad}
+    before, gradients = _on_the_cpu(trained), {}
+
+    def keep_gradients(*_: object) -> None:
+        gradients.update(_on_the_cpu({name: p.grad for name, p in trained.items()}))
+
+    with backend.optimizer.register_step_pre_hook(keep_gradients):
+        for _ in range(_ATTEMPTS if backend.config.precision == "fp16" else 1):
+            if (outcome := _step(run, batches)).applied:
+                break
+    loss, expected = twin.loss_and_gradients(before, batches)
+    norm = torch.nn.utils.get_total_norm(expected.values())
+    scale = (run.blueprint.optim.grad_clip / (norm + 1e-6)).clamp(max=1.0)
+    expected = {name: gradient * scale for name, gradient in expected.items()}
+    metrics = outcome.metrics(run.objective, backend.world)
+    gradient_errors = _errors(gradients, expected)
+    gradient_errors["the global norm"] = (metrics["grad_norm"] / norm - 1).abs().item()
+    # From the device's own gradients, as Adam would turn their rounding into whole steps.
+    after, due = _on_the_cpu(trained), twin.updated(gradients)
+    moved = [{name: side[name] - before[name] for name in before} for side in (after, due)]
+    return {
+        "loss": {"": (metrics["loss"] / loss - 1).abs().item()},
+        "gradient": gradient_errors,
+        "update": _errors(*moved),
+    }
+
+
+def _step(run: Run, batches: Sequence[Batch]) -> Outcome:
+    with sdpa_kernel(_NOT_QUADRATIC):
+        return train_step(run.backend, run.objective, batches, RATE)
+
+
+def _on_the_cpu(tensors: Tensors) -> Tensors:
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+
+
+def _errors(ours: Tensors, expected: Tensors) -> dict[str, float]:
+    floor = 1e-4 * torch.nn.utils.get_total_norm(expected.values())  # below it, all is rounding
+    return {
+        n: ((ours[n] - e).norm() / e.norm().clamp(min=floor)).item() for n, e in expected.items()
+    }
+
+
+def _waits_in_a_step(run: Run, batches: Sequence[Batch]) -> str:
+    """The traceback of the first wait, if there is one."""
+    if run.backend.world.device.type != "cuda":
+        return ""
+    try:
+        with _waiting_is_an_error():
+            _step(run, batches)
+    except RuntimeError as error:
+        if "synchronizing CUDA operation" not in str(error):
+            raise
+        return traceback.format_exc()
+    return ""
+
+
+@contextmanager
+def _waiting_is_an_error() -> Iterator[None]:
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def _must_wait(kernels: Kernels) -> bool:
+    """On a card without a grouped product, the loop over experts has to read their sizes."""
+    return kernels.grouped_mm == REFERENCE
+
+
+def _limits(run: Run, precision: str) -> dict[str, float]:
+    model, (loss, gradient) = run.blueprint.model, _LIMITS[precision]
+    if precision != "fp32" and (model.use_moe or model.activation == "relu"):
+        gradient = max(gradient, _LIMIT_WITH_FLIPS)
+    return {"loss": loss, "gradient": gradient, "update": _UPDATE_LIMITS[run.blueprint.optim.name]}
+
+
+def _verdict(steps: list[dict], limits: dict[str, float]) -> tuple[str, bool]:
+    parts, is_within = [], True
+    for kind, limit in limits.items():
+        errors = [pair for step in steps for pair in step[kind].items()]
+        name, worst = max(errors, key=lambda pair: math.inf if math.isnan(pair[1]) else pair[1])
+        place = f" in {name}" if name and not worst <= limit else ""
+        parts.append(f"{kind} {worst:.1e}{place} (limit {limit:g})")
+        is_within &= worst <= limit
+    return ", ".join(parts), is_within

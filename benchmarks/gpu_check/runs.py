@@ -1,0 +1,80 @@
+"""What the stages share: a place for files, and runs put together as `fit` does it."""
+
+import gc
+import io
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from benchmarks.gpu_check.results import Failed, Skipped
+from mindtrain.backends.config import BackendConfig
+from mindtrain.backends.devices import adapt_to_device, choose_device
+from mindtrain.backends.launcher import Launch
+from mindtrain.backends.registry import open_backend
+from mindtrain.settings.layer import entries_of, make_layer
+from mindtrain.settings.resolve import resolve
+from mindtrain.training.config import Config
+from mindtrain.training.run import Run, assemble
+
+# The shipped config with a shorter step. Stages that share it share the compiler's cache.
+SHIPPED = {"config": "rtx3090.yaml", "batch_size": 32, "grad_accum": 2}
+SMALL = {"model": "tiny", "hidden_size": 64, "max_seq_len": 32, "batch_size": 4}
+
+
+def scratch() -> Path:
+    """The runner's folder. It outlives a stage's crash, and is removed when the check ends."""
+    return Path(os.environ["GPU_CHECK_FOLDER"])
+
+
+def new_folder() -> Path:
+    return Path(tempfile.mkdtemp(dir=scratch()))
+
+
+def config_of(settings: dict) -> Config:
+    flags = {name: value for name, value in settings.items() if name != "config"}
+    return resolve(settings.get("config"), make_layer(entries_of(flags)))
+
+
+def require_package(name: str) -> None:
+    if not find_spec(name):
+        raise Skipped(f"needs {name}")
+
+
+def require_setting(device: str, **settings: object) -> None:
+    """Skips where `fit` would go on without these, and gives its reason."""
+    asked = BackendConfig(**settings)
+    with redirect_stderr(io.StringIO()) as said:
+        real = adapt_to_device(asked, choose_device(device, Launch.detect()))
+    if real != asked:
+        raise Skipped(" ".join(said.getvalue().split()))
+
+
+@contextmanager
+def assembled(settings: dict) -> Iterator[Run]:
+    forget_earlier_runs()
+    config = config_of(settings)
+    with open_backend(config.backend) as backend:
+        yield assemble(config, backend)
+
+
+def refuse_fallbacks(run: Run, compile_is_due: bool) -> None:
+    """A run outlives a broken kernel or compiler. The check is there to find them."""
+    backend = run.backend
+    broken = [f"the {name} kernel for {op}" for op, name in sorted(backend.world.hardware.failed)]
+    broken += [f"compiling {part}" for part in sorted(backend.compiler.failed)]
+    broken += ["the compiler"] * (compile_is_due and not backend.config.compile)
+    if broken:
+        raise Failed(f"the run had to go on without {', '.join(broken)}")
+
+
+def forget_earlier_runs() -> None:
+    torch.compiler.reset()
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch._C._cuda_clearCublasWorkspaces()  # a plan counts them as the run's own
+        torch.cuda.empty_cache()

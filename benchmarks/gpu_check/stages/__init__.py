@@ -1,0 +1,25 @@
+"""The stages, the most valuable first. Each module's `cases(device)` gives its cases in order."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    module: str
+    share: float  # of the time that is left, against the later stages' shares
+    purpose: str
+    ranks: int = 1
+
+
+STAGES = tuple(
+    Stage(name, f"{__name__}.{name}", *rest)
+    for name, *rest in (
+        ("fit", 7, "fit, generate and resume, by the real commands"),
+        ("gradients", 6, "losses, gradients and updates against fp32 on the CPU"),
+        ("plan", 2, "the planned memory against the allocator's peak"),
+        ("speed", 5, "tokens per second beside the peers"),
+        ("profile", 1, "where one steady step spends its time"),
+        ("ranks", 2, "`verify` on two ranks, for each backend", 2),
+    )
+)
