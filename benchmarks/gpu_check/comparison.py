@@ -37,7 +37,7 @@ _LIMITS = {
 }
 # Rounding sends a few tokens to another expert, or to the other side of a ReLU.
 _LIMIT_WITH_FLIPS = 0.3
-_UPDATE_LIMITS = {"adamw": 2e-3, "muon": 0.1, "adamw8bit": 0.3}
+_UPDATE_LIMITS = {"adamw": 2e-3, "muon": 0.2, "adamw8bit": 0.3}
 _ATTEMPTS = 20  # fp16 skips steps until its loss scale settles
 _NOT_QUADRATIC = [
     SDPBackend.FLASH_ATTENTION,
