@@ -1,6 +1,7 @@
 """Causal attention, with as many or fewer key and value heads than query heads."""
 
 import inspect
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +23,9 @@ _CUDA_BACKENDS = {
 }
 _HEAD_ALIGNMENT = 8
 # torch 2.11 has no such argument, and takes grouped queries without being asked.
-_GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+_GROUPED: dict[str, Any] = (
+    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+)
 
 
 def attend(
@@ -43,11 +46,9 @@ def attend(
 
 
 def _within_documents(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float) -> Tensor:
-    length, flat = q.shape[1], (x.flatten(0, 1) for x in (q, k, v))
-    causal = (-1, 0)
-    out = varlen_attn(
-        *flat, bounds, bounds, length, length, scale=scale, window_size=causal, **_GROUPED
-    )
+    length, causal = q.shape[1], (-1, 0)
+    arguments: Any = (*(x.flatten(0, 1) for x in (q, k, v)), bounds, bounds, length, length)
+    out: Any = varlen_attn(*arguments, scale=scale, window_size=causal, **_GROUPED)
     return out.unflatten(0, q.shape[:2])
 
 

@@ -24,7 +24,7 @@ class HeadInputs(NamedTuple):
 
 
 # What a model runs in place of its output layer, and returns the named results of.
-Head = Callable[[HeadInputs], dict[str, Tensor]]
+Head = Callable[[HeadInputs], dict[str, Any]]
 # From some tokens' logits, and which tokens they are, to their summed loss and its gradient.
 ChunkLoss = Callable[[Tensor, slice], tuple[Tensor, Tensor]]
 

@@ -14,9 +14,7 @@ def is_adapter(name: str) -> bool:
 
 def joint_factors(parts: Parts, read: Callable[[str], Tensor | None]) -> tuple[Tensor, Tensor]:
     """A and B for the whole fused matrix, from the factors of those parts that have them."""
-    a = torch.cat([factor for part in parts if (factor := read(f"{part}_a")) is not None])
-    b = [
-        a.new_zeros(rows, 0) if (factor := read(f"{part}_b")) is None else factor
-        for part, rows in parts.items()
-    ]
+    factors = [(read(f"{part}_a"), read(f"{part}_b"), rows) for part, rows in parts.items()]
+    a = torch.cat([factor for factor, _, _ in factors if factor is not None])
+    b = [a.new_zeros(rows, 0) if factor is None else factor for _, factor, rows in factors]
     return a, torch.block_diag(*b)

@@ -70,7 +70,8 @@ class AllocationLog(TorchDispatchMode):
             self._note(tensor, sources)
         is_fused = self.may_fuse and name not in _NEVER_FUSED
         if size := self._workspace(op, inputs, outputs):
-            self.allocations.append(Allocation(size, self.in_head, is_fused, *[self._time] * 2))
+            now = self._time
+            self.allocations.append(Allocation(size, self.in_head, is_fused, born=now, died=now))
         if name == "bernoulli_" and self._hardware.is_cuda and sources:
             sources[0].size = args[0].numel()  # CUDA's dropout keeps a mask of bytes
         if name in _NEVER_FUSED:
@@ -83,7 +84,7 @@ class AllocationLog(TorchDispatchMode):
     def _workspace(self, op: Any, inputs: list[Tensor], outputs: list[Tensor]) -> int:
         """What an operator allocates and frees out of sight."""
         if op_name(op) in ATTENTION_BACKWARD:
-            return attention_workspace(*inputs[1:3], self._hardware, self._deterministic)
+            return attention_workspace(inputs[1], inputs[2], self._hardware, self._deterministic)
         on_cpu = self._hardware.device_type == "cpu"
         if on_cpu and torch.Tag.pointwise in op.tags:  # CUDA promotes without a copy
             narrower = (x for x in inputs if x.itemsize < outputs[0].itemsize)

@@ -75,6 +75,7 @@ SUITES = {
         Case("moe", "bf16", "block"),
         Case("dense", "fp16", "block"),
         Case("moe", "fp16"),
+        Case("dense", "fp8"),
         Case("moe", optimizer="muon"),
     ],
     "modes": [

@@ -42,7 +42,7 @@ def plain_training(name, optimizer_name="adamw", kind="pretrain"):
     for batch in (global_batch(step, kind) for step in range(STEPS)):
         if kind == "pretrain":
             out = model(
-                batch.input_ids, lengths=batch.lengths, head=lambda *x: {"logits": F.linear(*x)}
+                batch.input_ids, lengths=batch.lengths, head=lambda x: {"logits": F.linear(*x[:3])}
             )
             loss = F.cross_entropy(out["logits"].transpose(1, 2), batch.targets)
             balance = out.get("balance_loss", 0) / (batch.lengths > 0).sum()
@@ -110,7 +110,7 @@ def test_backend_follows_plain_training(results, suite, backend, case):
         assert "whole matrices" in result["refused"]
         return
     losses, norms, state = plain_training(case.model, case.optimizer, case.objective)
-    tolerance = 1e-4 if case.precision == "fp32" else 2e-2
+    tolerance = {"fp32": 1e-4, "fp8": 5e-2}.get(case.precision, 2e-2)
     assert [r["loss"] for r in result["records"]] == pytest.approx(losses, abs=tolerance)
     assert [r["grad_norm"] for r in result["records"]] == pytest.approx(norms, rel=tolerance)
     if case.objective != "distill":  # whose held-out loss is the plain one

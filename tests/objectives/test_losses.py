@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mindtrain.model import loss
+from mindtrain.kernels import loss
+from mindtrain.kernels.choice import Kernels
 from mindtrain.model.presets import from_preset
 from mindtrain.model.weights import initial_weight, load_model
 from mindtrain.objectives.config import ObjectiveConfig
@@ -17,16 +18,16 @@ from tests.support import packed_batch
 
 SHAPE = {"vocab_size": 40, "hidden_size": 32, "num_layers": 2, "num_heads": 4}
 ROWS = [[5, 9, 2, 7], [20, 3], []]
+KERNELS = Kernels("blocked", loss_head="chunked", norm="lean", chunk_logits=1)
 
 
 def build(preset="tiny", seed=0, **changes):
     config = from_preset(preset, **SHAPE | changes)
-    return load_model(config, partial(initial_weight, seed, std=0.3))
+    return load_model(config, partial(initial_weight, seed, std=0.3), kernels=KERNELS)
 
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 1)
     monkeypatch.setattr(loss, "MIN_CHUNK_TOKENS", 8)
 
 

@@ -1,0 +1,182 @@
+"""Each kernel that a CPU can run, and each reference, beside a formula."""
+
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from mindtrain.data.batch import sequence_bounds
+from mindtrain.kernels import attention, loss
+from mindtrain.kernels.choice import Kernels
+from mindtrain.kernels.context import AttentionContext
+from mindtrain.kernels.documents import Documents
+from mindtrain.kernels.grouped import group_ends, grouped_linear
+from mindtrain.kernels.kv_cache import KVCache
+from mindtrain.kernels.linear import block_linear, linear
+from mindtrain.kernels.norm import rms_norm
+from mindtrain.kernels.router import fp32_matmul
+from mindtrain.model.presets import from_preset
+from mindtrain.model.weights import initial_weight, load_model
+from tests.kernels.support import assert_same_function, grouped_by_formula, randoms
+from tests.support import packed_batch
+
+
+def attention_by_formula(q, k, v):
+    """On [..., length, heads, head_width]."""
+    group, length = q.shape[-2] // k.shape[-2], q.shape[-3]
+    k, v = (x.repeat_interleave(group, dim=-2) for x in (k, v))
+    scores = torch.einsum("...qhd,...khd->...hqk", q, k) / q.shape[-1] ** 0.5
+    weights = (scores + torch.full((length, length), -torch.inf).triu(1)).softmax(-1)
+    return torch.einsum("...hqk,...khd->...qhd", weights, v)
+
+
+# On a CPU, the three CUDA kernels' padding and repeating of heads run around torch's CPU kernel.
+ATTENTION = ["reference", "blocked", "sdpa", "efficient", "flash", "cudnn"]
+
+
+@pytest.mark.parametrize("kernel", ATTENTION)
+@pytest.mark.parametrize(
+    ("rows", "kv_heads", "length", "width"), [(2, 4, 1, 8), (3, 2, 150, 10), (9, 1, 520, 8)]
+)
+def test_attention(kernel, rows, kv_heads, length, width):
+    inputs = randoms(*((rows, length, heads, width) for heads in (4, kv_heads, kv_heads)))
+    context, kernels = AttentionContext(torch.arange(length)), Kernels(attention=kernel)
+    ours = partial(attention.attend, context=context, kernels=kernels)
+    assert_same_function(ours, attention_by_formula, inputs)
+
+
+@pytest.mark.parametrize("kernel", ATTENTION)
+@torch.no_grad()
+def test_attention_with_a_cache(kernel):
+    inputs, cache, pieces = randoms(*((2, 9, heads, 10) for heads in (4, 2, 2))), KVCache(9), []
+    for part in zip(*(x.split([4, 1, 3, 1], dim=1) for x in inputs), strict=True):
+        context = AttentionContext(torch.arange(9), kv_cache=cache)
+        pieces.append(attention.attend(*part, context, Kernels(attention=kernel)))
+        cache.length += part[0].shape[1]
+    torch.testing.assert_close(torch.cat(pieces, dim=1), attention_by_formula(*inputs))
+
+
+def test_bounds_and_marks_keep_the_same_documents_apart(monkeypatch):
+    def by_its_documentation(q, k, v, starts, _, longest, __, *, scale, window_size, **options):
+        assert (window_size, starts.dtype, starts[-1]) == ((-1, 0), torch.int32, len(q))
+        assert starts.diff().max() <= longest
+        q = q * scale * q.shape[-1] ** 0.5
+        spans = [slice(*pair) for pair in pairwise(starts)]
+        return torch.cat([attention_by_formula(q[s], k[s], v[s]) for s in spans])
+
+    monkeypatch.setattr(attention, "varlen_attn", by_its_documentation)
+    config = from_preset("tiny", vocab_size=50, hidden_size=40)
+    batch = packed_batch([[3, 2, 4, 3], [], [5, 4], [12]], 12, 50)
+    bounds = sequence_bounds(batch.positions)
+    assert bounds.tolist() == [0, 3, 5, 9, 12, 24, 29, 36, 48]
+    documents = Documents.from_positions(batch.positions, bounds)
+    by_marks, by_bounds = (
+        load_model(config, partial(initial_weight, 0, std=0.3), kernels=kernels)
+        for kernels in (Kernels(), Kernels(attention="flash", packed_attention="varlen"))
+    )
+    logits = by_bounds(batch.input_ids, documents=documents)
+    torch.testing.assert_close(logits, by_marks(batch.input_ids, documents=documents))
+    torch.testing.assert_close(logits[:1, 5:9], by_marks(batch.input_ids[:1, 5:9]))
+
+
+@pytest.mark.parametrize("kernel", ["reference", "torch"])
+def test_grouped_products(kernel):
+    sizes, kernels = torch.tensor([5, 0, 11]), Kernels(grouped_mm=kernel)
+    ours = partial(grouped_linear, ends=group_ends(sizes, kernels), kernels=kernels)
+    assert_same_function(ours, partial(grouped_by_formula, sizes), randoms((16, 8), (3, 12, 8)))
+
+
+@pytest.mark.parametrize("kernel", ["reference", "lean", "fused"])
+def test_rms_norm(kernel):
+    assert_same_function(
+        partial(rms_norm, eps=0.1, kernels=Kernels(norm=kernel)),
+        lambda x, weight: x / ((x**2).mean(-1, keepdim=True) + 0.1).sqrt() * weight,
+        randoms((3, 5, 8), (8,)),
+    )
+
+
+def test_the_routers_products_are_never_in_tf32_or_16_bits(request):
+    request.addfinalizer(partial(torch.set_float32_matmul_precision, "highest"))
+    torch.set_float32_matmul_precision("high")
+    a, b = randoms((2, 7, 5), (2, 5, 3))
+    seen, matmul = [], torch.Tensor.__matmul__
+
+    def watched(*factors):
+        seen.append(torch.get_float32_matmul_precision())
+        return matmul(*factors)
+
+    with pytest.MonkeyPatch.context() as patch, torch.autocast("cpu", torch.bfloat16):
+        patch.setattr(torch.Tensor, "__matmul__", watched)
+        result = fp32_matmul(a, b, Kernels(router="without_tf32"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.Tensor, "__matmul__", watched)
+        result.sum().backward()
+    assert (seen, result.dtype) == (["highest"] * 3, torch.float32)
+    assert torch.get_float32_matmul_precision() == "high"
+    ours = partial(fp32_matmul, kernels=Kernels(router="without_tf32"))
+    assert_same_function(ours, torch.bmm, [a, b])
+
+
+@pytest.mark.parametrize("tokens", [32, 21])
+def test_fp8_products_are_those_of_scaled_and_rounded_factors(tokens):
+    def rounded(x, dtype):
+        scale = torch.finfo(dtype).max / x.abs().max()
+        return (x * scale).to(dtype).float() / scale
+
+    x, weight, bias, grad = randoms((1, tokens, 32), (48, 32), (48,), (1, tokens, 48))
+    kernels = Kernels(linear="fp8_emulated")
+    result = block_linear(x, weight, bias, kernels)
+    gradients = torch.autograd.grad(result, (x, weight), grad)
+    x8, weight8 = (rounded(factor, torch.float8_e4m3fn) for factor in (x, weight))
+    grad8 = rounded(grad, torch.float8_e5m2)
+    torch.testing.assert_close(result, x8 @ weight8.T + bias)
+    torch.testing.assert_close(gradients, (grad8 @ weight8, grad8[0].T @ x8[0]))
+    with torch.no_grad():
+        torch.testing.assert_close(block_linear(x, weight, bias, kernels), x @ weight.T + bias)
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if "addmm" in str(func) and args[3:] == (torch.float32,):  # which only CUDA has
+            return kwargs["out"].copy_(args[0] + args[1].float().mm(args[2].float()))
+        result = func(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor):
+            self.elements = max(self.elements, result.numel())
+        return result
+
+
+@pytest.mark.parametrize("kernel", ["reference", "chunked", "chunked_fp32_out"])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(None, 1e-5), (torch.bfloat16, 2e-2), (torch.float16, 2e-3)]
+)
+def test_the_loss_head_is_plain_cross_entropy(kernel, dtype, tolerance):
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape).mul(0.5).requires_grad_() for shape in [(900, 8), (50, 8), (50,)]]
+    targets = torch.randint(50, (900,)).masked_fill(torch.rand(900) < 0.3, -100)
+    expected = F.cross_entropy(F.linear(*inputs), targets, reduction="sum")
+    kernels = replace(Kernels(), loss_head=kernel, chunk_logits=1)
+
+    with LargestTensor() as largest:
+        with torch.autocast("cpu", dtype, enabled=dtype is not None):
+            actual = loss.cross_entropy_sum(loss.HeadInputs(*inputs, kernels), targets)
+        gradients = torch.autograd.grad(actual / 7, inputs)
+
+    assert largest.elements == (900 if kernel == "reference" else loss.MIN_CHUNK_TOKENS) * 50
+    assert actual.dtype == torch.float32
+    assert actual.item() == pytest.approx(expected.item(), rel=tolerance / 10)
+    for ours, theirs in zip(gradients, torch.autograd.grad(expected / 7, inputs), strict=True):
+        assert (ours - theirs).norm() / theirs.norm() < tolerance
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_a_decoding_steps_products_are_the_plain_ones(monkeypatch, threads):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    x, weight, bias = torch.randn(3, 2, 5), torch.randn(14, 5), torch.randn(14)
+    with torch.inference_mode():
+        torch.testing.assert_close(linear(x, weight, bias), x @ weight.T + bias)

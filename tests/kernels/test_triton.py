@@ -1,0 +1,114 @@
+"""Every Triton kernel of ours in Triton's interpreter, beside plain torch and torchao.
+
+The interpreter's products are wrong in bf16, so fp16 stands for both.
+"""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from mindtrain.kernels import probe
+from mindtrain.kernels.choice import Kernels, Workload
+from mindtrain.kernels.grouped import group_ends, grouped_linear
+from mindtrain.kernels.hardware import Hardware
+from mindtrain.kernels.loss import loss_head
+from mindtrain.kernels.rope import rotate
+from mindtrain.model.presets import from_preset
+from mindtrain.model.weights import initial_weight, load_model
+from mindtrain.optim.config import OptimConfig
+from mindtrain.optim.optimizers import make_optimizer, update_unless
+from tests.kernels.support import assert_same_function, grouped_by_formula, randoms
+
+pytestmark = pytest.mark.cuda_build
+TRITON = Kernels(grouped_mm="triton", rope="triton", adamw8bit="triton")
+TOLERANCES = {
+    torch.float32: {"atol": 1e-4, "rtol": 1e-5},
+    torch.float16: {"atol": 2e-2, "rtol": 2e-3},
+}
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize(
+    ("sizes", "inputs", "outputs"),
+    [
+        ([130, 0, 64, 1, 128], 70, 135),
+        ([0, 0, 9], 5, 3),
+        ([257, 0], 32, 128),
+        ([3] * 8, 130, 16),
+    ],
+    ids=str,
+)
+def test_grouped_products(dtype, sizes, inputs, outputs):
+    tensors = randoms((sum(sizes), inputs), (len(sizes), outputs, inputs), dtype=dtype)
+    sizes = torch.tensor(sizes)
+    ours = partial(grouped_linear, ends=group_ends(sizes, TRITON), kernels=TRITON)
+    assert_same_function(ours, partial(grouped_by_formula, sizes), tensors, **TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("width", [2, 50, 64])
+@pytest.mark.parametrize("positions", [(7,), (3, 7)], ids=["shared", "by row"])
+def test_rope(dtype, width, positions):
+    angles = 6 * torch.rand(*positions, 1, width // 2)
+
+    def as_complex_numbers(fused):
+        turned = torch.complex(*fused[:, :, 1:6].chunk(2, dim=-1)) * torch.exp(1j * angles)
+        return torch.cat((turned.real, turned.imag), dim=-1)
+
+    def ours(fused):  # a slice of the fused projection, as in the model
+        return rotate(fused[:, :, 1:6], torch.stack((angles.cos(), angles.sin())), TRITON)
+
+    inputs = randoms((3, 7, 8, width), dtype=dtype)
+    assert_same_function(ours, as_complex_numbers, inputs, **TOLERANCES[dtype])
+
+
+def test_a_whole_model_has_the_gradients_of_the_references():
+    config = from_preset("tiny-moe", vocab_size=40, hidden_size=24, ffn_size=20, qk_norm=True)
+    ids, gradients = torch.randint(40, (2, 9)), []
+    for kernels in (TRITON, Kernels()):
+        model = load_model(config, partial(initial_weight, 0, std=0.2), kernels=kernels)
+        model(ids, head=loss_head(ids))["loss"].backward()
+        gradients.append({name: p.grad for name, p in model.named_parameters()})
+    torch.testing.assert_close(*gradients)
+
+
+def test_8_bit_adamw_follows_torchaos_through_a_skipped_step_and_a_resume():
+    shapes, config = [(17, 300), (40,)], OptimConfig(name="adamw8bit", lr=0.01)
+
+    def build(kernels, values):
+        weights = [value.detach().clone().requires_grad_() for value in values]
+        return weights, make_optimizer(config, [{"params": weights, "weight_decay": 0.3}], kernels)
+
+    def train(weights, optimizer, steps):
+        for step in steps:
+            generator = torch.Generator().manual_seed(step)
+            for weight in weights:
+                weight.grad = torch.randn(weight.shape, generator=generator)
+                weight.grad += torch.nan if step == 1 else 0
+            update_unless(torch.tensor(step == 1), optimizer, config.lr)
+        return [optimizer.export(weight) | {"weight": weight.detach()} for weight in weights]
+
+    weights, optimizer = build(TRITON, randoms(*shapes))
+    halfway = train(weights, optimizer, range(3))
+    resumed_weights, resumed = build(TRITON, weights)
+    for weight, state in zip(resumed_weights, halfway, strict=True):
+        resumed.restore(weight, state.get)
+    ours = train(weights, optimizer, range(3, 5))
+    torch.testing.assert_close(train(resumed_weights, resumed, range(3, 5)), ours, atol=0, rtol=0)
+
+    theirs = train(*build(Kernels(), randoms(*shapes)), range(5))
+    assert ours[0]["step"] == theirs[0]["step"] == 4
+    for mine, expected in zip(ours, theirs, strict=True):
+        assert mine.keys() == expected.keys()
+        # A moment that lies between two codes may round to either.
+        for key in mine:
+            assert (~mine[key].isclose(expected[key], rtol=1e-4, atol=1e-6)).float().mean() < 2e-3
+
+
+def test_the_start_up_probe_passes_them():
+    work = Workload(torch.float32, 16, (24, 20), has_8bit_state=True)
+    hardware = Hardware("cuda", (8, 6))
+    assert list(probe.failures(hardware, work, torch.device("cpu"))) == []
+    assert list(probe.failures(hardware, replace(work, head_width=50), torch.device("cpu"))) == []
