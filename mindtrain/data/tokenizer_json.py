@@ -2,7 +2,8 @@
 
 import json
 import re
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 import tokenizers
@@ -14,6 +15,8 @@ from mindtrain.data.tokenizer_files import (
 from mindtrain.errors import DataError
 
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
+# In format 1.0 of the file, and in format 2.0, which tokenizers 1.x saves.
+_PREPEND_FIRST = re.compile(rb'("prepend(?:_scheme)?":\s*)"first"')
 
 
 class JsonTokenizer(Tokenizer):
@@ -28,23 +31,25 @@ class JsonTokenizer(Tokenizer):
                 self._split_as_gpt2(description)
             if "dropout" in description["model"]:
                 description["model"]["dropout"] = None
-            self._backend = tokenizers.Tokenizer.from_str(json.dumps(description))
+            self._backend, self._encode_batch = _compile(description)
         except Exception as error:  # the library raises plain Exception
+            if "Unknown tokenizer version" in str(error):
+                raise DataError(
+                    f"its format is newer than tokenizers {tokenizers.__version__} reads. "
+                    "Run: pip install --upgrade tokenizers"
+                ) from None
             raise DataError(f"it is not a valid {JSON_FILE} ({error})") from None
-        self._backend.encode_special_tokens = True
         self._byte_level = '"ByteLevel"' in json.dumps(description.get("decoder"))
-        self._added = self._backend.get_added_tokens_decoder()
+        self._added = _added_tokens(self._backend)
         self.vocab_size = max(self._backend.get_vocab().values(), default=-1) + 1
         self.eos_id = self._find_eos()
         unknown = description["model"].get("unk_token")
         self.unk_id = self.token_id(unknown) if unknown else description["model"].get("unk_id")
         self._control_ids = {i for i, token in self._added.items() if token.special}
         self._control_ids |= {self.eos_id} | ({self.unk_id} if self.unk_id is not None else set())
-        whole = self._backend.encode("a")
-        self.start_ids = whole.ids[: [*whole.special_tokens_mask, 0].index(0)]
-        self._spaces_first_only = '"prepend_scheme": "first"' in json.dumps(
-            description.get("pre_tokenizer")
-        )
+        self.start_ids = self._find_start()
+        spacing = [description.get("pre_tokenizer"), description.get("piece_normalizer")]
+        self._spaces_first_only = bool(_PREPEND_FIRST.search(json.dumps(spacing).encode()))
         spellings = [self.spelling(i) for i in sorted(self._control_ids)]
         self._inside_control_token = re.compile(
             "|".join(f"(?<={re.escape(s[:1])})(?={re.escape(s[1:])})" for s in spellings)
@@ -59,6 +64,11 @@ class JsonTokenizer(Tokenizer):
         if last := [step for step in steps if step["type"] == "ByteLevel"]:
             description["pre_tokenizer"] = last[0] | {"use_regex": True}
             self.model_bytes = json.dumps(description, ensure_ascii=False).encode()
+
+    def _find_start(self) -> list[int]:
+        """What the post-processor puts before a text."""
+        whole, (bare,) = self._backend.encode("a").ids, self._encode_plainly(["a"])
+        return next(whole[:i] for i in range(len(whole) + 1) if whole[i : i + len(bare)] == bare)
 
     def token_id(self, spelling: str) -> int | None:
         return self._backend.token_to_id(spelling)
@@ -80,12 +90,11 @@ class JsonTokenizer(Tokenizer):
 
     @cached_property
     def _unspaced(self) -> Tokenizer:
-        model = re.sub(rb'("prepend_scheme":\s*)"first"', rb'\1"never"', self.model_bytes)
+        model = _PREPEND_FIRST.sub(rb'\1"never"', self.model_bytes)
         return JsonTokenizer(model, json.dumps(self.settings).encode())
 
     def _encode_plainly(self, texts: list[str]) -> list[list[int]]:
-        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
-        return [encoding.ids for encoding in encodings]
+        return [encoding.ids for encoding in self._encode_batch(texts, add_special_tokens=False)]
 
     def _decode(self, ids: list[int]) -> str:
         return self._backend.decode([i for i in ids if i not in self._control_ids])
@@ -106,3 +115,19 @@ class JsonTokenizer(Tokenizer):
         # Decoders treat the first token specially, so measure a second one.
         once, twice = self._decode([token_id]), self._decode([token_id, token_id])
         return len(twice.encode()) - len(once.encode())
+
+
+def _compile(description: dict[str, Any]) -> tuple[Any, Callable[..., list[Any]]]:
+    """The library's tokenizer, and its batch encoder that reads control tokens as text."""
+    backend: Any = tokenizers.Tokenizer.from_str(json.dumps(description))
+    if hasattr(backend, "compile"):  # from tokenizers 1.0
+        backend = backend.compile()
+        return backend, partial(backend.encode_batch, encode_special_tokens=True)
+    backend.encode_special_tokens = True
+    return backend, backend.encode_batch_fast
+
+
+def _added_tokens(backend: Any) -> dict[int, Any]:
+    if hasattr(backend, "added_tokens"):  # from tokenizers 1.0
+        return backend.added_tokens
+    return backend.get_added_tokens_decoder()

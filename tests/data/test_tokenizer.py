@@ -91,6 +91,13 @@ def test_a_control_token_in_a_unigram_vocabulary_stays_text(tmp_path):
     assert load_tokenizer(tmp_path).encode("a</s>") == [6, 2, 3, 4, 5]
 
 
+def test_a_file_saved_by_a_newer_library_says_to_upgrade(json_folder, tmp_path):
+    description = json.loads((json_folder / "tokenizer.json").read_bytes()) | {"version": "2.0"}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(description))
+    with pytest.raises(DataError, match="pip install --upgrade tokenizers"):
+        load_tokenizer(tmp_path)
+
+
 @pytest.mark.parametrize("name", ["minimind2", "minimind3"])
 def test_minimind_tokenizers_match_the_library(shared, name, documents):
     folder = shared / "checkpoints" / name

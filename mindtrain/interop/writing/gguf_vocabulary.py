@@ -33,7 +33,13 @@ def vocabulary_kind(tokenizer: Tokenizer) -> str | None:
         return _SENTENCEPIECE if plain else None
     if normalisers - {"NFC"} or any(step.get("add_prefix_space") for step in splits):
         return None
-    return _SPLITS.get(tuple(step.get("pattern", {}).get("Regex", step["type"]) for step in splits))
+    if description.get("piece_normalizer"):
+        return None
+    # Format 2.0 of the file wraps each pattern, and makes the byte-level step part of the model.
+    names = [step.get("pattern", {}).get("Regex", step["type"]) for step in splits]
+    names = [name["pattern"] if isinstance(name, dict) else name for name in names]
+    names += ["ByteLevel"] if description["model"].get("byte_level") else []
+    return _SPLITS.get(tuple(names))
 
 
 def _steps(step: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
