@@ -5,11 +5,13 @@ import importlib.util
 import os
 import shutil
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
+from mindtrain.backends import nvidia
 from mindtrain.backends.config import BackendConfig
 from mindtrain.backends.launcher import Launch
 from mindtrain.console import say
@@ -26,15 +28,22 @@ def choose_device(name: str, launch: Launch | None = None) -> torch.device:
     ranks, local_rank = (launch.local_size, launch.local_rank) if launch else (1, 0)
     together = launch is not None and launch.size > 1
     present = {
-        "cuda": torch.cuda.device_count() if torch.cuda.is_available() else 0,
+        "cuda": nvidia.count_cards(),
         "mps": int(torch.backends.mps.is_available() and not together),
         "cpu": 1,
     }
+    wants_card = name.partition(":")[0] in ("auto", "cuda")
     if name == "auto":
         name = next(kind for kind, count in present.items() if count)
     kind, _, number = name.partition(":")
     if kind not in present or not (number or "0").isdecimal():
         raise ConfigError(f"--device must be auto, cuda, cuda:N, mps or cpu, not {name!r}.")
+    # Each rank looks at all of its node's cards, so that they stop together.
+    used = [int(number)] if number else range(ranks)
+    if wants_card and (obstacle := nvidia.find_obstacle(used)):
+        if local_rank:  # the first rank reports it, and the launcher ends all when one exits
+            time.sleep(30)
+        raise ConfigError(f"{obstacle.message}\n{nvidia.GOING_ON}")
     if kind == "cuda" and ranks > 1 and (number or ranks > present[kind]):
         raise ConfigError(
             f"Each of this node's {ranks} ranks needs a GPU of its own, and there are "
