@@ -176,14 +176,14 @@ def check_other_tokenizers():
     }
     as_bytes = dict.fromkeys(("add_prefix_space", "trim_offsets", "use_regex"), False)
     as_bytes["type"] = "ByteLevel"
-    vocabulary = {piece: i for i, piece in enumerate(["</s>", "<s>", "Ġa", *"Ġa</s>"])}
+    vocabulary = {piece: i for i, piece in enumerate(["</s>", "<s>", "Ġa", *"Ġa</s>", "</"])}
     for tokenizer in resaved(
-        model={"type": "BPE", "vocab": vocabulary, "merges": ["Ġ a"]},
+        model={"type": "BPE", "vocab": vocabulary, "merges": ["Ġ a", "< /"]},
         pre_tokenizer={"type": "Sequence", "pretokenizers": [split, as_bytes]},
         decoder=as_bytes,
     ):
         ids = tokenizer.encode("a a</s>")
-        assert (tokenizer.start_ids, ids) == ([], [4, 2, 5, 6, 7, 8])
+        assert (tokenizer.start_ids, ids) == ([], [4, 2, 9, 7, 8])
         assert tokenizer.decode([*ids, 0]) == "a a</s>"
         assert vocabulary_kind(tokenizer) == "qwen2"
 
