@@ -27,4 +27,4 @@ backend:
 checkpoint:
   every: 1000
 memory:
-  budget: auto  # smaller micro-batches, then recomputation, only if the device needs them
+  budget: auto  # the largest micro-batch that fits, and recomputation only if it is needed

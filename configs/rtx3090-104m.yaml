@@ -17,4 +17,4 @@ backend:
   tf32: true
   compile: true
 memory:
-  budget: auto  # smaller micro-batches, then recomputation, only if the device needs them
+  budget: auto  # the largest micro-batch that fits, and recomputation only if it is needed

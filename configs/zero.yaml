@@ -16,3 +16,5 @@ backend:
   precision: bf16
   tf32: true
   compile: true
+memory:
+  budget: auto  # the largest micro-batch that fits, and recomputation only if it is needed

@@ -34,12 +34,16 @@ class DDPBackend(TorchBackend):
     def _wrap(self) -> Any:
         require_process_group(self.world)
         wrapped = DistributedDataParallel(self.model, gradient_as_bucket_view=True, init_sync=False)
+        # For statistics that nobody reads, it would wait for the device in every hundredth step.
+        wrapped._set_ddp_runtime_logging_sample_rate(2**31 - 1)
         # DDP lays its buckets out anew after its first pass, which changes the order of the
         # sums. Getting that over with makes the first step after a resume like any other.
         ids = torch.zeros(1, 1, dtype=torch.long, device=self.world.device)
-        with eagerly(self.config):
-            for _ in range(2):
-                wrapped(ids, head=loss_head(ids))["loss"].backward()
+        for _ in range(2):
+            with eagerly(self.config):
+                with self._precision():
+                    loss = wrapped(ids, head=loss_head(ids))["loss"]
+                loss.backward()
         self._clear_gradients()
         return wrapped
 

@@ -9,22 +9,27 @@ from mindtrain.planning.allocations import Allocation
 def after_fusing(allocations: Sequence[Allocation], unfused_times: list[int]) -> list[Allocation]:
     """Those that still exist, with the longer lives that some of them then have.
 
-    A tensor between pointwise operators is never stored: it is computed again from its sources
-    wherever it is needed. If those are gone by then, the compiler keeps whichever is smaller,
-    they or it.
+    A tensor between pointwise operators is not stored: it is computed again from its sources
+    wherever it is needed. If those are gone by then, the compiler keeps the smallest set of
+    tensors that it can be computed from, which may be the tensor itself.
     """
+    stored = {allocation for allocation in allocations if not allocation.fusable}
 
     def stretch(time: float) -> int:  # between two unfused operators, all runs as one kernel
         return bisect.bisect_right(unfused_times, time)
 
-    stored_sources: dict[Allocation, set[Allocation]] = {}  # of each tensor that is not stored
+    def to_keep(tensor: Allocation, until: int, known: dict[Allocation, set]) -> set[Allocation]:
+        if tensor in stored:
+            return {tensor} if stretch(tensor.died) < until else set()
+        if tensor not in known:
+            sources = {s for source in tensor.sources for s in to_keep(source, until, known)}
+            known[tensor] = sources if sum(s.size for s in sources) < tensor.size else {tensor}
+        return known[tensor]
+
     for allocation in allocations:
-        if not allocation.fusable:
-            continue
-        sources = {s for each in allocation.sources for s in stored_sources.get(each, {each})}
-        gone = [s for s in sources if stretch(s.died) < stretch(allocation.died)]
-        if sum(source.size for source in gone) < allocation.size:
-            stored_sources[allocation] = sources
-            for source in gone:
-                source.died = allocation.died
-    return [allocation for allocation in allocations if allocation not in stored_sources]
+        until = allocation.died
+        if allocation.fusable and stretch(allocation.born) < stretch(until):
+            for kept in to_keep(allocation, stretch(until), {}):
+                stored.add(kept)
+                kept.died = max(kept.died, until)
+    return [allocation for allocation in allocations if allocation in stored]

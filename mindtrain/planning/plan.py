@@ -24,7 +24,10 @@ from mindtrain.planning.workspaces import MIB, cublas_workspace
 # What a process holds beside its tensors. All are round estimates.
 _RUNTIME = {"cuda": 600 * MIB, "cpu": 450 * MIB, "mps": 450 * MIB}
 _NCCL, _CPU_COMPILER = 500 * MIB, 250 * MIB
-FRAGMENTATION = 0.05
+_FRAGMENTATION = 0.05
+# CUDA's allocator maps 20 MiB at a time. Recomputing a block frees tensors between those that
+# are kept, and leaves holes that later ones do not fit.
+_CUDA_PAGES, _CUDA_RECOMPUTING_HOLES = 60 * MIB, 0.12
 
 
 @dataclass(frozen=True)
@@ -135,7 +138,10 @@ class Plan:
 
     @property
     def peak_bytes(self) -> int:
-        return self._with_allowance(self.tensor_bytes)
+        recomputes = self.world.hardware.is_cuda and self.settings.grad_checkpointing != "none"
+        traced = max(moment.activations + moment.loss_head for moment in self.traced.moments)
+        holes = round(_CUDA_RECOMPUTING_HOLES * traced) if recomputes else 0
+        return self._with_allowance(self.tensor_bytes) + holes
 
     @property
     def floor_bytes(self) -> int:
@@ -143,7 +149,8 @@ class Plan:
         return self._with_allowance(sum(self._after_backward.values()))
 
     def _with_allowance(self, tensors: int) -> int:
-        return round(tensors * (1 + FRAGMENTATION)) + self.runtime_bytes
+        pages = _CUDA_PAGES if self.world.hardware.is_cuda else 0
+        return round(tensors * (1 + _FRAGMENTATION)) + pages + self.runtime_bytes
 
     def fits(self, budget: int) -> bool:
         # Tracing a huge batch is slow, and each block keeps at least this much of it.

@@ -9,7 +9,7 @@ from mindtrain.backends.config import Mode
 from mindtrain.console import format_bytes, format_duration
 from mindtrain.model.weights import count_parameters
 from mindtrain.planning.cards import CARDS, Card
-from mindtrain.planning.plan import FRAGMENTATION, Plan
+from mindtrain.planning.plan import Plan
 
 _UTILISATION = {False: 0.3, True: 0.4}  # assumed, by whether the blocks are compiled
 _LABELS = {
@@ -43,7 +43,7 @@ def itemised(plan: Plan) -> str:
         "loss head": "traced",
         "communication buffers": "modelled" if plan.items["buffers"] else "",
         "allowance": f"{format_bytes(plan.runtime_bytes)} for {runtime}, "
-        f"{FRAGMENTATION:.0%} for fragmentation",
+        "the rest for fragmentation",
     }
     if plan.items["gradients"] < round(plan.footprint.gradients):
         notes["gradients"] = f"so far; {format_bytes(plan.footprint.gradients)} by the update"

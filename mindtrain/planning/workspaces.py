@@ -8,7 +8,7 @@ from mindtrain.kernels.hardware import Hardware
 MIB = 2**20
 # Variable-length flash attention pads every document by this many tokens in its backward pass.
 _FLASH_PADDING = 128
-SHORT_DOCUMENT = 32  # the mean length in a packed row that a plan allows for
+_SHORT_DOCUMENT = 64  # the mean length in a packed row that a plan allows for
 _MOST_MULTIPROCESSORS = 148
 
 
@@ -26,8 +26,8 @@ def attention_workspace(q: Tensor, k: Tensor, hardware: Hardware, deterministic:
     # The queries' gradient in fp32, and with grouped queries, the other two for every head.
     accumulator, is_packed = 4 * q.numel(), q.dim() == 3
     if is_packed:
-        accumulator *= 1 + _FLASH_PADDING // SHORT_DOCUMENT
+        accumulator *= 1 + _FLASH_PADDING // _SHORT_DOCUMENT
     if deterministic and q.itemsize == 2:  # then a copy for each group of multiprocessors
-        sequences = max(1, len(q) // SHORT_DOCUMENT) if is_packed else len(q)
+        sequences = max(1, len(q) // _SHORT_DOCUMENT) if is_packed else len(q)
         accumulator *= -(-_MOST_MULTIPROCESSORS // (sequences * q.shape[1]))
     return accumulator + (2 * q.nbytes if k.numel() < q.numel() else 0)

@@ -38,6 +38,7 @@ def environment(card, count=1):
         "TRITON_CACHE_DIR": str(folder / "triton"),
         "PYTORCH_KERNEL_CACHE_PATH": str(folder),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "TRITON_INTERPRET": "0",
     }
 
 

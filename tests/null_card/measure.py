@@ -7,12 +7,13 @@ import os
 import sys
 import tempfile
 import traceback
-from contextlib import redirect_stderr
+from contextlib import nullcontext, redirect_stderr
 from dataclasses import asdict
 from pathlib import Path
 from unittest.mock import patch
 
 import torch
+import torch._inductor.config
 
 from mindtrain.backends.launcher import Launch, prefer_expandable_segments
 from mindtrain.cli.main import _dispatch
@@ -21,8 +22,8 @@ from mindtrain.training import run as assembly
 from mindtrain.training.recovery import Stepper
 from tests.null_card.events import take_events
 
-# The first step compiles and tunes, and CUDA graphs are recorded in the second.
-STEADY_STEP = 3
+# The first step compiles, CUDA graphs are recorded in the second, and DDP times its first ten.
+STEADY_STEP, STEADY_DDP_STEP = 3, 11
 
 
 class Measured(Exception):
@@ -34,20 +35,23 @@ def measure(words, to_the_end, folder):
     seen, take = {}, Stepper.take
 
     def watched(stepper, step, *arguments):
-        if step == STEADY_STEP:
+        steady = STEADY_DDP_STEP if stepper._run.backend.config.name == "ddp" else STEADY_STEP
+        if step == steady:
             seen["first_allocated"] = torch.cuda.max_memory_allocated()
             torch.cuda.reset_peak_memory_stats()
             take_events()
-        if step == STEADY_STEP + 1:
+        if step == steady + 1:
             seen.update(_description(stepper), step=take_events())
             if not to_the_end:
                 raise Measured
         return take(stepper, step, *arguments)
 
     if words[0] == "fit":
-        words += ["--out-dir", folder, "--tracking.picture=0", "--log-every=100"]
+        words[1:1] = ["--out-dir", folder, "--train-steps=14", "--log-every=100", "--tracker=none"]
+        words += ["--tracking.picture=0"]
     take_events()
     with (
+        _without_zero3_order_check() if "--zero-stage=3" in words else nullcontext(),
         patch.object(Stepper, "take", watched),
         # The values never reach the card, and drawing a billion takes ten seconds.
         patch.object(assembly, "initial_weight", lambda _, name, shape, std: torch.empty(shape)),
@@ -61,7 +65,15 @@ def measure(words, to_the_end, folder):
             seen["refused"] = str(error)
         except Exception:
             seen["crashed"] = traceback.format_exc()
+            print(seen["crashed"], file=sys.__stderr__)  # only the first rank's result is kept
     return seen | {"said": said.getvalue(), "rest": take_events(), "left": _process_settings()}
+
+
+def _without_zero3_order_check():
+    """It compares a number that one rank sends to another, and no number crosses a null card."""
+    return patch(
+        "deepspeed.runtime.zero.partitioned_param_coordinator.assert_ints_same_as_other_ranks"
+    )
 
 
 def _description(stepper):
@@ -72,6 +84,7 @@ def _description(stepper):
         "planned": plan.tensor_bytes,
         "allowed": plan.peak_bytes - plan.runtime_bytes,
         "items": plan.items,
+        "planned_micro_batch": stepper._run.plan.micro_batch,
         "micro_batch": plan.micro_batch,
         "global_batch": plan.global_batch,
         "settings": asdict(backend.config),
@@ -104,13 +117,11 @@ def main(jobs_file):
     torch._inductor.config.triton.autotune_pointwise = False
     for job in json.loads(Path(jobs_file).read_text()):
         with tempfile.TemporaryDirectory() as folder:
-            result = measure(job["words"], job["to_the_end"], job.get("out_dir", folder))
+            result = measure(job["words"], job["to_the_end"], folder)
         _forget_the_last_run()
         if os.environ.get("RANK", "0") == "0":
             Path(job["result"]).write_text(json.dumps(result))
 
 
 if __name__ == "__main__":
-    import torch._inductor.config
-
     main(sys.argv[1])

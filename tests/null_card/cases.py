@@ -1,0 +1,69 @@
+"""Commands to run on a null card, and running many of them in few processes."""
+
+import json
+import shlex
+import sys
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from tests.launching import Job, torchrun
+from tests.null_card.build import environment
+
+_PROCESSES = 2
+_SECONDS = 1200
+
+
+@dataclass(frozen=True)
+class Case:
+    """`line` may name the inputs of `conftest.py` in braces."""
+
+    card: str
+    line: str
+    ranks: int = 1
+    to_the_end: bool = False
+    variables: tuple[tuple[str, str], ...] = ()
+
+    def __str__(self):
+        return f"{self.ranks}x{self.card} {self.line}"
+
+    @property
+    def process(self):
+        # DeepSpeed never frees an engine's memory, and leaves its hooks in torch.
+        is_deepspeed = "zero" in self.line or "--offload optimizer" in self.line
+        return self.card, self.ranks, self.variables, self.line if is_deepspeed else None
+
+
+def run_all(cases, inputs, folder):
+    """Each case's result from `measure.py`, or the error that ended its process before it."""
+    files = {case: folder / f"{number}.json" for number, case in enumerate(cases)}
+    groups = defaultdict(list)
+    for case in cases:
+        groups[case.process].append(case)
+
+    def run(group):
+        jobs = [
+            {
+                "words": [word.format(**inputs) for word in shlex.split(case.line)],
+                "to_the_end": case.to_the_end,
+                "result": str(files[case]),
+            }
+            for case in group
+        ]
+        first, module = group[0], "tests.null_card.measure"
+        (jobs_file := files[first].with_suffix(".jobs")).write_text(json.dumps(jobs))
+        env = environment(first.card, first.ranks)
+        env |= {name: value.format(**inputs) for name, value in first.variables}
+        if first.ranks > 1:
+            job = torchrun(first.ranks, module, jobs_file, env=env)
+        else:
+            job = Job(sys.executable, "-m", module, jobs_file, env=env)
+        try:
+            job.finish(_SECONDS)
+        except AssertionError as error:
+            for case in (case for case in group if not files[case].exists()):
+                files[case].write_text(json.dumps({"crashed": str(error)}))
+
+    with ThreadPoolExecutor(_PROCESSES) as pool:
+        list(pool.map(run, sorted(groups.values(), key=len, reverse=True)))
+    return {case: json.loads(file.read_text()) for case, file in files.items()}

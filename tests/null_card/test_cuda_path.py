@@ -1,0 +1,242 @@
+"""The real commands on a null card. Every figure here is simulated."""
+
+import re
+
+import pytest
+
+from tests.null_card.cases import Case
+from tests.support import ROOT
+
+pytestmark = [pytest.mark.cuda_build, pytest.mark.timeout(2400)]
+
+BOTH = ("3090", "H100")
+TEXT, CHATS, PAIRS = (f"--data {{{d}}} --tokenizer {{v6400}}" for d in ("text", "chats", "pairs"))
+# What each shipped config leaves to the user, and its number of ranks.
+CONFIGS = {
+    **dict.fromkeys(
+        ("quickstart", "shakespeare", "shakespeare-fast"), ("--data {text} --tokenizer {v2048}", 1)
+    ),
+    **dict.fromkeys(("rtx3090", "minimind", "rtx3090-104m", "rtx3090-moe"), (TEXT, 1)),
+    **dict.fromkeys(("rtx3090-sft", "rtx3090-lora"), ("--data {chats} --init-from {trained}", 1)),
+    "rtx3090-dpo": ("--data {pairs} --init-from {trained}", 1),
+    "rtx3090-distill": ("--data {text} --teacher {trained}", 1),
+    **dict.fromkeys(("2xh100", "pile"), ("--data {text} --tokenizer {v50304}", 2)),
+    **dict.fromkeys(("fsdp", "zero"), ("--data {text} --tokenizer {v32000}", 2)),
+}
+SMALL = "fit --amp --num-layers 2 --batch-size 8 --grad-accum 2 --max-seq-len 512"
+
+
+def shipped(card, name, compiled=True):
+    flags, ranks = CONFIGS[name]
+    return Case(card, f"fit --config {name}.yaml {flags} --compile {int(compiled)}", ranks)
+
+
+def small(card, flags, ranks=1, **options):
+    data = "" if "--data" in flags else TEXT
+    return Case(card, f"{SMALL} {data} {flags}", ranks, **options)
+
+
+SHIPPED = [shipped(card, name, on) for card in BOTH for name in CONFIGS for on in (True, False)]
+MODES = ("selective", "ffn", "attention", "block", "segments")
+SWITCHES = [
+    small(card, flags)
+    for card in BOTH
+    for flags in (
+        "--precision fp32",
+        "--precision fp32 --hidden-size 400",
+        "--hidden-size 400",
+        "--precision fp16 --dropout 0.1",
+        "--optimizer adamw8bit",
+        "--optimizer muon",
+        "--model minimind3",
+        "--model minimind3-moe --precision fp32 --backend.tf32",
+        "--model minimind2-moe --precision fp16",
+        "--model minimind2-moe --deterministic",
+        f"{PAIRS} --objective dpo --deterministic",
+        f"{CHATS} --objective sft --precision fp32",
+        f"{CHATS} --objective sft --model minimind2-moe --grad-checkpointing selective",
+        *(f"--grad-checkpointing {mode}" for mode in MODES),
+    )
+] + [
+    small("H100", "--precision fp8"),
+    small("H100", "--precision fp8 --compile"),
+    small("4090", "--precision fp8 --lora-rank 8"),
+]
+BACKENDS = {
+    "ddp": "--backend ddp",
+    "fsdp": "--backend fsdp",
+    "fairscale": "--backend fairscale",
+    "fsdp-offload": "--offload all",
+    "zero1": "--zero-stage=1",
+    "zero3": "--zero-stage=3",
+    "zero2-offload": "--zero-stage=2 --offload optimizer",
+}
+ON_TWO_RANKS = [
+    small(card, f"{flags} --model minimind2-moe", 2, to_the_end=True)
+    for card in BOTH
+    for flags in BACKENDS.values()
+]
+LORA_1B = "--config rtx3090-lora.yaml --model llama-1b --data {chats} --tokenizer {v32000}"
+BUDGETS = [
+    Case("3090", f"fit {LORA_1B} --batch-size 12"),
+    Case("3090", f"fit {LORA_1B} --memory-budget 6GiB"),
+    Case("3090", f"fit --config rtx3090-104m.yaml {TEXT} --memory-budget 3GiB"),
+    *(
+        small(
+            card, f"{flags} --num-layers 6 --batch-size 64 --memory-budget {size}", to_the_end=True
+        )
+        for card, size, flags in [
+            ("3090", "3GiB", "--grad-checkpointing block"),
+            ("3090", "2GiB", "--grad-checkpointing ffn --optimizer adamw8bit"),
+            ("3090", "4GiB", "--model minimind2-moe --optimizer muon"),
+            (
+                "3090",
+                "2GiB",
+                "--objective sft --data {short_chats} --tokenizer {v6400} --use-checkpoint",
+            ),
+            ("H100", "3GiB", f"--objective dpo {PAIRS} --deterministic"),
+            ("H100", "2GiB", "--objective distill --teacher {trained}"),
+        ]
+    ),
+]
+ALL = [*SHIPPED, *SWITCHES, *ON_TWO_RANKS, *BUDGETS]
+
+
+def each(cases):
+    return pytest.mark.parametrize("case", cases, ids=str)
+
+
+def launches(events, pattern=""):
+    return sum(n for name, n in events.get("launch", {}).items() if re.search(pattern, name))
+
+
+def waits(case):
+    """DeepSpeed's engine reads the gradient's norm, and an offloaded update is the host's work."""
+    return "zero" in case.line or "offload" in case.line
+
+
+def test_no_shipped_config_is_left_out():
+    assert {path.stem for path in (ROOT / "configs").glob("*.yaml")} == set(CONFIGS)
+
+
+@each(ALL)
+def test_it_runs_as_planned_with_the_fast_kernels(seen):
+    assert "refused" not in seen, seen["refused"]
+    assert not re.search("failed|Not compiling|Out of memory", seen["said"]), seen["said"]
+    assert seen["graph_breaks"] == []
+    assert seen["graphs"] <= 6  # the blocks, the loss head's two sizes, and no more
+    assert seen["reserved"] <= seen["allowed"]
+    assert seen["left"] == {"matmul": "highest", "memory_fraction": 1, "deterministic": False}
+
+
+@each([case for case in ALL if not waits(case)])
+def test_a_steady_step_never_waits_for_the_device(seen):
+    step = seen["step"]
+    assert (step.get("sync"), step.get("download"), step.get("plan")) == (None, None, None)
+    assert step["upload"].keys() == {"pinned"}
+
+
+@each([*SHIPPED, *(case for case in SWITCHES if "--compile" not in case.line)])
+def test_the_plan_is_within_3_percent_of_the_allocator(seen):
+    assert seen["planned"] == pytest.approx(seen["allocated"], rel=0.03)
+
+
+@each([shipped("H100", "2xh100")])
+def test_two_h100s_take_large_micro_batches_and_few_launches(seen):
+    assert (seen["global_batch"], seen["micro_batch"] >= 48) == (192, True)
+    assert launches(seen["step"], "ncclAllReduce") > 0
+    assert launches(seen["step"]) < 4000
+
+
+FLASH_64 = r"flash_(fwd|bwd).*kernel_traitsILi64E"
+KERNELS = [
+    (shipped("3090", "rtx3090"), "attention", "flash", FLASH_64, 16),
+    (shipped("H100", "rtx3090"), "attention", "cudnn", "cudnnBackendExecute", 16),
+    (shipped("3090", "rtx3090-sft"), "packed_attention", "varlen", FLASH_64, 16),
+    (shipped("H100", "rtx3090-sft"), "packed_attention", "varlen", FLASH_64, 16),
+    (shipped("3090", "rtx3090", compiled=False), "rope", "triton", "^_rotate$", 32),
+    (shipped("3090", "rtx3090", compiled=False), "norm", "fused", "layer_norm", 34),
+    (shipped("3090", "rtx3090-moe"), "grouped_mm", "triton", "^_grouped_(rows|inner)$", 48),
+    (shipped("H100", "rtx3090-moe"), "grouped_mm", "torch", "GroupProblemShape", 48),
+    (small("3090", "--precision fp32 --hidden-size 400"), "attention", "efficient", "fmha", 8),
+    (small("H100", "--model minimind2-moe --deterministic"), "attention", "flash", "flash_", 8),
+    (small("H100", "--precision fp8"), "linear", "fp8", "cublasLtMatmul", 48),
+    (small("3090", "--optimizer adamw8bit"), "adamw8bit", "triton", "^_update$", 15),
+]
+
+
+@pytest.mark.parametrize(("case", "operation", "name", "pattern", "least"), KERNELS, ids=str)
+def test_the_kernel_that_the_run_names_is_the_one_launched(seen, operation, name, pattern, least):
+    assert seen["kernels"][operation] == name
+    assert f"{operation}: {name}" in seen["said"]
+    assert launches(seen["step"], pattern) >= least
+
+
+@each([shipped(card, "rtx3090-dpo") for card in BOTH])
+def test_packed_rows_keep_their_heads_width_and_one_graph(seen):
+    assert launches(seen["step"], r"flash_(fwd|bwd)") == launches(seen["step"], FLASH_64) > 0
+    assert seen["graphs"] <= 3
+
+
+@each([small("3090", "--optimizer adamw8bit")])
+def test_8_bit_adamw_takes_a_launch_for_each_million_weights(seen, results):
+    assert launches(seen["step"], "^_update$") < 30
+    assert launches(seen["step"]) < 700
+
+
+@each([small(card, "--compile --cuda-graphs") for card in BOTH])
+def test_cuda_graphs_replay_each_block(seen):
+    assert launches(seen["step"], "^graph$") == 2 * 2 * 2  # blocks, passes and micro-batches
+    assert "sync" not in seen["step"]
+    assert seen["reserved"] <= seen["allowed"]
+
+
+@each([small("H100", "--tracker tensorboard --eval-every 12", to_the_end=True)])
+def test_samples_and_evaluation_build_no_cudnn_plan(seen):
+    assert "held-out loss" in seen["said"]
+    assert launches(seen["rest"], "flash_fwd") > 32
+    assert "plan" not in seen["rest"]
+
+
+@each(
+    [Case(card, "generate --checkpoint {trained} --max-new-tokens 200 --top-k 0") for card in BOTH]
+)
+def test_generation_is_in_bf16_with_few_launches(seen):
+    tokens = launches(seen["rest"], "cublasGemmEx") / (4 * 8 + 1)
+    assert tokens > 20
+    assert launches(seen["rest"], "cublasSgem") == 0
+    assert launches(seen["rest"]) / tokens < 150
+
+
+@each(
+    [
+        small("T4", flags, 2)
+        for flags in ("--backend ddp", "--backend fsdp", "--backend fairscale", "--zero-stage=2")
+    ]
+)
+def test_a_t4_gets_fp16_on_every_backend(seen):
+    assert "has no fast bf16: using fp16" in seen["said"]
+    assert seen["settings"]["precision"] == "fp16"
+    assert launches(seen["step"], "fmha.*f16") > 0
+
+
+@each([small("3090", "--precision fp8")])
+def test_an_older_card_refuses_fp8(seen):
+    assert re.search("needs a card of compute capability 8.9.*RTX 3090.*bf16", seen["refused"])
+
+
+BROKEN = (
+    ("CC", "false"),
+    ("TRITON_CACHE_DIR", "{folder}/t"),
+    ("TORCHINDUCTOR_CACHE_DIR", "{folder}/i"),
+)
+
+
+@each([small("3090", "--compile --model minimind2-moe --optimizer adamw8bit", variables=BROKEN)])
+def test_with_a_broken_compiler_the_run_says_so_and_takes_the_references(seen):
+    assert "Not compiling: the compiler fails on this machine" in seen["said"]
+    for operation in ("grouped_mm", "rope", "adamw8bit"):
+        assert re.search(f"triton kernel for {operation} failed.*with reference", seen["said"])
+        assert seen["kernels"][operation] == "reference"
+    assert (seen["settings"]["compile"], seen["kernels"]["attention"]) == (False, "flash")
+    assert seen["step"]["sync"]  # which also shows that the null card counts them
