@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from mindtrain.backends.contract import Blueprint
 from mindtrain.backends.footprint import Footprint
 from mindtrain.backends.native import TorchBackend
-from mindtrain.backends.process_group import require_process_group
+from mindtrain.backends.process_group import release_sent_tensors, require_process_group
 from mindtrain.backends.transforms import eagerly
 from mindtrain.kernels.loss import loss_head
 
@@ -45,6 +45,7 @@ class DDPBackend(TorchBackend):
                     loss = wrapped(ids, head=loss_head(ids))["loss"]
                 loss.backward()
         self._clear_gradients()
+        release_sent_tensors(self.world.device)  # the first buckets, a second set of gradients
         return wrapped
 
     def _micro_step(self, last: bool) -> AbstractContextManager[Any]:

@@ -70,8 +70,17 @@ class FairscaleBackend(TorchBackend):
     def _wrap(self) -> Any:
         from fairscale.nn.data_parallel import ShardedDataParallel
 
+        class Releasing(ShardedDataParallel):
+            def _try_consume_work_handle(self) -> None:
+                # Until a finished reduction is waited for, NCCL keeps its gradient alive.
+                while self._work_handles and self._work_handles[0].handle.is_completed():
+                    work = self._work_handles.popleft()
+                    work.handle.wait()
+                    if work.callback:
+                        work.callback()
+
         # With reduce buffers, the gradients of other ranks' parameters would never be freed.
-        return ShardedDataParallel(
+        return Releasing(
             self.model,
             self._oss,
             broadcast_buffers=False,

@@ -44,6 +44,14 @@ def norm_over_ranks(local_norm: torch.Tensor, group: Any = None) -> torch.Tensor
     return square.sqrt()
 
 
+def release_sent_tensors(device: torch.device) -> None:
+    """NCCL holds a tensor until its watchdog has seen it sent, and another collective starts."""
+    if device.type == "cuda":
+        group: Any = dist.group.WORLD
+        group._wait_for_pending_works()
+        dist.all_reduce(torch.zeros(1, device=device))
+
+
 @functools.cache  # libraries keep references to groups, so these last as long as the process
 def _host_groups(device: torch.device, launch: Launch) -> tuple[Any, Any]:
     if not dist.is_initialized():

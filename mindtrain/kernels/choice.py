@@ -47,6 +47,7 @@ class Kernels:
     rope: str | None = REFERENCE
     adamw8bit: str | None = REFERENCE
     chunk_logits: int = 2**21  # how many logits the loss head holds at a time
+    scoring_chunk_logits: int = 2**21  # the same, without gradients
 
     def names(self) -> dict[str, str]:
         return {op: name for op, name in dataclasses.asdict(self).items() if isinstance(name, str)}
@@ -97,6 +98,8 @@ def choose_kernels(hardware: Hardware, work: Workload) -> Kernels:
         rope=rope if work.has_rope else None,
         adamw8bit=best("adamw8bit", triton=triton) if work.has_8bit_state else None,
         chunk_logits=_chunk_logits(hardware),
+        # Scoring is never compiled, and must take no more memory than a step that is.
+        scoring_chunk_logits=_chunk_logits(hardware) // (4 if cuda else 1),
     )
 
 

@@ -57,9 +57,7 @@ def token_losses(inputs: HeadInputs, targets: Tensor) -> Tensor:
     """In fp32 and the targets' shape; zero where one is ignored."""
     hidden, flat = inputs.hidden.flatten(0, -2), targets.flatten()
     weight, losses = inputs.weight.to(compute_dtype(hidden)), flat.float()
-    # This is never compiled, and on a GPU must take no more memory than a step that is.
-    logits = inputs.kernels.chunk_logits // (1 if hidden.is_cpu else 4)
-    for rows in _chunks(hidden, weight, logits):
+    for rows in _chunks(hidden, weight, inputs.kernels.scoring_chunk_logits):
         losses[rows] = _plain_losses(hidden[rows], weight, inputs.bias, flat[rows])
     return losses.view(targets.shape)
 

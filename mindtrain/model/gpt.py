@@ -80,7 +80,7 @@ class GPT(nn.Module):
         x = F.embedding(input_ids, self.embedding)
         kernels = self.kernels or _torchs_kernels(config, x.device, compute_dtype(x))
         context = make_context(input_ids, documents, kv_cache, kernels)
-        if config.use_moe:
+        if config.use_moe and not kv_cache:  # generation has no use for the balance
             tokens = _document_tokens(input_ids, lengths, documents)
             context = context._replace(document_tokens=tokens)
         if self.positions is None:

@@ -29,7 +29,7 @@ class MixtureOfExperts(nn.Module):
 
     def forward(
         self, x: Tensor, context: AttentionContext, kernels: Kernels
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor | None]:
         """The output, and [the balance loss summed over documents, tokens per expert...]."""
         x = self.norm(x, kernels)
         scores = fp32_matmul(x.flatten(0, 1), self.router.T, kernels)
@@ -45,7 +45,8 @@ class MixtureOfExperts(nn.Module):
         mixed = (outputs * weights[..., None].to(outputs.dtype)).sum(dim=2, dtype=outputs.dtype)
         if self.shared is not None:
             mixed = mixed + self.shared(x, kernels)
-        assert context.document_tokens is not None
+        if context.document_tokens is None:
+            return mixed, None
         return mixed, self._routing_summary(probabilities, visits, context.document_tokens, kernels)
 
     def _run_experts(self, x: Tensor, chosen: Tensor, load: Tensor, kernels: Kernels) -> Tensor:

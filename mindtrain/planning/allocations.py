@@ -43,6 +43,7 @@ class AllocationLog(TorchDispatchMode):
         self.flops = 0.0
         self.in_head = self.may_fuse = False
         self._time = 0
+        self._widened_fp16: list[Allocation] | None = None  # the last operator's result, if so
         self._live: dict[int, Allocation | None] = {}
 
     def ignore(self, tensor: Tensor) -> None:
@@ -74,6 +75,10 @@ class AllocationLog(TorchDispatchMode):
             self.allocations.append(Allocation(size, self.in_head, is_fused, born=now, died=now))
         if name == "bernoulli_" and self._hardware.is_cuda and sources:
             sources[0].size = args[0].numel()  # CUDA's dropout keeps a mask of bytes
+        if name == "_log_softmax" and self._hardware.is_cuda and sources == self._widened_fp16:
+            sources[0].size = 0  # CUDA's softmax reads fp16 as it is, but not bf16
+        is_widening = name == "_to_copy" and inputs[0].dtype == torch.float16
+        self._widened_fp16 = self.allocations[-1:] if is_widening else None
         if name in _NEVER_FUSED:
             self.flops += self._flops(name, inputs)
             self.unfused_times.append(self._time)

@@ -71,6 +71,7 @@ def reads_in_the_second_step(fit, monkeypatch, **settings):
         {"precision": "fp16", "force_precision": True},
         {"backend": "ddp"},
         {"backend": "fsdp"},
+        {"backend": "fairscale"},
     ],
     ids=str,
 )

@@ -27,19 +27,13 @@ class Case:
     def __str__(self):
         return f"{self.ranks}x{self.card} {self.line}"
 
-    @property
-    def process(self):
-        # DeepSpeed never frees an engine's memory, and leaves its hooks in torch.
-        is_deepspeed = "zero" in self.line or "--offload optimizer" in self.line
-        return self.card, self.ranks, self.variables, self.line if is_deepspeed else None
-
 
 def run_all(cases, inputs, folder):
     """Each case's result from `measure.py`, or the error that ended its process before it."""
     files = {case: folder / f"{number}.json" for number, case in enumerate(cases)}
     groups = defaultdict(list)
     for case in cases:
-        groups[case.process].append(case)
+        groups[case.card, case.ranks, case.variables].append(case)
 
     def run(group):
         jobs = [

@@ -16,6 +16,7 @@ import torch
 import torch._inductor.config
 
 from mindtrain.backends.launcher import Launch, prefer_expandable_segments
+from mindtrain.backends.process_group import release_sent_tensors
 from mindtrain.cli.main import _dispatch
 from mindtrain.errors import MindtrainError
 from mindtrain.training import run as assembly
@@ -24,6 +25,7 @@ from tests.null_card.events import take_events
 
 # The first step compiles, CUDA graphs are recorded in the second, and DDP times its first ten.
 STEADY_STEP, STEADY_DDP_STEP = 3, 11
+_engines = set()  # DeepSpeed's, whose hooks keep their memory until they are destroyed
 
 
 class Measured(Exception):
@@ -36,6 +38,8 @@ def measure(words, to_the_end, folder):
 
     def watched(stepper, step, *arguments):
         steady = STEADY_DDP_STEP if stepper._run.backend.config.name == "ddp" else STEADY_STEP
+        if hasattr(stepper._run.backend, "engine"):
+            _engines.add(stepper._run.backend.engine)
         if step == steady:
             seen["first_allocated"] = torch.cuda.max_memory_allocated()
             torch.cuda.reset_peak_memory_stats()
@@ -103,8 +107,12 @@ def _process_settings():
 
 
 def _forget_the_last_run():
+    while _engines:
+        _engines.pop().destroy()
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
+    if torch.distributed.is_initialized():
+        release_sent_tensors(torch.device("cuda"))
     gc.collect()
     torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()

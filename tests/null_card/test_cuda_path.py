@@ -36,7 +36,14 @@ def small(card, flags, ranks=1, **options):
     return Case(card, f"{SMALL} {data} {flags}", ranks, **options)
 
 
-SHIPPED = [shipped(card, name, on) for card in BOTH for name in CONFIGS for on in (True, False)]
+SHIPPED = [
+    shipped(card, name, compiled)
+    for card in BOTH
+    for name in CONFIGS
+    for compiled in (True, False)
+    # The configs for `tiny` do not compile as they are shipped, so one card will do for that.
+    if not (compiled and card == "H100" and "v2048" in CONFIGS[name][0])
+]
 MODES = ("selective", "ffn", "attention", "block", "segments")
 SWITCHES = [
     small(card, flags)
@@ -179,7 +186,7 @@ def test_packed_rows_keep_their_heads_width_and_one_graph(seen):
 
 
 @each([small("3090", "--optimizer adamw8bit")])
-def test_8_bit_adamw_takes_a_launch_for_each_million_weights(seen, results):
+def test_8_bit_adamw_takes_a_launch_for_each_million_weights(seen):
     assert launches(seen["step"], "^_update$") < 30
     assert launches(seen["step"]) < 700
 

@@ -18,7 +18,9 @@ from tests.support import packed_batch
 
 SHAPE = {"vocab_size": 40, "hidden_size": 32, "num_layers": 2, "num_heads": 4}
 ROWS = [[5, 9, 2, 7], [20, 3], []]
-KERNELS = Kernels("blocked", loss_head="chunked", norm="lean", chunk_logits=1)
+KERNELS = Kernels(
+    "blocked", loss_head="chunked", norm="lean", chunk_logits=1, scoring_chunk_logits=1
+)
 
 
 def build(preset="tiny", seed=0, **changes):

@@ -16,6 +16,8 @@ from mindtrain.planning import trace
 from mindtrain.planning.cards import find_card
 from mindtrain.planning.plan import Plan
 from mindtrain.planning.search import fit_budget
+from mindtrain.training.config import Config
+from mindtrain.training.memory import usable_budget
 from mindtrain.training.recorder import Recorder
 from tests.support import command, flags, process, records, series, write_records
 
@@ -150,6 +152,35 @@ def test_plan_prints_every_part(capsys):
     ):
         assert text in said
     assert not planned(capsys, "--model llama-1b --card 3060")[0]["fits"]
+
+
+@pytest.mark.parametrize(
+    ("line", "rows", "accumulation"),
+    [
+        ("--config 2xh100.yaml --world-size 2 --card H100", 96, 1),
+        ("--config rtx3090.yaml --card 3090 --global-batch 128", 128, 1),
+        ("--model tiny --batch-size 4 --grad-accum 8 --card 3090 --memory-budget auto", 32, 1),
+        ("--config rtx3090.yaml --card 3090 --batch-size 16", 16, 8),
+        ("--config rtx3090.yaml --card 3090 --memory-budget 23GiB", 32, 8),
+        ("--config quickstart.yaml --grad-accum 2 --memory-budget auto --device cpu", 16, 2),
+    ],
+)
+def test_auto_raises_the_micro_batch_on_a_card_unless_a_flag_overrides_the_config(
+    capsys, line, rows, accumulation
+):
+    plan = planned(capsys, line)[0]
+    assert (plan["batch_size"], plan["grad_accum"], plan["fits"]) == (rows, accumulation, True)
+
+
+def test_a_deterministic_budget_does_not_follow_the_free_memory(capsys):
+    config, card = Config().changed("memory", budget="auto"), find_card("3090").hardware
+    budgets = [
+        {usable_budget(asked, free * 2**30, card) for free in (22, 23)}
+        for asked in (config, config.changed("backend", deterministic=True))
+    ]
+    assert list(map(len, budgets)) == [2, 1]
+    assert usable_budget(config.changed("backend", deterministic=True), 2**30, card) == 2**30
+    assert "bit for bit only if" in capsys.readouterr().err
 
 
 def test_what_cannot_fit_is_refused_with_what_would(capsys):
