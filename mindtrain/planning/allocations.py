@@ -43,6 +43,7 @@ class AllocationLog(TorchDispatchMode):
         self.flops = 0.0
         self.in_head = self.may_fuse = False
         self._time = 0
+        self._widened_fp16: list[Allocation] | None = None  # the last operator's result, if so
         self._live: dict[int, Allocation | None] = {}
 
     def ignore(self, tensor: Tensor) -> None:
@@ -70,9 +71,14 @@ class AllocationLog(TorchDispatchMode):
             self._note(tensor, sources)
         is_fused = self.may_fuse and name not in _NEVER_FUSED
         if size := self._workspace(op, inputs, outputs):
-            self.allocations.append(Allocation(size, self.in_head, is_fused, *[self._time] * 2))
+            now = self._time
+            self.allocations.append(Allocation(size, self.in_head, is_fused, born=now, died=now))
         if name == "bernoulli_" and self._hardware.is_cuda and sources:
             sources[0].size = args[0].numel()  # CUDA's dropout keeps a mask of bytes
+        if name == "_log_softmax" and self._hardware.is_cuda and sources == self._widened_fp16:
+            sources[0].size = 0  # CUDA's softmax reads fp16 as it is, but not bf16
+        is_widening = name == "_to_copy" and inputs[0].dtype == torch.float16
+        self._widened_fp16 = self.allocations[-1:] if is_widening else None
         if name in _NEVER_FUSED:
             self.flops += self._flops(name, inputs)
             self.unfused_times.append(self._time)
@@ -83,7 +89,7 @@ class AllocationLog(TorchDispatchMode):
     def _workspace(self, op: Any, inputs: list[Tensor], outputs: list[Tensor]) -> int:
         """What an operator allocates and frees out of sight."""
         if op_name(op) in ATTENTION_BACKWARD:
-            return attention_workspace(*inputs[1:3], self._hardware, self._deterministic)
+            return attention_workspace(inputs[1], inputs[2], self._hardware, self._deterministic)
         on_cpu = self._hardware.device_type == "cpu"
         if on_cpu and torch.Tag.pointwise in op.tags:  # CUDA promotes without a copy
             narrower = (x for x in inputs if x.itemsize < outputs[0].itemsize)
