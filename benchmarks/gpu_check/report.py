@@ -1,5 +1,6 @@
 """The report, in Markdown."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 
@@ -8,7 +9,8 @@ from benchmarks.gpu_check.running import Outcome
 from benchmarks.gpu_check.stages import Stage
 from benchmarks.gpu_check.survey import Survey
 
-_FIRST_LINES, _LAST_LINES, _LINE_WIDTH = 40, 100, 400
+_FIRST_LINES, _LAST_LINES, _LINE_WIDTH = 100, 100, 400
+_ERROR = re.compile(r"[\w.]*(Error|Exception)\b")
 _SHOWN_WITH_OUTPUT = (results.CRASHED, results.FAILED, results.OUT_OF_TIME)
 
 
@@ -74,7 +76,12 @@ def _section(stage: Stage, outcome: Outcome) -> list[str]:
 def _shortened(output: str) -> str:
     lines = [line[:_LINE_WIDTH] for line in output.splitlines()]
     if (surplus := len(lines) - _FIRST_LINES - _LAST_LINES) > 0:
-        lines[_FIRST_LINES:-_LAST_LINES] = [f"[{surplus:,} lines left out]"]
+        # Under a launcher, the error that caused the others is in the middle.
+        errors = [line for line in lines[_FIRST_LINES:-_LAST_LINES] if _ERROR.match(line)]
+        lines[_FIRST_LINES:-_LAST_LINES] = [
+            f"[of {surplus:,} more lines, the errors:]",
+            *errors[:9],
+        ]
     return "\n".join(lines)
 
 
