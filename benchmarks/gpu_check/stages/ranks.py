@@ -1,10 +1,11 @@
 """`verify` on each backend. Both ranks run this: over NCCL on cards, and over gloo on a CPU."""
 
+import os
 from functools import partial
 
 import torch.distributed as dist
 
-from benchmarks.gpu_check.results import WrongNumbers
+from benchmarks.gpu_check.results import Skipped, WrongNumbers
 from benchmarks.gpu_check.runs import (
     SHIPPED,
     SMALL,
@@ -40,6 +41,8 @@ def cases(device: str) -> dict:
 def check(settings: dict) -> str:
     if settings["backend"] in ("deepspeed", "fairscale"):
         require_package(settings["backend"])
+    if settings.get("zero_stage") == 3 and settings["device"] == "cuda" and os.getenv("NULL_CARD"):
+        raise Skipped("needs real cards: DeepSpeed compares values that its ranks send each other")
     require_setting(settings["device"], compile=settings.get("compile", False))
     forget_earlier_runs()
     result = verify(config_of(settings), STEPS)
