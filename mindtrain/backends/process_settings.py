@@ -22,7 +22,7 @@ def process_settings(config: BackendConfig, device: torch.device) -> Iterator[No
             stack.enter_context(matmul_precision("high" if config.tf32 else "highest"))
             # torch's own Triton kernels, in its newer versions, crash where there is no C compiler.
             if hasattr(torch.backends, "python_native"):
-                stack.enter_context(torch.backends.python_native.triton.disabled())
+                stack.enter_context(torch.backends.python_native.triton.disabled())  # type: ignore[attr-defined]
         if config.deterministic:
             stack.enter_context(_deterministic())
         if config.compile:
