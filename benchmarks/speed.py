@@ -71,8 +71,10 @@ def _utilisation(case: dict, card: Card, rate: float) -> float:
 
 def notes(case: dict, result: dict) -> list[str]:
     rows = result["batch_size"]
-    fewer = [f"{rows} row(s) at a time, as more ran out of memory"] * (rows < case["batch_size"])
-    return [f"{result['peak_bytes'] / 2**20:,.0f} MiB", *fewer]
+    found = [f"{result['peak_bytes'] / 2**20:,.0f} MiB"]
+    if rows < case["batch_size"]:
+        found.append(f"{rows} row(s) at a time, as more ran out of memory")
+    return found
 
 
 def matrix_peak(case: dict) -> float:

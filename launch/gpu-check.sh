@@ -15,7 +15,7 @@ cd "$(dirname "$0")/.."
 has_torch() {
   "$1" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("torch"))' 2>/dev/null
 }
-if ! has_torch "$python" && has_torch .venv/bin/python; then
+if [ -z "${PYTHON:-}" ] && ! has_torch "$python" && has_torch .venv/bin/python; then
   echo "$python has no torch: using the checkout's .venv." >&2
   python=$PWD/.venv/bin/python
 fi

@@ -62,7 +62,7 @@ class Job:
         return out, err
 
 
-def torchrun(ranks, module, *words, options=(), port=None, **job):
+def torchrun(ranks, module, *words, options=(), port=None, python=sys.executable, **job):
     place = ["--master_addr=127.0.0.1", f"--master_port={port or free_port()}"]
-    launcher = [sys.executable, "-m", "torch.distributed.run", *place, *options]
+    launcher = [python, "-m", "torch.distributed.run", *place, *options]
     return Job(*launcher, f"--nproc_per_node={ranks}", "-m", module, *words, **job)

@@ -92,6 +92,7 @@ def check_pretraining():
     model, _ = mindtrain.load("runs/whole")
     plan = run(f"plan {SMALL} --tokenizer own")
     assert plan["parameters"] == sum(p.numel() for p in model.parameters()), plan
+    assert run(f"plan {SMALL} --tokenizer own --amp --card 3090")["fits"]
     assert run(f"verify {TRAIN} --tokenizer own --grad-accum 2 --verify-steps 2")["ok"]
     scores = run("eval --checkpoint runs/whole --data corpus.jsonl --device cpu")
     assert abs(scores["loss"] - whole[-1]) < 0.3, scores
@@ -107,6 +108,8 @@ def check_generation():
     for _ in range(4):
         ids.append(int(model(torch.tensor([ids]))[0, -1].argmax()))
     assert made == ids[-4:], (made, ids)
+    whole, row = torch.compile(model, fullgraph=True, backend="eager"), torch.tensor([ids])
+    torch.testing.assert_close(whole(row), model(row))
 
     Path("chats.jsonl").write_bytes(lines_of({"prompt": w, "response": "a bird"} for w in WORDS))
     run(

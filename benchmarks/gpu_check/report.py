@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Mapping
 
 from benchmarks.gpu_check import results
-from benchmarks.gpu_check.running import Outcome
 from benchmarks.gpu_check.stages import Stage
+from benchmarks.gpu_check.supervision import Outcome
 from benchmarks.gpu_check.survey import Survey
 
 _FIRST_LINES, _LAST_LINES, _LINE_WIDTH = 100, 100, 400
@@ -39,8 +39,8 @@ def headline(survey: Survey, is_simulated: bool) -> str:
         return f"**Nothing was checked, and no GPU took part.** {survey.obstacle}"
     if not survey.cards:
         return (
-            "**No GPU took part.** This is a rehearsal on the CPU, at small sizes. It shows that "
-            "the check runs, and nothing about a card."
+            "**No GPU took part.** This is a rehearsal on the CPU, at small sizes. It shows "
+            "nothing about a card."
         )
     cards = ", ".join(f"{count} × {name}" for name, count in Counter(survey.cards).items())
     if is_simulated:
@@ -66,7 +66,7 @@ def _section(stage: Stage, outcome: Outcome) -> list[str]:
     for name, result in outcome.cases.items():
         line, _, more = result.detail.partition("\n")
         rows.append((name, result.verdict, line))
-        text = more + _shortened(result.output) * (result.verdict in _SHOWN_WITH_OUTPUT)
+        text = more + (_shortened(result.output) if result.verdict in _SHOWN_WITH_OUTPUT else "")
         if text.strip():
             blocks.append(f"### {name}\n\n````text\n{text.rstrip()}\n````")
     title = f"## {stage.name}: {outcome.verdict}"
@@ -75,11 +75,11 @@ def _section(stage: Stage, outcome: Outcome) -> list[str]:
 
 def _shortened(output: str) -> str:
     lines = [line[:_LINE_WIDTH] for line in output.splitlines()]
-    if (surplus := len(lines) - _FIRST_LINES - _LAST_LINES) > 0:
+    if (omitted := len(lines) - _FIRST_LINES - _LAST_LINES) > 0:
         # Under a launcher, the error that caused the others is in the middle.
         errors = [line for line in lines[_FIRST_LINES:-_LAST_LINES] if _ERROR.match(line)]
         lines[_FIRST_LINES:-_LAST_LINES] = [
-            f"[of {surplus:,} more lines, the errors:]",
+            f"[of {omitted:,} more lines, the errors:]",
             *errors[:9],
         ]
     return "\n".join(lines)

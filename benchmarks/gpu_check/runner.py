@@ -13,9 +13,9 @@ from pathlib import Path
 
 from benchmarks.gpu_check import report, results
 from benchmarks.gpu_check.processes import CHECKOUT, run_limited
-from benchmarks.gpu_check.running import Outcome, run_stage
 from benchmarks.gpu_check.stages import STAGES, Stage
-from benchmarks.gpu_check.survey import Survey
+from benchmarks.gpu_check.supervision import Outcome, run_stage
+from benchmarks.gpu_check.survey import REHEARSING, Survey
 
 _SECONDS_TO_FINISH = 5  # to end the last stage's processes, and remove its files
 _LONGEST_SURVEY = 120  # seconds; the first import of torch from a network disk is slow
@@ -35,6 +35,8 @@ def main(argv: Sequence[str] | None = None, stages: Sequence[Stage] = STAGES) ->
     except KeyboardInterrupt:
         print(f"Interrupted. {options.out} has the stages that ended.", file=sys.stderr)
         return 130
+    if verdicts == {results.SKIPPED}:
+        print("Nothing was checked: every stage was skipped, and the report says why.")
     print(f"Wrote {options.out}.")
     return int(not verdicts.isdisjoint(results.BAD) or verdicts == {results.SKIPPED})
 
@@ -109,5 +111,5 @@ def _survey(device: str, env: dict[str, str], folder: Path, seconds: float) -> S
         return Survey(**json.loads(file.read_text(encoding="utf-8")))
     ending = "ran out of time" if status is None else f"ended with status {status}"
     said = " ".join(log.read_text(encoding="utf-8", errors="replace").splitlines()[-3:])
-    cure = "To rehearse without a card, add --device cpu." * (device != "cpu")
+    cure = "" if device == "cpu" else REHEARSING
     return Survey(f"Starting torch {ending}. {said} {cure}".strip())

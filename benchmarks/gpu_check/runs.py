@@ -67,7 +67,8 @@ def refuse_fallbacks(run: Run, compile_is_due: bool) -> None:
     backend = run.backend
     broken = [f"the {name} kernel for {op}" for op, name in sorted(backend.world.hardware.failed)]
     broken += [f"compiling {part}" for part in sorted(backend.compiler.failed)]
-    broken += ["the compiler"] * (compile_is_due and not backend.config.compile)
+    if compile_is_due and not backend.config.compile:
+        broken.append("the compiler")
     if broken:
         raise Failed(f"the run had to go on without {', '.join(broken)}")
 

@@ -10,7 +10,10 @@ from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from pathlib import Path
 
+from mindtrain.backends import nvidia
+
 OLDEST_TORCH = (2, 11)
+REHEARSING = "To rehearse the check without a card, add --device cpu."
 _REQUIRED = (
     *("filelock", "huggingface_hub", "jinja2", "jsonargparse", "matplotlib", "mlflow", "numpy"),
     *("psutil", "pyarrow", "rich", "safetensors", "sentencepiece", "tokenizers", "yaml"),
@@ -31,7 +34,8 @@ def take_survey(device: str) -> Survey:
     present = [host, *(_with_version(name) for name in _OPTIONAL if find_spec(name))]
     absent = [f"{name} (required)" for name in _REQUIRED if not find_spec(name)]
     absent += [name for name in _OPTIONAL if not find_spec(name)]
-    absent += ["a C compiler"] * (not any(map(shutil.which, ("gcc", "clang", "cc"))))
+    if not any(map(shutil.which, ("gcc", "clang", "cc"))):
+        absent.append("a C compiler")
     try:
         import torch
     except Exception as error:  # a broken install raises all kinds
@@ -42,16 +46,15 @@ def take_survey(device: str) -> Survey:
         return Survey(f"mindtrain needs torch {needed} or newer.", [], present, absent)
     if device == "cpu":
         return Survey("", [], present, absent)
+    if unusable := nvidia.find_obstacle():
+        return Survey(f"{unusable.message} {REHEARSING}", [], present, absent)
     try:
         torch.ones(1, device="cuda").add(1).item()  # a build can lack this card's kernels
-        cards = [_describe_card(torch, index) for index in range(torch.cuda.device_count())]
+        cards = [_describe_card(index) for index in range(torch.cuda.device_count())]
     except Exception as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".")
-        obstacle = (
-            f"There is no card that torch {torch.__version__} can use ({cause}). "
-            "To rehearse the check without one, add --device cpu."
-        )
-        return Survey(obstacle, [], present, absent)
+        obstacle = f"There is no card that torch {torch.__version__} can use ({cause})."
+        return Survey(f"{obstacle} {REHEARSING}", [], present, absent)
     return Survey("", cards, [*present, f"CUDA {torch.version.cuda}"], absent)
 
 
@@ -62,7 +65,9 @@ def _with_version(name: str) -> str:
         return name
 
 
-def _describe_card(torch, index: int) -> str:
+def _describe_card(index: int) -> str:
+    import torch
+
     card = torch.cuda.get_device_properties(index)
     return f"{card.name} ({card.total_memory / 2**30:.0f} GiB, sm_{card.major}{card.minor})"
 

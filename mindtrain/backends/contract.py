@@ -16,8 +16,8 @@ from mindtrain.backends.world import World
 from mindtrain.errors import ConfigError, require_extra
 from mindtrain.kernels.choice import FP8_TILE, Kernels, Workload, choose_kernels
 from mindtrain.model.config import ModelConfig
-from mindtrain.model.gpt import model_workload
 from mindtrain.model.weights import WeightSource
+from mindtrain.model.workload import model_workload
 from mindtrain.objectives.contract import Forward
 from mindtrain.optim.config import OptimConfig
 from mindtrain.transforms.compiling import Compiler

@@ -5,6 +5,8 @@ import os
 import shutil
 import sys
 import time
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -29,6 +31,14 @@ _FAST_CPU_FEATURES = {
 
 
 def choose_device(name: str, launch: Launch | None = None) -> torch.device:
+    """A card also becomes the current one."""
+    device = find_device(name, launch)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def find_device(name: str, launch: Launch | None = None) -> torch.device:
     ranks, local_rank = (launch.local_size, launch.local_rank) if launch else (1, 0)
     together = launch is not None and launch.size > 1
     present = {
@@ -60,10 +70,7 @@ def choose_device(name: str, launch: Launch | None = None) -> torch.device:
             f"There is no device {name}: torch {torch.__version__} sees {present[kind]} of that "
             "kind. Leave out --device to use the best one present."
         )
-    if kind != "cuda":
-        return torch.device(kind)
-    torch.cuda.set_device(index)
-    return torch.device(kind, index)
+    return torch.device(kind, index) if kind == "cuda" else torch.device(kind)
 
 
 def card_name(device: torch.device) -> str:
@@ -76,21 +83,29 @@ def describe_device(device: torch.device) -> str:
     return f"cpu ({torch.get_num_threads()} threads)" if device.type == "cpu" else device.type
 
 
-def adapt_to_device(config: BackendConfig, device: torch.device) -> BackendConfig:
-    """The settings that will really be used, with a line for each that this machine lacks."""
+def adapt_to_device(
+    config: BackendConfig,
+    device: torch.device,
+    gather: Callable[[Any], list[Any]] = lambda value: [value],
+) -> BackendConfig:
+    """The settings that will really be used, with a line for each that this machine lacks.
+
+    With a world's `gather`, all ranks do without what any one of them lacks.
+    """
     asked = config.precision
     require_fp8(config, detect_hardware(device), describe_device(device))
-    if asked in ("bf16", "fp16") and not config.force_precision and not is_fast(asked, device):
+    may_change = asked in ("bf16", "fp16") and not config.force_precision
+    if may_change and not all(gather(is_fast(asked, device))):
         real = "fp16" if device.type != "cpu" else "fp32"
         say(f"This {device.type} has no fast {asked}: using {real}. --force-precision insists.")
         config = dataclasses.replace(config, precision=real)  # type: ignore[arg-type]
-    if config.compile and (missing := _missing_for_compile(device)):
-        say(f"Not compiling: that needs {missing}.")
+    if config.compile and (missing := [*filter(None, gather(_missing_for_compile(device)))]):
+        say(f"Not compiling: that needs {missing[0]}.")
         config = dataclasses.replace(config, compile=False, cuda_graphs=False)
     if config.cuda_graphs and device.type != "cuda":
         say("Not using CUDA graphs: that needs a CUDA card.")
         config = dataclasses.replace(config, cuda_graphs=False)
-    if config.tf32 and not (device.type == "cuda" and is_fast("bf16", device)):
+    if config.tf32 and not all(gather(detect_hardware(device).is_at_least(8))):
         say("Not using TF32: that needs a CUDA card from Ampere on.")
         config = dataclasses.replace(config, tf32=False)
     if asked == "fp8" and not (config.compile or config.force_precision):

@@ -5,7 +5,8 @@ from mindtrain.backends.startup import without_broken_kernels
 from mindtrain.backends.world import World
 from mindtrain.checkpoint.source import ModelSource
 from mindtrain.kernels.choice import choose_kernels
-from mindtrain.model.gpt import GPT, model_workload
+from mindtrain.model.gpt import GPT
+from mindtrain.model.workload import model_workload
 
 
 def load_for_inference(source: ModelSource, device: str, precision: str) -> GPT:

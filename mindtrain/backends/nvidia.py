@@ -246,7 +246,7 @@ def _missing_kernels(indices: list[int], count: int) -> Obstacle | None:
     cards = tuple(Card(torch.cuda.get_device_name(i), found[i]) for i in lacking)
     machine = Machine(cards, inspect_machine().driver)
     build, (major, minor) = choose_build(machine), found[lacking[0]]
-    others = " CUDA_VISIBLE_DEVICES chooses other cards." * (count > len(lacking))
+    others = " CUDA_VISIBLE_DEVICES chooses other cards." if count > len(lacking) else ""
     return Obstacle(
         f"torch {torch.__version__} cannot use the {_names(cards)}: it has no kernels for "
         f"sm_{major}{minor}, only for {', '.join(architectures)}.{others} {_cure(machine, build)}",

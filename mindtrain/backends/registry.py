@@ -3,13 +3,13 @@
 import dataclasses
 import pkgutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
 from mindtrain.backends.config import BACKENDS, BackendConfig
 from mindtrain.backends.contract import Backend
-from mindtrain.backends.devices import adapt_to_device, choose_device
+from mindtrain.backends.devices import adapt_to_device, find_device
 from mindtrain.backends.launcher import Launch
 from mindtrain.backends.process_group import join_world
 from mindtrain.backends.process_settings import process_settings
@@ -21,7 +21,7 @@ from mindtrain.backends.world import World
 def open_backend(config: BackendConfig) -> Iterator[Backend]:
     launch = Launch.detect()
     with _on_device(config.device, launch) as device, join_world(device, launch) as world:
-        config = adapt_to_device(config, device)
+        config = adapt_to_device(config, device, world.gather)
         with process_settings(config, device):
             config = without_broken_compiler(config, world)
             yield make_backend(config, world, launch.by_deepspeed)
@@ -29,13 +29,15 @@ def open_backend(config: BackendConfig) -> Iterator[Backend]:
 
 @contextmanager
 def _on_device(name: str, launch: Launch) -> Iterator[torch.device]:
-    """Choosing a card makes it the current one."""
-    before = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-    try:
-        yield choose_device(name, launch)
-    finally:
-        if before is not None:
-            torch.cuda.set_device(before)
+    """A launcher's rank keeps its card afterwards, as its process group lives on."""
+    device = find_device(name, launch)
+    if device.type != "cuda":
+        yield device
+        return
+    # Unlike set_device, leaving this takes no memory on the card that it goes back to.
+    with torch.cuda.device(device) if launch.size == 1 else nullcontext():
+        torch.cuda.set_device(device)
+        yield device
 
 
 def make_backend(config: BackendConfig, world: World, by_deepspeed: bool = False) -> Backend:

@@ -61,6 +61,7 @@ def choose_kernels(hardware: Hardware, work: Workload) -> Kernels:
         return next((n for n in usable if (operation, n) not in hardware.failed), REFERENCE)
 
     cpu, cuda = hardware.device_type == "cpu", hardware.is_cuda
+    is_gpu = hardware.device_type in ("cuda", "mps")
     ampere, hopper = hardware.is_at_least(8), cuda and hardware.capability[0] == 9
     half = work.dtype != torch.float32
     triton = ampere and hardware.has_triton
@@ -94,7 +95,7 @@ def choose_kernels(hardware: Hardware, work: Workload) -> Kernels:
         router=best("router", without_tf32=work.tf32) if work.expert_sizes else None,
         linear=best("linear", fp8=native_fp8, fp8_emulated=work.fp8 and not native_fp8),
         loss_head=best("loss_head", chunked_fp32_out=ampere and half, chunked=True),
-        norm=best("norm", lean=cpu, fused=not cpu) if work.has_rms_norm else None,
+        norm=best("norm", lean=cpu, fused=is_gpu) if work.has_rms_norm else None,
         rope=rope if work.has_rope else None,
         adamw8bit=best("adamw8bit", triton=triton) if work.has_8bit_state else None,
         chunk_logits=_chunk_logits(hardware),

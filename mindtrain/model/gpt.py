@@ -1,6 +1,5 @@
 """One GPT for every preset. It knows nothing of backends, recomputation or objectives."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,10 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mindtrain.data.rows import MAX_SEQUENCES
-from mindtrain.kernels.choice import Kernels, Workload, choose_kernels
+from mindtrain.kernels.choice import Kernels
 from mindtrain.kernels.context import AttentionContext, make_context
 from mindtrain.kernels.documents import Documents
-from mindtrain.kernels.hardware import detect_hardware
 from mindtrain.kernels.kv_cache import KVCache
 from mindtrain.kernels.loss import Head, HeadInputs
 from mindtrain.kernels.precision import compute_dtype
@@ -22,6 +20,7 @@ from mindtrain.model.mlp import DenseFeedForward
 from mindtrain.model.moe import MixtureOfExperts
 from mindtrain.model.norm import make_norm
 from mindtrain.model.rope import rope_table
+from mindtrain.model.workload import default_kernels
 
 
 class Block(nn.Module):
@@ -78,7 +77,7 @@ class GPT(nn.Module):
         if documents is None and end > config.max_positions:
             raise ValueError(f"{end} tokens; this model takes {config.max_positions}.")
         x = F.embedding(input_ids, self.embedding)
-        kernels = self.kernels or _torchs_kernels(config, x.device, compute_dtype(x))
+        kernels = self.kernels or default_kernels(config, x.device, compute_dtype(x))
         context = make_context(input_ids, documents, kv_cache, kernels)
         if config.use_moe and not kv_cache:  # generation has no use for the balance
             tokens = _document_tokens(input_ids, lengths, documents)
@@ -113,23 +112,6 @@ class GPT(nn.Module):
             if routing is not None:
                 routings.append(routing)
         return x, routings
-
-
-def model_workload(config: ModelConfig, dtype: torch.dtype) -> Workload:
-    return Workload(
-        dtype,
-        config.head_width,
-        expert_sizes=(config.hidden_size, config.ffn_width) if config.use_moe else (),
-        has_rope=config.positions == "rope",
-        has_rms_norm=config.norm == "rms" or config.qk_norm,
-    )
-
-
-@torch.compiler.disable
-def _torchs_kernels(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Kernels:
-    """Triton's are left out, because nothing has checked that they run on this machine."""
-    hardware = replace(detect_hardware(device), has_triton=False)
-    return choose_kernels(hardware, model_workload(config, dtype))
 
 
 def _document_tokens(

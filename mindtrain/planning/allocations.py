@@ -62,7 +62,10 @@ class AllocationLog(TorchDispatchMode):
         if name == "add" and args[0].shape == self._tied_shape and not torch.is_grad_enabled():
             return args[0]  # unwatched, autograd adds a tied weight's two gradients in place
         self._time += 1
-        result = op(*args, **kwargs or {})
+        if op is torch.ops.aten.addmm.dtype_out:  # torch 2.11 cannot run it on fake tensors
+            result = kwargs["out"]
+        else:
+            result = op(*args, **kwargs or {})
         inputs, outputs = (
             [t for t in tree_leaves(tree) if isinstance(t, Tensor)] for tree in (args, result)
         )

@@ -44,7 +44,8 @@ def find_card(name: str) -> Card:
     if key not in cards:
         raise ConfigError(
             f"There is no card {name}.{did_you_mean(key, cards)} The cards are "
-            f"{', '.join(cards)}; for another, use --card A100 with its size as --memory-budget."
+            f"{', '.join(cards)}; for another, use --card 3090 (above 24 GB, A100) with its size "
+            "as --memory-budget."
         )
     return cards[key]
 

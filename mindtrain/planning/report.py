@@ -93,10 +93,11 @@ def seconds_per_step(plan: Plan, card: Card) -> float:
 def cards_table(plan: Plan, steps: int | None) -> str:
     tokens = plan.global_batch * plan.length
     span = f"{steps:,} steps" if steps else "1B tokens"
+    rate = "peak rate in bf16" if plan.settings.precision == "fp8" else "peak rate"
     lines = [
         f"On {plan.world.size} GPU(s) in {plan.settings.precision}, with these settings. "
         "Times are predicted, at "
-        f"{_UTILISATION[plan.settings.compile]:.0%} of the card's peak rate,\n"
+        f"{_UTILISATION[plan.settings.compile]:.0%} of the card's {rate},\n"
         "without communication or offload:"
     ]
     for card in CARDS:

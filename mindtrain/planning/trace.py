@@ -25,9 +25,10 @@ from mindtrain.kernels.fusion import Function, fusing
 from mindtrain.kernels.hardware import Hardware
 from mindtrain.kernels.loss import Head
 from mindtrain.model.config import ModelConfig
-from mindtrain.model.gpt import GPT, model_workload
+from mindtrain.model.gpt import GPT
 from mindtrain.model.matrices import hidden_matrices
 from mindtrain.model.weights import load_model
+from mindtrain.model.workload import model_workload
 from mindtrain.objectives.config import ObjectiveConfig
 from mindtrain.objectives.contract import Objective, Start
 from mindtrain.objectives.registry import make_objective
@@ -43,9 +44,9 @@ class Task:
     is_packed: bool = False
     teacher: ModelConfig | None = None
 
-    def workload(self, model: ModelConfig, dtype: torch.dtype) -> Workload:
+    def workload(self, model: ModelConfig, dtype: torch.dtype, tf32: bool = False) -> Workload:
         """Of a further model, such as the teacher, which sees the same rows and is not compiled."""
-        return replace(model_workload(model, dtype), is_packed=self.is_packed)
+        return replace(model_workload(model, dtype), is_packed=self.is_packed, tf32=tf32)
 
 
 @dataclass(frozen=True)

@@ -125,6 +125,7 @@ def _saved_settings(path: Path) -> Layer:
 def _as_layer(folder: Path) -> Layer:
     saved = flatten(Manifest.read(folder).settings)
     refuse_unknown_settings(folder, saved, FIELDS)
+    saved.setdefault("memory.raise_batch_size", False)  # as before this setting existed
     return {key: tuple(value) if isinstance(value, list) else value for key, value in saved.items()}
 
 

@@ -1,4 +1,4 @@
-"""What a run tells its tracker at its start and its end."""
+"""What a run records of itself at its start and its end, in its folder and its tracker."""
 
 import json
 from collections.abc import Iterator

@@ -78,7 +78,8 @@ class Run:
                         report(done * size * world.size)
 
         def kernels_for(model: ModelConfig) -> Kernels:
-            return choose_kernels(world.hardware, self.plan.task.workload(model, dtype))
+            work = self.plan.task.workload(model, dtype, self.plan.settings.tf32)
+            return choose_kernels(world.hardware, work)
 
         saved = self.resumed.state if self.resumed else {}
         self.objective.start(
@@ -144,7 +145,8 @@ def assemble(config: Config, backend: Backend, resume_from: Path | None = None) 
 def _with_working_kernels(plan: Plan, backend: Backend) -> tuple[Plan, Backend]:
     workloads = [backend.workload(plan.blueprint)]
     if plan.task.teacher:
-        workloads.append(plan.task.workload(plan.task.teacher, workloads[0].dtype))
+        dtype, tf32 = workloads[0].dtype, workloads[0].tf32
+        workloads.append(plan.task.workload(plan.task.teacher, dtype, tf32))
     world = without_broken_kernels(backend.world, workloads)
     plan = replace(plan, world=replace(plan.world, hardware=world.hardware))
     return plan, make_backend(backend.config, world)

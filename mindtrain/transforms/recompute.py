@@ -65,7 +65,9 @@ def _keep_costly(widths: tuple[int, ...], ctx: Any, op: Any, *args: Any, **_: An
     """Attention and the FFN's first product are three quarters of what a block would redo."""
     name = op_name(op)
     widening = name in MATRIX_PRODUCTS and args[MATRIX_PRODUCTS[name] + 1].shape[-1] in widths
-    keep = widening or name in ATTENTION
+    # The experts' kept rows are in the order of the first routing, so it must not be redone: a
+    # near tie that fell the other way would shift them.
+    keep = widening or name in (*ATTENTION, "topk")
     return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
 
 

@@ -1,6 +1,7 @@
 """Runs several command lines on each rank of one launch, some with a fault planted."""
 
 import json
+import os
 import sys
 from contextlib import ExitStack
 from unittest.mock import patch
@@ -21,5 +22,11 @@ if __name__ == "__main__":
         with ExitStack() as stack:
             if words[0] == "DOUBLE":
                 stack.enter_context(patch.object(TorchBackend, "accumulate", doubled))
+                del words[0]
+            if words[0] == "BARE":  # a second machine with no compiler and no bf16
+                features = {"bf16": os.environ["RANK"] == "0"}
+                stack.enter_context(patch("torch.cpu.get_capabilities", features.copy))
+                if not features["bf16"]:
+                    stack.enter_context(patch.dict(os.environ, CXX="no-such-compiler"))
                 del words[0]
             _dispatch(words, Launch.detect())

@@ -117,6 +117,12 @@ def test_launch_scripts(line, tmp_path, script, devices):
     assert series(tmp_path / "run", "tokens")[0] == 64 * devices
 
 
+def test_all_ranks_do_without_what_one_of_them_lacks(line, fit, tmp_path):
+    _, said = fits(2, ["BARE", "fit", *line(amp=True, compile=True, batch_size=4)])
+    assert "no fast bf16: using fp32" in said and "Not compiling: that needs a C++" in said
+    assert_follows(tmp_path / "run", fit("single", **RECIPE))
+
+
 def test_a_killed_rank_is_restarted_to_the_unbroken_result(line, tmp_path):
     settings = {"dropout": 0.1, "checkpoint_every": 2}
     fits(2, ["fit", *line("unbroken", **settings)])

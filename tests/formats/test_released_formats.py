@@ -9,6 +9,7 @@ import mindtrain
 from mindtrain.checkpoint import manifest
 from mindtrain.data import shards
 from mindtrain.data.chat import examples
+from mindtrain.settings.resolve import resolve
 from mindtrain.training.config import CONFIG_VERSION
 from tests.support import command, series
 
@@ -41,3 +42,17 @@ def test_a_stored_run_opens_resumes_and_repeats(stored, run, capsys):
     tokenizer = next(Path(run, "checkpoints").iterdir())
     mindtrain.fit({"config": f"{run}/config.yaml", "tokenizer": tokenizer, "out_dir": "again"})
     assert series("again", "loss") == pytest.approx(stored[run]["losses"], abs=1e-4)
+
+
+def test_a_run_from_before_budgets_raised_the_batch_size_keeps_its_own(stored):
+    saved = manifest.Manifest.read(next(Path("pretrain/checkpoints").iterdir())).settings
+    expected = saved["memory"].get("raise_batch_size", False)
+    assert resolve(None, {"checkpoint.resume": "pretrain"}).memory.raise_batch_size == expected
+
+
+@pytest.mark.parametrize("run", ["pretrain", "dpo"])
+def test_a_loaded_model_is_a_plain_module(stored, run):
+    model, ids = mindtrain.load(run)[0], torch.arange(6)[None]
+    exported = torch.export.export(model, (ids,), strict=True).module()
+    torch.testing.assert_close(exported(ids), model(ids))
+    assert model.norm(model.embedding).shape == model.embedding.shape

@@ -39,6 +39,20 @@ def test_every_mode_gives_the_loss_and_gradients_of_none(preset, mode, layers):
     )
 
 
+def test_selective_keeps_the_routing_that_its_kept_rows_are_sorted_by():
+    def gradients(nudge):
+        config = from_preset("tiny-moe", vocab_size=64, hidden_size=48, num_layers=1)
+        model = load_model(config, partial(initial_weight, 0))
+        apply_recomputation(model, Recomputation("selective"))
+        ffn, ids = model.blocks[0].ffn, torch.arange(64).view(2, 32)
+        ffn.router.data[:] = ffn.router.data[0] + 1e-7 * ffn.router.data  # all are near ties
+        loss = model(ids, head=loss_head(ids))["loss"]
+        ffn.router.data[0] *= 1 + nudge  # as another kernel's rounding would
+        return torch.autograd.grad(loss, (ffn.up, ffn.down))
+
+    torch.testing.assert_close(gradients(1e-6), gradients(0), atol=1e-4, rtol=1e-3)
+
+
 def test_each_mode_redoes_its_own_part_of_the_first_blocks():
     def redone(mode, layers=None):
         flops = backward_pass("tiny", Recomputation(mode, layers))[2]

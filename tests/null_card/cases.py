@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from tests.launching import Job, torchrun
-from tests.null_card.build import environment
+from tests.support import ROOT
 
+OLDEST_PYTHON = ROOT / ".venv-lowest/bin/python"  # made by .ci/dependencies lowest
 _PROCESSES = 2
 _SECONDS = 1200
 
@@ -23,9 +24,19 @@ class Case:
     ranks: int = 1
     to_the_end: bool = False
     variables: tuple[tuple[str, str], ...] = ()
+    oldest_torch: bool = False
 
     def __str__(self):
-        return f"{self.ranks}x{self.card} {self.line}"
+        return (
+            f"{self.ranks}x{self.card}{', oldest torch' if self.oldest_torch else ''} {self.line}"
+        )
+
+
+def _environment(python, case):
+    """Each interpreter builds the null card for its own torch."""
+    code = "from tests.null_card.build import *; import json; "
+    code += f"print(json.dumps(environment({case.card!r}, {case.ranks})))"
+    return json.loads(Job(python, "-c", code).finish()[0])
 
 
 def run_all(cases, inputs, folder):
@@ -33,7 +44,7 @@ def run_all(cases, inputs, folder):
     files = {case: folder / f"{number}.json" for number, case in enumerate(cases)}
     groups = defaultdict(list)
     for case in cases:
-        groups[case.card, case.ranks, case.variables].append(case)
+        groups[case.card, case.ranks, case.variables, case.oldest_torch].append(case)
 
     def run(group):
         jobs = [
@@ -46,12 +57,13 @@ def run_all(cases, inputs, folder):
         ]
         first, module = group[0], "tests.null_card.measure"
         (jobs_file := files[first].with_suffix(".jobs")).write_text(json.dumps(jobs))
-        env = environment(first.card, first.ranks)
+        python = OLDEST_PYTHON if first.oldest_torch else sys.executable
+        env = _environment(python, first)
         env |= {name: value.format(**inputs) for name, value in first.variables}
         if first.ranks > 1:
-            job = torchrun(first.ranks, module, jobs_file, env=env)
+            job = torchrun(first.ranks, module, jobs_file, python=python, env=env)
         else:
-            job = Job(sys.executable, "-m", module, jobs_file, env=env)
+            job = Job(python, "-m", module, jobs_file, env=env)
         try:
             job.finish(_SECONDS)
         except AssertionError as error:

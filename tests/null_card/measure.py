@@ -70,6 +70,7 @@ def measure(words, to_the_end, folder):
         except Exception:
             seen["crashed"] = traceback.format_exc()
             print(seen["crashed"], file=sys.__stderr__)  # only the first rank's result is kept
+    seen |= {"torch": torch.__version__, "current_card": torch.cuda.current_device()}
     return seen | {"said": said.getvalue(), "rest": take_events(), "left": _process_settings()}
 
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.null_card.cases import Case
+from tests.null_card.cases import OLDEST_PYTHON, Case
 from tests.support import ROOT
 
 pytestmark = [pytest.mark.cuda_build, pytest.mark.timeout(2400)]
@@ -106,7 +106,17 @@ BUDGETS = [
         ]
     ),
 ]
-ALL = [*SHIPPED, *SWITCHES, *ON_TWO_RANKS, *BUDGETS]
+ON_THE_OLDEST_TORCH = [
+    small(card, flags, ranks, to_the_end=True, oldest_torch=True)
+    for card, ranks, flags in [
+        ("3090", 1, "--model minimind2-moe --optimizer muon --backend.tf32"),
+        ("3090", 1, f"{CHATS} --objective sft --lora-rank 8 --compile --deterministic"),
+        ("H100", 2, "--backend ddp --grad-checkpointing selective"),
+        ("H100", 2, f"--backend fsdp --model minimind2-moe {PAIRS} --objective dpo"),
+    ]
+    if OLDEST_PYTHON.exists()
+]
+ALL = [*SHIPPED, *SWITCHES, *ON_TWO_RANKS, *BUDGETS, *ON_THE_OLDEST_TORCH]
 
 
 def each(cases):
@@ -146,6 +156,13 @@ def test_a_steady_step_never_waits_for_the_device(seen):
 @each([*SHIPPED, *(case for case in SWITCHES if "--compile" not in case.line)])
 def test_the_plan_is_within_3_percent_of_the_allocator(seen):
     assert seen["planned"] == pytest.approx(seen["allocated"], rel=0.03)
+
+
+@each(ON_THE_OLDEST_TORCH)
+def test_the_oldest_torch_gets_the_fast_kernels_too(seen):
+    assert seen["torch"].startswith("2.11.")
+    assert seen["kernels"]["loss_head"] == "chunked_fp32_out"
+    assert launches(seen["step"], "flash_bwd|cudnnBackendExecute") >= 4
 
 
 @each([shipped("H100", "2xh100")])
@@ -215,6 +232,9 @@ def test_generation_is_in_bf16_with_few_launches(seen):
     assert launches(seen["rest"]) / tokens < 150
 
 
+TWO_CARDS = (("NULL_CARD_COUNT", "2"), ("CUDA_VISIBLE_DEVICES", "0,1"))
+
+
 @each(
     [
         small("T4", flags, 2)
@@ -225,6 +245,12 @@ def test_a_t4_gets_fp16_on_every_backend(seen):
     assert "has no fast bf16: using fp16" in seen["said"]
     assert seen["settings"]["precision"] == "fp16"
     assert launches(seen["step"], "fmha.*f16") > 0
+
+
+@each([small("3090", "--device cuda:1", variables=TWO_CARDS)])
+def test_the_current_card_is_put_back(seen):
+    assert "cuda:1" in seen["said"]
+    assert seen["current_card"] == 0
 
 
 @each([small("3090", "--precision fp8")])

@@ -9,8 +9,8 @@ from mindtrain.backends.config import BackendConfig
 from mindtrain.backends.world import World
 from mindtrain.kernels.choice import choose_kernels
 from mindtrain.kernels.hardware import Hardware
-from mindtrain.model.gpt import model_workload
 from mindtrain.model.presets import from_preset
+from mindtrain.model.workload import model_workload
 from mindtrain.optim.config import OptimConfig
 from mindtrain.planning import trace
 from mindtrain.planning.cards import find_card

@@ -24,6 +24,9 @@ LLAMA, QWEN3, GPT2, MOE, QWEN3_MOE = FAMILIES.values()
 ON_A_CARD = {"hidden_size": 256, "max_seq_len": 256, "vocab_size": 6400}
 ON_THE_CPU = {key: SMALL[key] for key in ("hidden_size", "max_seq_len")} | {"vocab_size": 2048}
 _SHAPE = {"num_layers": 2, "model.num_heads": 4, "batch_size": 2, "grad_accum": 2}
+# From 5 * 2**20 activations on, the compiler writes other reductions, and real runs get those.
+_LARGE = {"hidden_size": 512, "model.num_heads": 8, "num_layers": 1}
+_LARGE |= {"max_seq_len": 512, "batch_size": 24, "grad_accum": 1}
 _HALF = {"precision": "bf16"}  # or fp16, on a card that has no bf16
 _SFT, _DPO, _LORA = {"objective": "sft"}, {"objective": "dpo"}, {"lora_rank": 8}
 
@@ -54,6 +57,7 @@ def settings_by_name() -> Iterator[tuple[str, dict]]:
     yield "fp8", LLAMA | {"precision": "fp8"}
     compiled = _HALF | {"compile": True}
     yield "compiled", LLAMA | compiled
+    yield "compiled, a large batch", LLAMA | compiled | _LARGE
     yield "CUDA graphs", LLAMA | compiled | {"cuda_graphs": True}
     yield "compiled, packed rows with LoRA", LLAMA | _SFT | _LORA | compiled
     yield "compiled, MoE", MOE | compiled

@@ -20,7 +20,7 @@ def cases(device: str) -> dict:
 
 def profile_a_step(device: str) -> str:
     on_card = device == "cuda"
-    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_card]
+    activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_card else [])]
     with assembled((SHIPPED if on_card else SMALL) | {"device": device}) as run:
         run.allocate()
         with closing(run.batches(run.backend.world, run.blueprint.micro_batch)) as batches:
