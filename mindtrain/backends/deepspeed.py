@@ -122,9 +122,7 @@ class DeepSpeedBackend(Backend):
             model = load_model(
                 blueprint.model, blueprint.weights, self.world.device, self.kernels(blueprint)
             )
-        own = (
-            deepspeed.checkpointing.non_reentrant_checkpoint if self._uses_own_checkpoint else None
-        )
+        own = partial(_own_checkpoint, deepspeed) if self._uses_own_checkpoint else None
         if self._stage == 3 and self.config.grad_checkpointing == "segments":
             own = partial(checkpoint_segment, model)
         recompute_and_compile(model, self.config, self.compiler, own)
@@ -220,3 +218,8 @@ class DeepSpeedBackend(Backend):
         self._state.restore(state)
         if self._loss_scale and keys.LOSS_SCALE in state:
             self._loss_scale.restore(state[keys.LOSS_SCALE])
+
+
+def _own_checkpoint(deepspeed: Any, function: Callable[..., Any], x: Tensor, *context: Any) -> Any:
+    """DeepSpeed rebuilds its arguments, which would make a plain tuple of the attention context."""
+    return deepspeed.checkpointing.non_reentrant_checkpoint(lambda x: function(x, *context), x)

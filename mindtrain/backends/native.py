@@ -78,9 +78,9 @@ class TorchBackend(Backend):
         self.optimizer = self._build_optimizer(blueprint, groups)
         self._grad_clip = blueprint.optim.grad_clip
         self._loss_scale = self._make_loss_scale(blueprint)
-        self.wrapped = self._wrap()
         copied, dtype = self._copied_weights(blueprint), DTYPES[self.config.precision]
         self._copies = WorkingCopies(self.model, copied, dtype) if copied else None
+        self.wrapped = self._wrap()
         allocate_state(self.optimizer)
 
     def _build_model(self, blueprint: Blueprint) -> GPT:

@@ -53,6 +53,9 @@ class Kernels:
         return {op: name for op, name in dataclasses.asdict(self).items() if isinstance(name, str)}
 
 
+REFERENCES = Kernels()
+
+
 @cache
 def choose_kernels(hardware: Hardware, work: Workload) -> Kernels:
     def best(operation: str, **is_usable: bool) -> str:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mindtrain.data.batch import sequence_bounds
 from mindtrain.kernels.attention import attend
-from mindtrain.kernels.choice import REFERENCE, Kernels, Workload, choose_kernels
+from mindtrain.kernels.choice import REFERENCE, REFERENCES, Kernels, Workload, choose_kernels
 from mindtrain.kernels.context import make_context
 from mindtrain.kernels.documents import Documents
 from mindtrain.kernels.grouped import group_ends, grouped_linear
@@ -48,7 +48,7 @@ class _Trial:
 
     def compare(self, operation: str) -> None:
         outcomes = []
-        for kernels in (self._kernels, Kernels()):
+        for kernels in (self._kernels, REFERENCES):
             self._generator.manual_seed(0)
             with torch.enable_grad():
                 outcomes.append(getattr(self, operation)(kernels))
@@ -84,7 +84,7 @@ class _Trial:
     def grouped_mm(self, kernels: Kernels) -> list[Tensor]:
         sizes = torch.tensor([141, 0, 19])
         # The loop's sizes never visit the device, so nothing here waits for it.
-        ends = group_ends(sizes if kernels == Kernels() else sizes.to(self._device), kernels)
+        ends = group_ends(sizes if kernels == REFERENCES else sizes.to(self._device), kernels)
         return self._with_gradients(
             lambda x, weights: grouped_linear(x, weights, ends, kernels),
             (_LENGTH, _WIDTH),

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mindtrain.kernels.choice import Kernels
+from mindtrain.kernels.choice import REFERENCES, Kernels
 from mindtrain.kernels.linear import block_linear, working_weight
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.lora import Parts, joint_factors
@@ -22,7 +22,7 @@ class Linear(nn.Linear):
                 setattr(self, f"{part}_a", nn.Parameter(torch.empty(config.lora_rank, inputs)))
                 setattr(self, f"{part}_b", nn.Parameter(torch.empty(rows, config.lora_rank)))
 
-    def forward(self, x: Tensor, kernels: Kernels) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, kernels: Kernels = REFERENCES) -> Tensor:
         result = block_linear(x, working_weight(self, "weight"), self.bias, kernels)
         if not self.is_adapted:
             return result

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mindtrain.kernels.choice import REFERENCE, Kernels
+from mindtrain.kernels.choice import REFERENCE, REFERENCES, Kernels
 from mindtrain.optim import eight_bit
 from mindtrain.optim.config import OptimConfig
 from mindtrain.optim.muon import MOMENTUM, Muon
@@ -41,12 +41,12 @@ def parameter_groups(
 def make_optimizer(
     config: OptimConfig,
     groups: Groups,
-    kernels: Kernels | None = None,
+    kernels: Kernels = REFERENCES,
     compiled: bool = False,
     dtype: torch.dtype = torch.float32,
 ) -> torch.optim.Optimizer:
     if config.name == "adamw8bit":
-        return eight_bit.AdamW8bit(groups, config, kernels or Kernels(), compiled)
+        return eight_bit.AdamW8bit(groups, config, kernels, compiled)
     if config.name == "muon":
         return Muon(groups, config, in_bf16=dtype == torch.bfloat16)
     betas = (config.beta1, config.beta2)

@@ -110,7 +110,8 @@ def test_scores_are_those_of_one_plain_pass_each(trained, batch_tokens):
         Question("the cat sees", ("a dog.", "老师", "the old sailor"), 0),
         Question("my friend paints 小猫. a dog follows", ("a", "the"), 1),
     ]
-    scores = log_likelihoods(model, tokenizer, questions, World("cpu"), 99, batch_tokens)
+    world = World(torch.device("cpu"))
+    scores = log_likelihoods(model, tokenizer, questions, world, 99, batch_tokens)
     for question, found in zip(questions, scores, strict=True):
         for choice, score in zip(question.choices, found, strict=True):
             ids = torch.tensor(tokenizer.encode(f"{question.prompt} {choice}"))

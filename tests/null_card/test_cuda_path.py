@@ -75,6 +75,7 @@ BACKENDS = {
     "fairscale": "--backend fairscale",
     "fsdp-offload": "--offload all",
     "zero1": "--zero-stage=1",
+    "zero2-recomputed": "--zero-stage=2 --grad-checkpointing block",
     "zero3": "--zero-stage=3",
     "zero2-offload": "--zero-stage=2 --offload optimizer",
 }

@@ -69,7 +69,7 @@ def test_packed_sequences_are_each_alone(preset, batch):
     sums = started(ObjectiveConfig("sft"), model, batch).sums(model, batch)
     expected = 0
     for ids, targets in alone(batch):
-        out = model(ids, head=lambda *x: {"logits": F.linear(*x)})
+        out = model(ids, head=lambda x: {"logits": F.linear(*x[:3])})
         expected += F.cross_entropy(out["logits"][0], targets, reduction="sum") + out.get(
             "balance_loss", 0
         )

@@ -30,12 +30,12 @@ def separately(name, tensor):
     return [tensor] if name.endswith(("out.weight", "down.weight")) else []
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 1e-5), ("fp32", 0.05)])
-def test_it_is_torchs_muon_on_each_matrix_and_adamw_on_the_rest(precision, tolerance):
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 1e-5), (torch.float32, 0.05)])
+def test_it_is_torchs_muon_on_each_matrix_and_adamw_on_the_rest(dtype, tolerance):
     start = partial(initial_weight, 0)
     ours, theirs = (dict(load_model(MODEL, start).named_parameters()) for _ in range(2))
     groups = parameter_groups(OPTIM, ours.items(), hidden_matrices(MODEL))
-    optimizer = make_optimizer(OPTIM, groups, precision=precision)
+    optimizer = make_optimizer(OPTIM, groups, dtype=dtype)
     allocate_state(optimizer)
     parts = {name: separately(name, p.detach()) for name, p in theirs.items()}
     matrices = [matrix for some in parts.values() for matrix in some]
