@@ -1,6 +1,7 @@
 """Training speed beside transformers and litgpt, all compiled: python -m benchmarks.speed"""
 
 import argparse
+import os
 import statistics
 import sys
 import time
@@ -41,14 +42,14 @@ class Target:
 
 
 def ratio_target(case: dict, ratio: float) -> Target | None:
-    target = RATIO_TARGETS.get(case["model"]) if case["device"] == "cuda" else None
+    target = RATIO_TARGETS.get(case["model"]) if _is_on_a_real_card(case) else None
     return Target(f"{target} times the fastest peer", ratio >= target) if target else None
 
 
 def utilisation_target(case: dict, rate: float) -> Target | None:
     card = _known_card(case)
     target = card and UTILISATION_TARGETS.get((case["model"], card.name))
-    if not target:
+    if not (target and _is_on_a_real_card(case)):
         return None
     return Target(f"{target:.0%} utilisation", _utilisation(case, card, rate) >= target)
 
@@ -56,6 +57,10 @@ def utilisation_target(case: dict, rate: float) -> Target | None:
 def utilisation_notes(case: dict, rate: float) -> list[str]:
     card = _known_card(case)
     return [f"{_utilisation(case, card, rate):.0%} of the {card.name}'s peak"] if card else []
+
+
+def _is_on_a_real_card(case: dict) -> bool:
+    return case["device"] == "cuda" and not os.environ.get("NULL_CARD")
 
 
 def _known_card(case: dict) -> Card | None:

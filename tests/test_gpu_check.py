@@ -26,15 +26,25 @@ def hang():
 def cases(device):
     return {"hangs": hang, "waits": lambda: ""}
 """,
+    "slow": """
+import pathlib, time
+def slow_at_first():
+    if not (mark := pathlib.Path(__file__).with_name("begun")).exists():
+        mark.touch()
+        time.sleep(300)
+    return "ran in the second turn"
+def cases(device):
+    return {"is slow": slow_at_first, "comes later": lambda: "ran too"}
+""",
     "lacking": "import an_absent_package",
     "sound": "def cases(device): return {'works': lambda: 'ran on ' + device}",
 }
-# The stage that hangs gets a twentieth of the time.
+# The stages that hang get a twentieth of the time each.
 DRIVER = """
 import sys
 from benchmarks.gpu_check.runner import main
 from benchmarks.gpu_check.stages import Stage
-shares = {"crashing": 20, "hanging": 1, "lacking": 10, "sound": 9}
+shares = {"crashing": 20, "hanging": 1, "slow": 1, "lacking": 9, "sound": 9}
 sys.exit(main(stages=[Stage(name, name, share, "a test") for name, share in shares.items()]))
 """
 
@@ -62,6 +72,8 @@ def test_the_rest_run_after_a_crash_and_a_hang(check, tmp_path):
         "| follows | ok | ran after the crash |",
         "| hanging | OUT OF TIME |",
         "| waits | not reached |",
+        "| is slow | ok | ran in the second turn |",
+        "| comes later | ok | ran too |",
         "| every case | skipped | needs an_absent_package |",
         "| works | ok | ran on cpu |",
     ):

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.gpu_check import report, results
@@ -18,6 +19,7 @@ from benchmarks.gpu_check.supervision import Outcome, run_stage
 from benchmarks.gpu_check.survey import REHEARSING, Survey
 
 _SECONDS_TO_FINISH = 5  # to end the last stage's processes, and remove its files
+_SHORTEST_SECOND_TURN = 15  # seconds; with less, it would only start torch
 _LONGEST_SURVEY = 120  # seconds; the first import of torch from a network disk is slow
 # These would point a stage at the job or the tracker of whoever started the check.
 _NOT_INHERITED = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MLFLOW_TRACKING_URI")
@@ -68,12 +70,21 @@ def _check(stages: list[Stage], device: str, out: Path, folder: Path, deadline: 
     outcomes = {stage: _ruled_out(stage, survey) or waiting for stage in stages}
     to_run = [stage for stage in stages if outcomes[stage] is waiting]
     out.write_text(report.render(survey, is_simulated, outcomes), encoding="utf-8")
-    for index, stage in enumerate(to_run):
-        share = stage.share / sum(later.share for later in to_run[index:])
-        seconds = share * (deadline - time.monotonic())
-        outcome = outcomes[stage] = run_stage(stage, device, env, folder, seconds)
+
+    def take_turn(stage: Stage, seconds: float) -> None:
+        outcome = run_stage(stage, device, env, folder, seconds)
+        outcomes[stage] = replace(outcome, seconds=outcomes[stage].seconds + outcome.seconds)
         out.write_text(report.render(survey, is_simulated, outcomes), encoding="utf-8")
         print(f"{stage.name}: {outcome.verdict} ({report.tally(outcome)})", flush=True)
+
+    for index, stage in enumerate(to_run):
+        share = stage.share / sum(later.share for later in to_run[index:])
+        take_turn(stage, share * (deadline - time.monotonic()))
+    # The shares are guesses, so a stage that was cut off gets as long again from what is left.
+    for stage in to_run:
+        left = deadline - time.monotonic()
+        if outcomes[stage].was_cut_off and left >= _SHORTEST_SECOND_TURN:
+            take_turn(stage, min(outcomes[stage].seconds, left))
     return {outcome.verdict for outcome in outcomes.values()}
 
 

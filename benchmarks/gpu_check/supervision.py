@@ -12,6 +12,7 @@ from benchmarks.gpu_check.results import Result
 from benchmarks.gpu_check.stages import Stage
 
 _SHORTEST_RUN = 1  # seconds
+_NO_CASE = "the process"
 
 
 @dataclass(frozen=True)
@@ -29,18 +30,23 @@ class Outcome:
         order = (*results.BAD, results.TARGET_MISSED, results.NOT_JUDGED, results.OK)
         return next((verdict for verdict in order if verdict in found), results.SKIPPED)
 
+    @property
+    def was_cut_off(self) -> bool:
+        return any(result.verdict == results.OUT_OF_TIME for result in self.cases.values())
+
 
 def run_stage(stage: Stage, device: str, env: dict, folder: Path, seconds: float) -> Outcome:
     """After a crash, a new process goes on with the next case."""
     file, log = folder / f"{stage.name}.jsonl", folder / f"{stage.name}.log"
     began = time.monotonic()
     log.touch()
+    _reopen_what_was_cut_off(file)
     while (left := seconds - (time.monotonic() - began)) >= _SHORTEST_RUN:
         status = run_limited(_command(stage, device, file, left), env, log, left)
         if status == 0:
             break
         case = next(iter(_cases_that_are(results.RUNNING, file)), None)
-        results.record(file, case or "the process", _ending(status, seconds))
+        results.record(file, case or _NO_CASE, _ending(status, seconds))
         if status is None or case is None or not _cases_that_are(results.NOT_REACHED, file):
             break
     for case in _cases_that_are(results.RUNNING, file):
@@ -50,6 +56,16 @@ def run_stage(stage: Stage, device: str, env: dict, folder: Path, seconds: float
     outputs = _outputs(log.read_text(encoding="utf-8", errors="replace"), list(cases))
     cases = {name: replace(result, output=outputs[name]) for name, result in cases.items()}
     return Outcome(cases, time.monotonic() - began)
+
+
+def _reopen_what_was_cut_off(file: Path) -> None:
+    earlier = results.read_results(file)
+    file.write_text("", encoding="utf-8")
+    for case, result in earlier.items():
+        if result.verdict != results.OUT_OF_TIME:
+            results.record(file, case, result)
+        elif case != _NO_CASE:
+            results.record(file, case, Result(results.NOT_REACHED))
 
 
 def _command(stage: Stage, device: str, file: Path, seconds: float) -> list[str]:
@@ -75,7 +91,7 @@ def _ending(status: int | None, seconds: float) -> Result:
 
 def _outputs(log: str, cases: list[str]) -> dict[str, str]:
     """Each case's part of the log. One without a heading, such as the start, gets all of it."""
-    starts = sorted((log.find(results.heading(case)), case) for case in cases)
+    starts = sorted((log.rfind(results.heading(case)), case) for case in cases)
     ends = [start for start, _ in starts[1:]] + [len(log)]
     return {
         case: log if start < 0 else log[start + len(results.heading(case)) : end]

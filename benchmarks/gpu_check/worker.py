@@ -47,7 +47,7 @@ def _result_of(case: Callable[[], str]) -> Result:
     except ModuleNotFoundError as error:
         return Result(Skipped.verdict, _absence(error))
     except Verdict as ended:
-        is_moot = isinstance(ended, WrongNumbers | results.TargetMissed) and os.getenv("NULL_CARD")
+        is_moot = isinstance(ended, WrongNumbers) and os.getenv("NULL_CARD")
         return Result(results.NOT_JUDGED if is_moot else ended.verdict, str(ended))
 
 

@@ -53,6 +53,7 @@ def cases(device: str) -> dict:
 
 def learns(settings: dict, folder: Path) -> str:
     require_setting(settings["device"], compile=settings.get("compile", False))
+    shutil.rmtree(folder, ignore_errors=True)  # of a turn that was cut off
     _command("fit", settings | {"out_dir": folder})
     records = _steps(folder)
     first, last = (math.nan if r["loss"] is None else r["loss"] for r in (records[0], records[-1]))
