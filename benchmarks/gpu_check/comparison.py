@@ -16,7 +16,7 @@ from mindtrain.backends.config import BackendConfig
 from mindtrain.backends.transforms import evaluating
 from mindtrain.backends.world import World
 from mindtrain.data.batch import Batch
-from mindtrain.kernels.choice import REFERENCE, Kernels
+from mindtrain.kernels.choice import REFERENCE, REFERENCES, Kernels
 from mindtrain.model.matrices import hidden_matrices
 from mindtrain.model.weights import initial_weight, load_model
 from mindtrain.objectives.registry import make_objective
@@ -85,7 +85,7 @@ class _Twin:
 
     def __init__(self, run: Run) -> None:
         model, optim = run.blueprint.model, run.blueprint.optim
-        self._model = load_model(model, run.blueprint.weights, "cpu", Kernels())
+        self._model = load_model(model, run.blueprint.weights, "cpu", REFERENCES)
         self._objective = make_objective(run.config.objective, model)
         replace(run, objective=self._objective).start_objective(
             lambda: evaluating(self._model, BackendConfig()),
