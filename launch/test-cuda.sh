@@ -11,7 +11,7 @@ if [ "$(cat .venv-cuda/installed 2>/dev/null)" != "$stamp" ]; then
   "${PYTHON:-python3}" -m venv --clear .venv-cuda
   packages() { "$1/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }
   printf '%s\n' "$(packages .venv-newest)" "$PWD" >"$(packages .venv-cuda)/layers.pth"
-  .venv-cuda/bin/pip install --quiet --no-compile --no-build-isolation setuptools wheel \
+  .venv-cuda/bin/pip install --quiet --no-compile \
     $(grep -E '^(pytest|deepspeed|fairscale|torchao|tensorboard)' constraints.txt)
   echo "$stamp" >.venv-cuda/installed
 fi
