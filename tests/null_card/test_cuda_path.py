@@ -107,6 +107,11 @@ BUDGETS = [
         ]
     ),
 ]
+# No shipped config has both. The plan is furthest off in these two, one low and one high.
+COMPILED_AND_RECOMPUTED = [
+    Case(card, f"fit --config {name}.yaml {TEXT} --compile --grad-checkpointing block")
+    for card, name in [("H100", "rtx3090"), ("3090", "rtx3090-moe")]
+]
 ON_THE_OLDEST_TORCH = [
     small(card, flags, ranks, to_the_end=True, oldest_torch=True)
     for card, ranks, flags in [
@@ -117,7 +122,7 @@ ON_THE_OLDEST_TORCH = [
     ]
     if OLDEST_PYTHON.exists()
 ]
-ALL = [*SHIPPED, *SWITCHES, *ON_TWO_RANKS, *BUDGETS, *ON_THE_OLDEST_TORCH]
+ALL = [*SHIPPED, *SWITCHES, *ON_TWO_RANKS, *BUDGETS, *COMPILED_AND_RECOMPUTED, *ON_THE_OLDEST_TORCH]
 
 
 def each(cases):
@@ -157,6 +162,11 @@ def test_a_steady_step_never_waits_for_the_device(seen):
 @each([*SHIPPED, *(case for case in SWITCHES if "--compile" not in case.line)])
 def test_the_plan_is_within_3_percent_of_the_allocator(seen):
     assert seen["planned"] == pytest.approx(seen["allocated"], rel=0.03)
+
+
+@each(COMPILED_AND_RECOMPUTED)
+def test_the_plan_of_compiled_recomputation_is_within_5_percent(seen):
+    assert seen["planned"] == pytest.approx(seen["allocated"], rel=0.05)
 
 
 @each(ON_THE_OLDEST_TORCH)
