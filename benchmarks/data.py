@@ -66,7 +66,7 @@ def waiting_share(sources: list[str], folder: str) -> float:
 
 
 def main(sources: list[str]) -> None:
-    from mindtrain.data.tokenizer_training import train_tokenizer
+    from mindtrain.tokenizer.training import train_tokenizer
 
     texts = [
         json.loads(line)["text"] for s in sources for line in Path(s).read_bytes().splitlines()

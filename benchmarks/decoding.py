@@ -16,8 +16,8 @@ from benchmarks.harness import in_fresh_process, machine, median_and_spread
 from benchmarks.peers import DEVICE, memory, transformers_model
 from benchmarks.trainers import shape_of
 from mindtrain.cli.main import main as command
-from mindtrain.data.cache import cache_root
-from mindtrain.data.sample import sample_files
+from mindtrain.data.sources.sample import sample_files
+from mindtrain.data.storage.cache import cache_root
 from mindtrain.generation.config import SamplingConfig
 from mindtrain.generation.sampling import Generation
 from mindtrain.model.presets import from_preset

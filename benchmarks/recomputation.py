@@ -15,7 +15,7 @@ from benchmarks.live_tensors import counting_environment, start_counting
 from mindtrain.backends.config import BackendConfig
 from mindtrain.backends.contract import Blueprint
 from mindtrain.backends.registry import open_backend
-from mindtrain.data.batch import Batch
+from mindtrain.data.loading.batch import Batch
 from mindtrain.model.presets import from_preset
 from mindtrain.model.weights import initial_weight
 from mindtrain.objectives.language import LanguageModelling

@@ -23,7 +23,7 @@ from benchmarks.peers import DEVICE, transformers_model
 from benchmarks.trainers import shape_of
 from mindtrain.data.chat.conversations import read_conversation
 from mindtrain.data.chat.template import ChatTemplate
-from mindtrain.data.tokenizer_loading import load_tokenizer
+from mindtrain.tokenizer.loading import load_tokenizer
 from mindtrain.tracking.metrics_file import read_metrics
 
 PRESET, LENGTH, ROWS, WARM_UP, STEPS = "minimind2-small", 512, 4, 2, 8

@@ -12,7 +12,7 @@ from benchmarks.harness import in_fresh_process, machine
 from mindtrain.backends.config import BackendConfig
 from mindtrain.backends.contract import Blueprint
 from mindtrain.backends.registry import open_backend
-from mindtrain.data.batch import Batch
+from mindtrain.data.loading.batch import Batch
 from mindtrain.model.presets import from_preset
 from mindtrain.model.weights import count_parameters, initial_weight
 from mindtrain.objectives.language import LanguageModelling

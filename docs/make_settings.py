@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mindtrain.cli.flags import help_text
 from mindtrain.cli.main import COMMANDS
-from mindtrain.settings.names import FIELDS, SHORT_NAMES
+from mindtrain.config.names import FIELDS, SHORT_NAMES
 
 PAGE = Path(__file__).with_name("settings.md")
 INTRODUCTION = """# Settings

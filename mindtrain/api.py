@@ -14,7 +14,7 @@ from mindtrain.backends.launcher import (
 if TYPE_CHECKING:
     from torch import nn
 
-    from mindtrain.data.tokenizer import Tokenizer
+    from mindtrain.tokenizer.base import Tokenizer
 
 
 def fit(config: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
@@ -25,8 +25,8 @@ def fit(config: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
     """
     with restoring_variables(*ALLOCATOR_VARIABLES):
         prefer_expandable_segments()
-        from mindtrain.settings.layer import entries_of, make_layer
-        from mindtrain.settings.resolve import resolve
+        from mindtrain.config.layer import entries_of, make_layer
+        from mindtrain.config.resolve import resolve
         from mindtrain.training import fit as training
 
         settings = dict(config) if isinstance(config, Mapping) else {"config": Path(config)}

@@ -26,8 +26,8 @@ import torch
 
 import mindtrain
 from mindtrain.cli.main import main
-from mindtrain.data.tokenizer_loading import load_tokenizer
 from mindtrain.interop.writing.gguf_vocabulary import vocabulary_kind
+from mindtrain.tokenizer.loading import load_tokenizer
 
 if sys.version_info >= (3, 14):
     from compression import zstd

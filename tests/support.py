@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from mindtrain.cli.main import main
-from mindtrain.data.batch import Batch
+from mindtrain.data.loading.batch import Batch
 
 ROOT = Path(__file__).resolve().parents[1]
 SMALL = {

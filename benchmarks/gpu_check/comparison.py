@@ -15,7 +15,7 @@ from benchmarks.gpu_check.runs import assembled, refuse_fallbacks
 from mindtrain.backends.config import BackendConfig
 from mindtrain.backends.transforms import evaluating
 from mindtrain.backends.world import World
-from mindtrain.data.batch import Batch
+from mindtrain.data.loading.batch import Batch
 from mindtrain.kernels.choice import REFERENCE, REFERENCES, Kernels
 from mindtrain.model.matrices import hidden_matrices
 from mindtrain.model.weights import initial_weight, load_model

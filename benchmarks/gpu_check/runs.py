@@ -16,9 +16,9 @@ from mindtrain.backends.config import BackendConfig
 from mindtrain.backends.devices import adapt_to_device, choose_device
 from mindtrain.backends.launcher import Launch
 from mindtrain.backends.registry import open_backend
-from mindtrain.settings.layer import entries_of, make_layer
-from mindtrain.settings.resolve import resolve
-from mindtrain.training.config import Config
+from mindtrain.config.layer import entries_of, make_layer
+from mindtrain.config.resolve import resolve
+from mindtrain.config.schema import Config
 from mindtrain.training.run import Run, assemble
 
 # The shipped config with a shorter step. Stages that share it share the compiler's cache.

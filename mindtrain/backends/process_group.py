@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from mindtrain.backends.launcher import Launch
-from mindtrain.backends.lifeline import lifeline
+from mindtrain.backends.watchdog import lifeline
 from mindtrain.backends.world import World
 
 # One rank may prepare data or save for hours. A rank that dies is noticed by the lifeline.

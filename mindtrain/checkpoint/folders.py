@@ -13,6 +13,10 @@ from mindtrain.errors import CheckpointError, did_you_mean
 CHECKPOINTS = "checkpoints"
 CONFIG = "config.yaml"
 OPTIMIZER = "optimizer.safetensors"
+NATIVE_OPTIONS = "native_options.json"
+SAVED_CONFIG_HEADER = (
+    "# Written by mindtrain. `mindtrain fit --config THIS_FILE` repeats the run.\n"
+)
 _DEFAULT_PARENT = Path("runs")
 
 
@@ -43,6 +47,11 @@ def choose_run_folder(config: CheckpointConfig, default_name: str) -> Path:
     newest = max((int(match[1] or 1) for match in matches if match), default=0)
     number = max(newest, 1) if config.resume == LATEST else newest + 1
     return _DEFAULT_PARENT / (name if number == 1 else f"{name}-{number}")
+
+
+def has_saved_config(run: Path) -> bool:
+    header = SAVED_CONFIG_HEADER.split(".")[0].encode()
+    return (run / CONFIG).is_file() and header in (run / CONFIG).read_bytes()
 
 
 def resumable_runs() -> list[Path]:

@@ -13,12 +13,12 @@ from mindtrain.checkpoint.folders import candidates, newest_sound
 from mindtrain.checkpoint.manifest import Manifest, refuse_unknown_settings
 from mindtrain.checkpoint.source import ModelSource
 from mindtrain.checkpoint.tensors import StoredTensors
-from mindtrain.data.tokenizer import Tokenizer
-from mindtrain.data.tokenizer_loading import load_tokenizer
 from mindtrain.errors import CheckpointError
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.lora import Parts, joint_factors
 from mindtrain.model.matrices import adapted_matrices
+from mindtrain.tokenizer.base import Tokenizer
+from mindtrain.tokenizer.loading import load_tokenizer
 
 
 class Checkpoint(ModelSource):

@@ -5,10 +5,10 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from mindtrain.data.tokenizer import Tokenizer
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.gpt import GPT
 from mindtrain.model.weights import load_model
+from mindtrain.tokenizer.base import Tokenizer
 
 
 class ModelSource(ABC):

@@ -11,8 +11,8 @@ from torch import Tensor
 from mindtrain.checkpoint.folders import CHECKPOINTS, CONFIG, saved_steps, step_folder
 from mindtrain.checkpoint.manifest import Manifest, file_hash
 from mindtrain.checkpoint.tensors import write_tensors
-from mindtrain.data.tokenizer import Tokenizer
 from mindtrain.errors import CheckpointError
+from mindtrain.tokenizer.base import Tokenizer
 
 # A parameter has three optimizer tensors, and a block fewer than 20 parameters.
 _TENSORS_PER_BLOCK = 64

@@ -5,14 +5,14 @@ from typing import Any, Literal
 
 from mindtrain.cli.flags import Arguments
 from mindtrain.cli.options import RunningModel
+from mindtrain.config.layer import make_layer
+from mindtrain.config.resolve import section
+from mindtrain.config.schema import Config
 from mindtrain.console import say
 from mindtrain.data.config import DataConfig
 from mindtrain.errors import ConfigError
 from mindtrain.evaluation.config import TASKS
 from mindtrain.fields import setting
-from mindtrain.settings.layer import make_layer
-from mindtrain.settings.resolve import section
-from mindtrain.training.config import Config
 
 SETTINGS = (
     "data.paths",
@@ -53,14 +53,14 @@ def _score_text(options: Options, given: dict[str, Any]) -> dict[str, Any]:
     import torch
 
     from mindtrain.backends.world import World
-    from mindtrain.data.prepare import prepare
+    from mindtrain.data.prepare import Corpus
     from mindtrain.evaluation.held_out import held_out_scores
     from mindtrain.objectives.language import LanguageModelling
 
     length = model.config.trained_length or model.config.max_positions
     given.setdefault("max_seq_len", min(length, _LONGEST_DEFAULT_ROW))
     config = Config(model.config, DataConfig(**given))
-    rows = prepare(config.data, tokenizer, hold_out=False).train
+    rows = Corpus(config.data).prepare(tokenizer, hold_out=False).train
     world, objective = World(model.embedding.device), LanguageModelling(model.config)
     with torch.no_grad():
         scores = held_out_scores(

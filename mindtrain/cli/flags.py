@@ -7,12 +7,12 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from jsonargparse import ArgumentParser
 
+from mindtrain.config.layer import Entry, make_layer
+from mindtrain.config.names import FIELDS, SHORT_NAMES, normalise
+from mindtrain.config.resolve import resolve
+from mindtrain.config.schema import Config
+from mindtrain.config.values import Field, convert, is_list, is_switch
 from mindtrain.errors import ConfigError, did_you_mean
-from mindtrain.settings.layer import Entry, make_layer
-from mindtrain.settings.names import FIELDS, SHORT_NAMES, normalise
-from mindtrain.settings.resolve import resolve
-from mindtrain.settings.values import Field, convert, is_list, is_switch
-from mindtrain.training.config import Config
 
 _POSITIONAL = "runs"
 _VERBATIM = ("prompt", "stop", "system")  # text, whatever it looks like

@@ -8,8 +8,8 @@ from mindtrain.fields import setting
 
 if TYPE_CHECKING:
     from mindtrain.checkpoint.source import ModelSource
-    from mindtrain.data.tokenizer import Tokenizer
     from mindtrain.model.gpt import GPT
+    from mindtrain.tokenizer.base import Tokenizer
 
 
 @dataclass(frozen=True)

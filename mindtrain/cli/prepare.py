@@ -9,8 +9,8 @@ from mindtrain.cli.options import FromConfig
 from mindtrain.fields import setting
 
 if TYPE_CHECKING:
-    from mindtrain.data.rows import RowSet
-    from mindtrain.data.tokenizer import Tokenizer
+    from mindtrain.data.loading.rows import RowSet
+    from mindtrain.tokenizer.base import Tokenizer
 
 SETTINGS = (
     "data.",
@@ -29,12 +29,12 @@ class Options(FromConfig):
 
 def run(arguments: Arguments) -> dict[str, Any]:
     config = arguments.config()
-    from mindtrain.data.prepare import check_sources, prepare
+    from mindtrain.data.prepare import check_sources
     from mindtrain.training.ingredients import Ingredients
 
     check_sources(config.data)
     given = Ingredients(config)
-    data, tokenizer = prepare(config.data, given.tokenizer, given.kind), given.tokenizer
+    data, tokenizer = given.corpus.prepare(given.tokenizer, given.kind), given.tokenizer
     for index in range(min(arguments.options.show, len(data.train))):
         print(f"row {index}\n{_describe(data.train, index, tokenizer)}\n")
     result = {

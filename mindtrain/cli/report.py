@@ -6,17 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mindtrain.checkpoint.folders import CONFIG
+from mindtrain.checkpoint.folders import CONFIG, NATIVE_OPTIONS
 from mindtrain.cli.flags import Arguments
 from mindtrain.cli.options import Output
-from mindtrain.data.paths import suggest_path
+from mindtrain.config.files import read_config
 from mindtrain.errors import CheckpointError, ConfigError
 from mindtrain.fields import setting
-from mindtrain.settings.files import read_config
+from mindtrain.paths import suggest_path
 from mindtrain.tracking.comparison import History, as_text, compare, table
 from mindtrain.tracking.metrics_file import METRICS
 from mindtrain.tracking.plots import PICTURE, draw
-from mindtrain.training.run_folder import NATIVE_OPTIONS
 
 SETTINGS = ()
 _ENDINGS = (".png", ".svg", ".pdf", ".jpg")

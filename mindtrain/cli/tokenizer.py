@@ -18,11 +18,11 @@ def run(arguments: Arguments) -> dict[str, Any]:
     folder = Path(config.checkpoint.out_dir or "tokenizer")
     if any((folder / name).exists() for name in ("tokenizer.model", "tokenizer.json")):
         raise ConfigError(f"{folder} already holds a tokenizer. Choose another --out-dir.")
-    from mindtrain.data.prepare import check_sources, obtain_tokenizer
+    from mindtrain.data.prepare import Corpus, check_sources
 
     check_sources(config.data)
     folder.mkdir(parents=True, exist_ok=True)
-    tokenizer = obtain_tokenizer(config.data, config.model.vocab_size)
+    tokenizer = Corpus(config.data).tokenizer(config.model.vocab_size)
     path = tokenizer.save(folder)[0]
     print(f"{path}: {tokenizer.vocab_size:,} tokens. Train with it by --tokenizer {folder}")
     return {"vocab_size": tokenizer.vocab_size, "path": str(path), "sha256": tokenizer.sha256}

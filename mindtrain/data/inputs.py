@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mindtrain import console
-from mindtrain.data import tokenizing
-from mindtrain.data.cache import build_once, cache_root, file_sha256, hash_of
 from mindtrain.data.config import DataConfig
-from mindtrain.data.readers import reading_options
-from mindtrain.data.rows import RowSet
-from mindtrain.data.sample import sample_files
-from mindtrain.data.shards import SourceRecord
-from mindtrain.data.sources import Sources, find_sources, name_some
+from mindtrain.data.formats.readers import reading_options
+from mindtrain.data.loading.rows import RowSet
+from mindtrain.data.sources.files import Sources, find_sources, name_some
+from mindtrain.data.sources.sample import sample_files
+from mindtrain.data.storage import tokenizing
+from mindtrain.data.storage.cache import build_once, cache_root, file_sha256, hash_of
+from mindtrain.data.storage.shards import SourceRecord
 from mindtrain.errors import DataError
 
 _SAMPLE_NOTE = (

@@ -7,22 +7,27 @@ from pathlib import Path
 from typing import Literal
 
 from mindtrain import console
-from mindtrain.data import shards, tokenizer_training, tokenizing
-from mindtrain.data.chat.prepare import conversation_texts, prepare_conversations
+from mindtrain.data.chat.prepare import (
+    conversation_texts,
+    holds_conversations,
+    prepare_conversations,
+)
 from mindtrain.data.config import DataConfig
-from mindtrain.data.findings import report_findings
 from mindtrain.data.formats.document import Document
+from mindtrain.data.formats.readers import holds_tokens, read_documents
 from mindtrain.data.inputs import PreparedData, built_from, held_out_files, training_sources
-from mindtrain.data.mixing import MixedRows
-from mindtrain.data.readers import holds_tokens, read_documents
-from mindtrain.data.rows import Rows
-from mindtrain.data.shards import ShardSet, ShardWriter
-from mindtrain.data.sources import find_sources, name_some
-from mindtrain.data.split import hold_out_tails
-from mindtrain.data.tokenizer import CHAT_TOKENS, END_OF_TEXT, Tokenizer
-from mindtrain.data.tokenizer_files import local_tokenizer_file
-from mindtrain.data.tokenizer_loading import load_tokenizer
+from mindtrain.data.loading.mixing import MixedRows
+from mindtrain.data.loading.rows import Rows
+from mindtrain.data.loading.split import hold_out_tails
+from mindtrain.data.sources.files import find_sources, name_some
+from mindtrain.data.storage import shards, tokenizing
+from mindtrain.data.storage.findings import report_findings
+from mindtrain.data.storage.shards import ShardSet, ShardWriter
 from mindtrain.errors import DataError
+from mindtrain.tokenizer import training as tokenizer_training
+from mindtrain.tokenizer.base import CHAT_TOKENS, END_OF_TEXT, Tokenizer
+from mindtrain.tokenizer.files import local_tokenizer_file
+from mindtrain.tokenizer.loading import load_tokenizer
 
 _RESERVED = re.compile("|".join(map(re.escape, (END_OF_TEXT, *CHAT_TOKENS))))
 Kind = Literal["text", "conversations", "pairs"]
@@ -34,6 +39,24 @@ def check_sources(config: DataConfig) -> None:
     find_sources(config.val_paths, None)
     if config.tokenizer is not None:
         local_tokenizer_file(config.tokenizer)
+
+
+class Corpus:
+    """The text that a data config names."""
+
+    def __init__(self, config: DataConfig) -> None:
+        self.config = config
+
+    def holds_conversations(self) -> bool:
+        return holds_conversations(self.config)
+
+    def tokenizer(self, vocab_size: int, kind: Kind = "text") -> Tokenizer:
+        return obtain_tokenizer(self.config, vocab_size, kind)
+
+    def prepare(
+        self, tokenizer: Tokenizer, kind: Kind = "text", *, hold_out: bool = True
+    ) -> PreparedData:
+        return prepare(self.config, tokenizer, kind, hold_out=hold_out)
 
 
 def obtain_tokenizer(config: DataConfig, vocab_size: int, kind: Kind = "text") -> Tokenizer:

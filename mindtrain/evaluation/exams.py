@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mindtrain.console import say
-from mindtrain.data.archives import format_ending
-from mindtrain.data.cache import cache_root
 from mindtrain.data.config import DataConfig
+from mindtrain.data.formats.archives import format_ending
 from mindtrain.data.formats.document import BadRecord, Record, RecordError
 from mindtrain.data.formats.lines import chunks
-from mindtrain.data.readers import RECORD_ENDINGS, read_records
-from mindtrain.data.sources import find_sources
+from mindtrain.data.formats.readers import RECORD_ENDINGS, read_records
+from mindtrain.data.sources.files import find_sources
+from mindtrain.data.storage.cache import cache_root
 from mindtrain.errors import DataError
 from mindtrain.evaluation.questions import PARSERS, Question, introduction
 from mindtrain.evaluation.subjects import CEVAL_SUBJECTS, CMMLU_SUBJECTS

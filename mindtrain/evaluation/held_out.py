@@ -9,10 +9,11 @@ from torch import Tensor
 
 from mindtrain.backends.world import World
 from mindtrain.console import progress
-from mindtrain.data.loader import evaluation_batches
-from mindtrain.data.rows import IGNORED, RowSet
-from mindtrain.data.tokenizer import Tokenizer
+from mindtrain.constants import IGNORED
+from mindtrain.data.loading.loader import evaluation_batches
+from mindtrain.data.loading.rows import RowSet
 from mindtrain.objectives.contract import Forward, Objective
+from mindtrain.tokenizer.base import Tokenizer
 
 
 def held_out_scores(

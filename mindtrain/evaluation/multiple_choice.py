@@ -10,10 +10,10 @@ from torch import Tensor
 
 from mindtrain.backends.world import World
 from mindtrain.console import progress, say
-from mindtrain.data.tokenizer import Tokenizer
 from mindtrain.evaluation.questions import Question
 from mindtrain.kernels.loss import HeadInputs, token_losses
 from mindtrain.objectives.contract import Forward
+from mindtrain.tokenizer.base import Tokenizer
 
 Ids = tuple[int, ...]
 

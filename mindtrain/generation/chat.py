@@ -6,11 +6,11 @@ from dataclasses import replace
 from mindtrain.console import say
 from mindtrain.data.chat.conversations import Message
 from mindtrain.data.chat.template import ChatTemplate
-from mindtrain.data.tokenizer import Tokenizer
 from mindtrain.errors import DataError
 from mindtrain.generation.config import SamplingConfig
 from mindtrain.generation.sampling import Generation
 from mindtrain.model.gpt import GPT
+from mindtrain.tokenizer.base import Tokenizer
 
 
 class Chat:

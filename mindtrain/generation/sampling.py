@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from mindtrain.data.tokenizer import Tokenizer
 from mindtrain.errors import ConfigError
 from mindtrain.generation.config import SamplingConfig
 from mindtrain.generation.streaming import Continuation
@@ -15,6 +14,7 @@ from mindtrain.kernels.linear import linear
 from mindtrain.kernels.loss import HeadInputs
 from mindtrain.model.gpt import GPT
 from mindtrain.seeds import derive_seed
+from mindtrain.tokenizer.base import Tokenizer
 
 
 class Generation:

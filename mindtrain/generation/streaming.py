@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from mindtrain.data.tokenizer import Tokenizer
+from mindtrain.tokenizer.base import Tokenizer
 
 _UNFINISHED_CHARACTER = "\ufffd"
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mindtrain.data.rows import MAX_SEQUENCES
+from mindtrain.constants import MAX_SEQUENCES
 
 _BITS = (MAX_SEQUENCES - 1).bit_length()
 _PENALTY = 2.0**15  # for each bit that differs; exact in fp16

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mindtrain.data.rows import IGNORED
+from mindtrain.constants import IGNORED
 from mindtrain.kernels.choice import REFERENCE, Kernels
 from mindtrain.kernels.fusion import fusable
 from mindtrain.kernels.precision import compute_dtype

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from mindtrain.data.batch import sequence_bounds
+from mindtrain.data.loading.batch import sequence_bounds
 from mindtrain.kernels.attention import attend
 from mindtrain.kernels.choice import REFERENCE, REFERENCES, Kernels, Workload, choose_kernels
 from mindtrain.kernels.context import make_context

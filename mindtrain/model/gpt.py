@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mindtrain.data.rows import MAX_SEQUENCES
+from mindtrain.constants import MAX_SEQUENCES
 from mindtrain.kernels.choice import Kernels
 from mindtrain.kernels.context import AttentionContext, make_context
 from mindtrain.kernels.documents import Documents

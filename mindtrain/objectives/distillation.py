@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mindtrain.data.batch import Batch
-from mindtrain.data.rows import IGNORED
+from mindtrain.constants import IGNORED
+from mindtrain.data.loading.batch import Batch
 from mindtrain.kernels.fusion import fusable
 from mindtrain.kernels.loss import HeadInputs, chunked_loss, cross_entropy_and_gradient
 from mindtrain.model.config import ModelConfig

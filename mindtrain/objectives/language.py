@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from mindtrain.data.batch import Batch
-from mindtrain.data.rows import IGNORED
+from mindtrain.constants import IGNORED
+from mindtrain.data.loading.batch import Batch
 from mindtrain.kernels.documents import Documents
 from mindtrain.kernels.loss import Head, loss_head
 from mindtrain.model.config import ModelConfig

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mindtrain.data.batch import Batch
-from mindtrain.data.rows import MAX_SEQUENCES
+from mindtrain.constants import MAX_SEQUENCES
+from mindtrain.data.loading.batch import Batch
 from mindtrain.kernels.documents import Documents
 from mindtrain.kernels.loss import HeadInputs, cross_entropy_sum, token_losses
 from mindtrain.model.config import ModelConfig

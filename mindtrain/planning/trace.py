@@ -18,8 +18,8 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from mindtrain.data.batch import Batch
-from mindtrain.data.rows import MAX_SEQUENCES
+from mindtrain.constants import MAX_SEQUENCES
+from mindtrain.data.loading.batch import Batch
 from mindtrain.kernels.choice import Kernels, Workload, choose_kernels
 from mindtrain.kernels.fusion import Function, fusing
 from mindtrain.kernels.hardware import Hardware

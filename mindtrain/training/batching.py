@@ -3,8 +3,8 @@
 import math
 
 from mindtrain.checkpoint.manifest import Manifest, Position
+from mindtrain.config.schema import Config, TrainConfig
 from mindtrain.console import say
-from mindtrain.training.config import Config, TrainConfig
 
 _DEFAULT_BATCH_SIZE = 8
 

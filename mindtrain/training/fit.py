@@ -10,12 +10,12 @@ from typing import Any
 from mindtrain.backends.launcher import Launch
 from mindtrain.backends.registry import open_backend
 from mindtrain.checkpoint.manifest import Position
+from mindtrain.config.schema import Config
 from mindtrain.console import say
 from mindtrain.data.prepare import check_sources
 from mindtrain.planning import report
 from mindtrain.tracking.metrics_file import Record, read_metrics
 from mindtrain.tracking.trackers import check_tracker
-from mindtrain.training.config import Config
 from mindtrain.training.keeping_track import tracking, write_native_options
 from mindtrain.training.loop import is_due, train
 from mindtrain.training.recorder import Recorder

@@ -5,14 +5,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from mindtrain.config.schema import Config
 from mindtrain.console import say
-from mindtrain.data.chat.prepare import holds_conversations
 from mindtrain.data.chat.template import ChatTemplate
-from mindtrain.data.prepare import Kind, obtain_tokenizer
-from mindtrain.data.tokenizer import Tokenizer
+from mindtrain.data.prepare import Corpus, Kind
 from mindtrain.errors import CheckpointError, ConfigError
 from mindtrain.model.config import pad_to_tile
-from mindtrain.training.config import Config
+from mindtrain.tokenizer.base import Tokenizer
 
 if TYPE_CHECKING:  # `prepare` runs without torch, unless it has a model to open
     from mindtrain.checkpoint.reading import Checkpoint
@@ -38,6 +37,10 @@ class Ingredients:
             )
 
     @cached_property
+    def corpus(self) -> Corpus:
+        return Corpus(self.config.data)
+
+    @cached_property
     def source(self) -> "ModelSource | None":
         """Of the first weights."""
         return self.resumed or _open(self.config.checkpoint.init_from)
@@ -55,7 +58,9 @@ class Ingredients:
         data, objective = self.config.data, self.config.objective.name
         if not self.needs_data and any("://" in path for path in data.paths):
             return _KINDS.get(objective, "conversations")  # the dearer, without a download
-        return _KINDS.get(objective) or ("conversations" if holds_conversations(data) else "text")
+        return _KINDS.get(objective) or (
+            "conversations" if self.corpus.holds_conversations() else "text"
+        )
 
     @property
     def brings_tokenizer(self) -> bool:
@@ -71,7 +76,7 @@ class Ingredients:
         if owner := self.source or (None if given else self.teacher):
             tokenizer = owner.tokenizer(given)
         else:
-            tokenizer = obtain_tokenizer(config.data, config.model.vocab_size, self.kind)
+            tokenizer = self.corpus.tokenizer(config.model.vocab_size, self.kind)
         if self.teacher and not _teachers_tokenizer(self.teacher, config).has_tokens_of(tokenizer):
             raise ConfigError(
                 f"The teacher {self.teacher.name} has another tokenizer, so its ids mean other "

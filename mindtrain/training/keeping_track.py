@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from mindtrain.checkpoint.folders import NATIVE_OPTIONS
+from mindtrain.config.schema import flatten
 from mindtrain.console import say
 from mindtrain.planning import report
 from mindtrain.tracking.comparison import History
 from mindtrain.tracking.plots import PICTURE, draw
 from mindtrain.tracking.trackers import Tracker, open_tracker
-from mindtrain.training.config import flatten
 from mindtrain.training.run import Run
-from mindtrain.training.run_folder import NATIVE_OPTIONS
 from mindtrain.training.summary import summary
 
 

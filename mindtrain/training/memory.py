@@ -8,6 +8,7 @@ from mindtrain.backends.contract import Backend
 from mindtrain.backends.memory import free_memory, hold_memory_under, reuse_freed_memory
 from mindtrain.backends.registry import make_backend
 from mindtrain.backends.world import World
+from mindtrain.config.schema import Config
 from mindtrain.console import format_bytes, say
 from mindtrain.kernels.hardware import Hardware
 from mindtrain.planning import report
@@ -15,7 +16,6 @@ from mindtrain.planning.plan import Plan
 from mindtrain.planning.search import fit_budget
 from mindtrain.planning.trace import Task
 from mindtrain.training import batching
-from mindtrain.training.config import Config
 from mindtrain.training.ingredients import Ingredients
 
 _DETERMINISTIC_SHARE = 0.9  # of a card, which leaves room for a desktop

@@ -7,12 +7,13 @@ import torch
 from mindtrain.backends.devices import adapt_to_device, choose_device, describe_device, require_fp8
 from mindtrain.backends.memory import free_memory
 from mindtrain.backends.world import World
+from mindtrain.config import resume as recipe
+from mindtrain.config.schema import Config
 from mindtrain.console import format_bytes
 from mindtrain.kernels.hardware import detect_hardware
 from mindtrain.planning import report
 from mindtrain.planning.cards import find_card
-from mindtrain.training import batching, memory, recipe
-from mindtrain.training.config import Config
+from mindtrain.training import batching, memory
 from mindtrain.training.ingredients import Ingredients
 from mindtrain.training.summary import describe_backend, describe_kernels, describe_model
 

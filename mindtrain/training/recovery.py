@@ -8,7 +8,7 @@ import torch
 
 from mindtrain.backends.memory import is_out_of_memory, release_cached_memory
 from mindtrain.console import say
-from mindtrain.data.batch import Batch
+from mindtrain.data.loading.batch import Batch
 from mindtrain.errors import MindtrainError
 from mindtrain.planning import report
 from mindtrain.planning.plan import Plan

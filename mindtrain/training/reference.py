@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mindtrain.backends.contract import Blueprint
-from mindtrain.data.batch import Batch
+from mindtrain.data.loading.batch import Batch
 from mindtrain.model.gpt import GPT
 from mindtrain.model.matrices import hidden_matrices
 from mindtrain.objectives.contract import Objective

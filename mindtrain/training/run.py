@@ -15,12 +15,12 @@ from mindtrain.backends.startup import without_broken_kernels
 from mindtrain.backends.world import World
 from mindtrain.checkpoint.manifest import Position
 from mindtrain.checkpoint.reading import Checkpoint
+from mindtrain.config import resume as recipe
+from mindtrain.config.schema import Config
 from mindtrain.console import progress, say
-from mindtrain.data.batch import Batch
 from mindtrain.data.inputs import PreparedData
-from mindtrain.data.loader import evaluation_batches, training_steps
-from mindtrain.data.prepare import prepare
-from mindtrain.data.tokenizer import Tokenizer
+from mindtrain.data.loading.batch import Batch
+from mindtrain.data.loading.loader import evaluation_batches, training_steps
 from mindtrain.errors import DataError
 from mindtrain.evaluation.config import parse_task
 from mindtrain.evaluation.exams import read_exam
@@ -32,8 +32,8 @@ from mindtrain.model.weights import WeightSource, initial_weight
 from mindtrain.objectives.contract import Forward, Objective, Start
 from mindtrain.objectives.registry import make_objective
 from mindtrain.planning.plan import Plan
-from mindtrain.training import batching, memory, recipe
-from mindtrain.training.config import Config
+from mindtrain.tokenizer.base import Tokenizer
+from mindtrain.training import batching, memory
 from mindtrain.training.ingredients import Ingredients
 
 Inference = Callable[[], AbstractContextManager[Forward]]
@@ -119,7 +119,7 @@ def assemble(config: Config, backend: Backend, resume_from: Path | None = None) 
         config = config.changed("train", batch_size=None)
 
     exams = world.first_rank_first(lambda: _read_exams(config))
-    data = world.first_rank_first(lambda: prepare(config.data, given.tokenizer, given.kind))
+    data = world.first_rank_first(lambda: given.corpus.prepare(given.tokenizer, given.kind))
     if len(set(world.gather((data.train.fingerprint, data.val.fingerprint)))) > 1:
         raise DataError("The ranks have read different data. Give every node the same files.")
     if resumed:

@@ -16,16 +16,16 @@ from mindtrain.checkpoint.folders import (
     CONFIG,
     candidates,
     choose_run_folder,
+    has_saved_config,
     newest_sound,
     saved_steps,
     step_folder,
 )
+from mindtrain.config.schema import Config
 from mindtrain.console import say
 from mindtrain.errors import CheckpointError
 from mindtrain.tracking.metrics_file import METRICS, restart_records
-from mindtrain.training.config import SAVED_CONFIG_HEADER, Config
 
-NATIVE_OPTIONS = "native_options.json"
 _LOCK = ".mindtrain-run"
 
 
@@ -116,11 +116,6 @@ def _examine(path: Path, resume: str | None) -> RunFolder:
             "--out-dir."
         )
     return RunFolder(path, source)
-
-
-def has_saved_config(run: Path) -> bool:
-    mark = SAVED_CONFIG_HEADER.split(".")[0].encode()
-    return (run / CONFIG).is_file() and mark in (run / CONFIG).read_bytes()
 
 
 def _run_of(checkpoint: Path) -> Path | None:

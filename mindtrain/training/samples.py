@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from mindtrain.data.rows import IGNORED
+from mindtrain.constants import IGNORED
 from mindtrain.generation.config import SamplingConfig
 from mindtrain.generation.sampling import choose_token, last_logits
 from mindtrain.objectives.contract import Forward

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mindtrain.backends.contract import Backend
 from mindtrain.backends.world import World
-from mindtrain.data.batch import Batch
+from mindtrain.data.loading.batch import Batch
 from mindtrain.objectives.contract import Forward, Objective
 
 

@@ -14,13 +14,13 @@ from mindtrain.backends.registry import open_backend
 from mindtrain.backends.transforms import evaluating
 from mindtrain.backends.world import World
 from mindtrain.checkpoint import keys
+from mindtrain.config.schema import Config
 from mindtrain.console import say
 from mindtrain.data.prepare import check_sources
 from mindtrain.kernels.hardware import detect_hardware
 from mindtrain.model.weights import load_model
 from mindtrain.optim.schedule import learning_rate
 from mindtrain.training.batching import global_batch
-from mindtrain.training.config import Config
 from mindtrain.training.reference import Trajectory, train_plainly
 from mindtrain.training.run import Run, assemble
 from mindtrain.training.step import train_step

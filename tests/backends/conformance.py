@@ -13,7 +13,7 @@ from mindtrain.backends.config import BackendConfig
 from mindtrain.backends.contract import Blueprint
 from mindtrain.backends.devices import DTYPES
 from mindtrain.backends.registry import open_backend
-from mindtrain.data.batch import Batch
+from mindtrain.data.loading.batch import Batch
 from mindtrain.errors import ConfigError
 from mindtrain.model.presets import from_preset
 from mindtrain.model.weights import initial_weight

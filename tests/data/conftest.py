@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from mindtrain.data.tokenizer_training import train_tokenizer
+from mindtrain.tokenizer.training import train_tokenizer
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mindtrain.data.archives import zstd
+from mindtrain.data.formats.archives import zstd
 
 TEXTS = [
     "Plain words, with a comma; and a semicolon.",

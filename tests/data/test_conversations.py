@@ -12,7 +12,7 @@ from mindtrain.data.chat.packing import pack
 from mindtrain.data.chat.template import ChatTemplate
 from mindtrain.data.config import DataConfig
 from mindtrain.data.prepare import prepare
-from mindtrain.data.tokenizer_loading import load_tokenizer
+from mindtrain.tokenizer.loading import load_tokenizer
 from tests.support import command, write_records
 
 ASKED, ANSWERED = {"role": "user", "content": "a\nb"}, {"role": "assistant", "content": "c"}

@@ -6,9 +6,9 @@ from urllib.parse import unquote
 
 import pytest
 
-from mindtrain.data import downloads
 from mindtrain.data.config import DataConfig
 from mindtrain.data.prepare import check_sources, prepare
+from mindtrain.data.sources import downloads
 from mindtrain.errors import DataError
 from tests.data import forms
 

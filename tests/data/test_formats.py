@@ -7,12 +7,12 @@ import h5py
 import numpy as np
 import pytest
 
-from mindtrain.data.archives import zstd
 from mindtrain.data.config import DataConfig
 from mindtrain.data.formats import document, lines
+from mindtrain.data.formats.archives import zstd
 from mindtrain.data.formats.document import Document
+from mindtrain.data.formats.readers import read_documents
 from mindtrain.data.prepare import obtain_tokenizer, prepare
-from mindtrain.data.readers import read_documents
 from mindtrain.errors import DataError
 from tests.data import forms
 from tests.data.forms import FORMS, TEXTS

@@ -8,12 +8,11 @@ import numpy as np
 import pytest
 import torch
 
+from mindtrain.constants import IGNORED
 from mindtrain.data.config import DataConfig
-from mindtrain.data.loader import evaluation_batches, training_steps
-from mindtrain.data.order import row_at
-from mindtrain.data.prefetch import prefetched
+from mindtrain.data.loading.loader import evaluation_batches, prefetched, training_steps
+from mindtrain.data.loading.order import row_at
 from mindtrain.data.prepare import prepare
-from mindtrain.data.rows import IGNORED
 
 
 @pytest.fixture

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import tokenizers
 
-from mindtrain.data import shards, tokenizing
 from mindtrain.data.config import DataConfig
 from mindtrain.data.prepare import check_sources, obtain_tokenizer, prepare
-from mindtrain.data.sample import sample_files
-from mindtrain.data.tokenizer_loading import load_tokenizer
+from mindtrain.data.sources.sample import sample_files
+from mindtrain.data.storage import shards, tokenizing
 from mindtrain.errors import DataError
+from mindtrain.tokenizer.loading import load_tokenizer
 
 
 @pytest.fixture(autouse=True)

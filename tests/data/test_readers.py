@@ -3,11 +3,10 @@ import random
 
 import pytest
 
-from mindtrain.data import readers
 from mindtrain.data.config import DataConfig
-from mindtrain.data.formats import lines
-from mindtrain.data.pieces import split_into_pieces
+from mindtrain.data.formats import lines, readers
 from mindtrain.errors import DataError
+from mindtrain.tokenizer.pieces import split_into_pieces
 
 TEXTS = ["First line\n\n  第二行 😀", "a line\u2028separator"]
 CLEAN = {

@@ -6,16 +6,18 @@ from collections import Counter
 
 import pytest
 
-from mindtrain.data import cache, shards, tokenizing
 from mindtrain.data.config import DataConfig
-from mindtrain.data.loader import training_steps
+from mindtrain.data.loading.loader import training_steps
 from mindtrain.data.prepare import prepare
+from mindtrain.data.storage import cache, shards, tokenizing
 
 KILLED_PREPARATION = """
 import itertools, os, sys
-from mindtrain.data import prepare, shards, tokenizing
+from mindtrain.data import prepare
+from mindtrain.data.storage import shards
+from mindtrain.data.storage import tokenizing
 from mindtrain.data.config import DataConfig
-from mindtrain.data.tokenizer_loading import load_tokenizer
+from mindtrain.tokenizer.loading import load_tokenizer
 shards.SHARD_TOKENS, tokenizing._BATCH_CHARS = 2000, 700
 write, calls = shards.ShardWriter.write, itertools.count()
 shards.ShardWriter.write = lambda *a: (write(*a), next(calls) == 30 and os.kill(os.getpid(), 9))

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 
 from mindtrain.data.config import DataConfig
 from mindtrain.data.prepare import prepare
-from mindtrain.data.tokenizer_loading import load_tokenizer
-from mindtrain.data.tokenizer_sentencepiece import SentencePieceTokenizer
-from mindtrain.data.tokenizer_training import draw_sample, train_tokenizer
 from mindtrain.errors import DataError
+from mindtrain.tokenizer.loading import load_tokenizer
+from mindtrain.tokenizer.sentencepiece import SentencePieceTokenizer
+from mindtrain.tokenizer.training import draw_sample, train_tokenizer
 
 CONTROL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<unk>"]
 AWKWARD = [*"\u2581\u2585\0\r\n\t \ufeff\ufffd\u3000😀一ﬁa", "   ", "<0x41>", *CONTROL]

@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 
 import mindtrain
-from mindtrain.settings.layer import entries_of, make_layer
-from mindtrain.settings.resolve import resolve
+from mindtrain.config.layer import entries_of, make_layer
+from mindtrain.config.resolve import resolve
 from mindtrain.training.fit import fit
 from tests.support import series, write_corpus, write_records
 

@@ -7,10 +7,10 @@ import torch
 
 import mindtrain
 from mindtrain.checkpoint import manifest
-from mindtrain.data import shards
+from mindtrain.config.resolve import resolve
+from mindtrain.config.schema import CONFIG_VERSION
 from mindtrain.data.chat import examples
-from mindtrain.settings.resolve import resolve
-from mindtrain.training.config import CONFIG_VERSION
+from mindtrain.data.storage import shards
 from tests.support import command, series
 
 VERSIONS = sorted(Path(__file__).parent.glob("v*"))

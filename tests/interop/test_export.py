@@ -9,10 +9,10 @@ import torch
 import transformers
 
 import mindtrain
-from mindtrain.data.tokenizer_loading import load_tokenizer
 from mindtrain.generation.streaming import Continuation
 from mindtrain.interop.writing import hugging_face
 from mindtrain.interop.writing.tokenizer_json import describe_tokenizer
+from mindtrain.tokenizer.loading import load_tokenizer
 from tests.support import SMALL, command
 
 TEXT = "the cat  sees\t\t老师 <unk> 龘\u2581.\n\n 12345 a dog"

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mindtrain.data.batch import sequence_bounds
+from mindtrain.data.loading.batch import sequence_bounds
 from mindtrain.kernels import attention, loss
 from mindtrain.kernels.choice import Kernels
 from mindtrain.kernels.context import AttentionContext

@@ -7,6 +7,7 @@ import torch
 
 from mindtrain.backends.config import BackendConfig
 from mindtrain.backends.world import World
+from mindtrain.config.schema import Config
 from mindtrain.kernels.choice import choose_kernels
 from mindtrain.kernels.hardware import Hardware
 from mindtrain.model.presets import from_preset
@@ -16,7 +17,6 @@ from mindtrain.planning import trace
 from mindtrain.planning.cards import find_card
 from mindtrain.planning.plan import Plan
 from mindtrain.planning.search import fit_budget
-from mindtrain.training.config import Config
 from mindtrain.training.memory import usable_budget
 from mindtrain.training.recorder import Recorder
 from tests.support import command, flags, process, records, series, write_records

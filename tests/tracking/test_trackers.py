@@ -7,9 +7,9 @@ from contextlib import suppress
 import pytest
 
 from mindtrain import MindtrainError
+from mindtrain.config.schema import Config
 from mindtrain.data.config import DataConfig
 from mindtrain.redaction import redact
-from mindtrain.training.config import Config
 from mindtrain.training.recovery import Stepper
 from tests.launching import Job, free_port
 from tests.support import records, series

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 
 import mindtrain
 from mindtrain.data.config import DataConfig
-from mindtrain.data.loader import training_steps
-from mindtrain.data.prepare import prepare
+from mindtrain.data.loading.loader import training_steps
+from mindtrain.data.prepare import Corpus
 from mindtrain.model.weights import initial_weight, load_model
 from tests.support import assert_identical_runs, records, series
 
@@ -23,7 +23,7 @@ def test_training_is_that_of_a_plain_torch_loop(fit, corpus):
         {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
-    rows = prepare(DataConfig(paths=(str(corpus),), max_seq_len=32), tokenizer).train
+    rows = Corpus(DataConfig(paths=(str(corpus),), max_seq_len=32)).prepare(tokenizer).train
     steps = training_steps(
         rows,
         seed=0,

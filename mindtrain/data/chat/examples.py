@@ -16,10 +16,10 @@ from mindtrain.data.chat.conversations import Conversation
 from mindtrain.data.chat.template import ChatTemplate
 from mindtrain.data.config import DataConfig
 from mindtrain.data.formats.document import BadRecord, RecordError
-from mindtrain.data.readers import read_records, stop_or_skip
-from mindtrain.data.shards import MANIFEST_FILE, SourceRecord
-from mindtrain.data.tokenizer import Tokenizer
+from mindtrain.data.formats.readers import read_records, stop_or_skip
+from mindtrain.data.storage.shards import MANIFEST_FILE, SourceRecord
 from mindtrain.errors import DataError
+from mindtrain.tokenizer.base import Tokenizer
 
 FORMAT_VERSION = 1
 LEARNED = 2**31  # the bit that marks a token as a target

@@ -6,9 +6,10 @@ from collections import defaultdict
 import numpy as np
 from numpy.typing import NDArray
 
-from mindtrain.data.cache import hash_of
+from mindtrain.constants import IGNORED, MAX_SEQUENCES
 from mindtrain.data.chat.examples import LEARNED, Examples
-from mindtrain.data.rows import IGNORED, MAX_SEQUENCES, PackedRow, RowSet
+from mindtrain.data.loading.rows import PackedRow, RowSet
+from mindtrain.data.storage.cache import hash_of
 
 
 def pack(sizes: list[int], length: int, most: int) -> list[list[int]]:

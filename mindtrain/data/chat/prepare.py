@@ -9,22 +9,22 @@ from pathlib import Path
 import numpy as np
 
 from mindtrain import console
-from mindtrain.data import split
-from mindtrain.data.archives import format_ending
-from mindtrain.data.cache import hash_of
 from mindtrain.data.chat import conversations
 from mindtrain.data.chat.examples import FORMAT_VERSION, Examples, read_examples, write_examples
 from mindtrain.data.chat.packing import PackedRows
 from mindtrain.data.chat.template import ChatTemplate
 from mindtrain.data.config import DataConfig
-from mindtrain.data.findings import report_skipped
+from mindtrain.data.formats.archives import format_ending
 from mindtrain.data.formats.document import Record
+from mindtrain.data.formats.readers import RECORD_ENDINGS, read_records
 from mindtrain.data.inputs import PreparedData, built_from, held_out_files, training_sources
-from mindtrain.data.readers import RECORD_ENDINGS, read_records
-from mindtrain.data.shards import SourceRecord
-from mindtrain.data.sources import name_some
-from mindtrain.data.tokenizer import Tokenizer
+from mindtrain.data.loading import split
+from mindtrain.data.sources.files import name_some
+from mindtrain.data.storage.cache import hash_of
+from mindtrain.data.storage.findings import report_skipped
+from mindtrain.data.storage.shards import SourceRecord
 from mindtrain.errors import ConfigError, DataError
+from mindtrain.tokenizer.base import Tokenizer
 
 
 def holds_conversations(config: DataConfig) -> bool:

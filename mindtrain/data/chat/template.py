@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 from mindtrain.data.chat import chatml
 from mindtrain.data.chat.conversations import Conversation, Message
-from mindtrain.data.tokenizer import Tokenizer
 from mindtrain.errors import DataError
+from mindtrain.tokenizer.base import Tokenizer
 
 # Unicode keeps these from ever being characters, for uses such as this one.
 _NON_CHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]

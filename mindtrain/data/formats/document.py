@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mindtrain.data.pieces import split_into_pieces
+from mindtrain.tokenizer.pieces import split_into_pieces
 
 MAX_RECORD_CHARS = 2**25
 MAX_NESTING = 100

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from mindtrain.data.config import DataConfig
-from mindtrain.data.decoding import DOS_END_OF_FILE, open_text
 from mindtrain.data.formats import document
+from mindtrain.data.formats.decoding import DOS_END_OF_FILE, open_text
 from mindtrain.data.formats.document import MAX_NESTING, BadRecord, Document, Item, RecordError
 from mindtrain.data.formats.lines import chunks, lines
 from mindtrain.data.formats.text_field import TextField, usual_field, whole_characters

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from mindtrain.data.decoding import BAD_BYTES, DOS_END_OF_FILE, explain_bad_bytes, open_text
 from mindtrain.data.formats import document
+from mindtrain.data.formats.decoding import BAD_BYTES, DOS_END_OF_FILE, explain_bad_bytes, open_text
 from mindtrain.data.formats.document import RecordError
 from mindtrain.errors import DataError
 

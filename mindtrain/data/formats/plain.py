@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from mindtrain.data.config import DataConfig
-from mindtrain.data.decoding import DOS_END_OF_FILE
+from mindtrain.data.formats.decoding import DOS_END_OF_FILE
 from mindtrain.data.formats.document import Document, Item
 from mindtrain.data.formats.lines import chunks
 

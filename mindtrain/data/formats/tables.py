@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from mindtrain.data.archives import format_ending
 from mindtrain.data.config import DataConfig
 from mindtrain.data.formats import document
+from mindtrain.data.formats.archives import format_ending
 from mindtrain.data.formats.document import (
     BadRecord,
     Document,

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from mindtrain.checkpoint.source import ModelSource
-from mindtrain.data.sources import name_some
-from mindtrain.data.tokenizer import Tokenizer
-from mindtrain.data.tokenizer_loading import load_tokenizer
+from mindtrain.data.sources.files import name_some
 from mindtrain.errors import CheckpointError
 from mindtrain.interop.layouts import Layout, join_parts
 from mindtrain.model.config import ModelConfig
+from mindtrain.tokenizer.base import Tokenizer
+from mindtrain.tokenizer.loading import load_tokenizer
 
 # Masks and tables that follow from the architecture, and the copy of a tied head.
 _DERIVED = re.compile(

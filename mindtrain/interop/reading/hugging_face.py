@@ -5,14 +5,14 @@ import re
 from pathlib import Path
 from typing import Any
 
-from mindtrain.data.paths import suggest_path
-from mindtrain.data.tokenizer_files import JSON_FILE, MODEL_FILE
 from mindtrain.errors import CheckpointError, ConfigError
 from mindtrain.interop.layouts import Layout, Part, gpt2_layout, llama_layout
 from mindtrain.interop.reading.foreign import ForeignModel, shares_head
 from mindtrain.interop.reading.hugging_face_config import read_architecture
 from mindtrain.interop.reading.tensors import Tensors
 from mindtrain.model.config import ModelConfig
+from mindtrain.paths import suggest_path
+from mindtrain.tokenizer.files import JSON_FILE, MODEL_FILE
 
 CONFIG = "config.json"
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")

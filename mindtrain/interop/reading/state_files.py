@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from mindtrain.console import say
-from mindtrain.data.tokenizer import Tokenizer
-from mindtrain.data.tokenizer_files import JSON_FILE, MODEL_FILE
 from mindtrain.errors import CheckpointError
 from mindtrain.interop.layouts import llama_layout, make_layout
 from mindtrain.interop.reading.foreign import ForeignModel, shares_head
 from mindtrain.interop.reading.tensors import Tensors, load_pickle, only_tensors
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.presets import from_preset
+from mindtrain.tokenizer.base import Tokenizer
+from mindtrain.tokenizer.files import JSON_FILE, MODEL_FILE
 
 MINIMIND_SHARED = "shared_experts.0"
 _MINIMIND_HEADS, _MINIMIND_VOCABULARY = 8, 6400

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from mindtrain.checkpoint.source import ModelSource
-from mindtrain.data.tokenizer import Tokenizer
 from mindtrain.errors import CheckpointError, ConfigError
 from mindtrain.interop.writing.job import Job
+from mindtrain.tokenizer.base import Tokenizer
 
 # Each module has `obstacle(job)`, `write(job, path)`, `check(job, path)` and the `FILE_ENDING` of
 # its main file, if that can stand alone.

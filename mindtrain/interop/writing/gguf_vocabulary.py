@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from mindtrain.data.tokenizer import SPACE_MARK, Tokenizer
 from mindtrain.interop.writing.job import Job
 from mindtrain.interop.writing.tokenizer_json import describe_tokenizer
+from mindtrain.tokenizer.base import SPACE_MARK, Tokenizer
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"

@@ -10,7 +10,6 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from mindtrain.data.tokenizer_files import CONFIG_FILE, JSON_FILE
 from mindtrain.interop.layouts import gpt2_layout, llama_layout, split_into_parts
 from mindtrain.interop.reading.hugging_face_config import TRAINED_LENGTH
 from mindtrain.interop.writing.families import Model, as_gpt2, why_not_stock, with_zeros
@@ -18,6 +17,7 @@ from mindtrain.interop.writing.job import SAMPLE, Job
 from mindtrain.interop.writing.tokenizer_json import describe_tokenizer
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.weights import count_parameters
+from mindtrain.tokenizer.files import CONFIG_FILE, JSON_FILE
 
 FILE_ENDING = None
 _KEPT_TOKENS = ("bos_token", "pad_token", "unk_token")

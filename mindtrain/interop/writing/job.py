@@ -9,9 +9,9 @@ from torch import Tensor
 from mindtrain.backends.devices import DTYPES
 from mindtrain.checkpoint.source import ModelSource
 from mindtrain.data.chat.template import ChatTemplate
-from mindtrain.data.tokenizer import Tokenizer
 from mindtrain.errors import CheckpointError
 from mindtrain.model.config import ModelConfig
+from mindtrain.tokenizer.base import Tokenizer
 
 SAMPLE = "The 12 ships'  crews sailed in 1492.\n\tx = f(y)\n很久以前，有一座山。龘 🙂"
 

@@ -8,8 +8,8 @@ import importlib
 import json
 from typing import Any
 
-from mindtrain.data.tokenizer import SPACE_MARK, Tokenizer
-from mindtrain.data.tokenizer_files import JSON_FILE
+from mindtrain.tokenizer.base import SPACE_MARK, Tokenizer
+from mindtrain.tokenizer.files import JSON_FILE
 
 
 def describe_tokenizer(tokenizer: Tokenizer) -> dict[str, Any] | None:

@@ -1,0 +1,149 @@
+"""Stacking the sources of settings: a resumed run's, then the config file's, then the flags."""
+
+import dataclasses
+from contextlib import suppress
+from pathlib import Path
+
+from mindtrain.backends.config import SHARDING_SWITCHES
+from mindtrain.checkpoint.config import LATEST, CheckpointConfig
+from mindtrain.checkpoint.folders import (
+    CONFIG,
+    candidates,
+    choose_run_folder,
+    has_saved_config,
+    resumable_runs,
+    saved_steps,
+)
+from mindtrain.checkpoint.manifest import DamagedCheckpointError, Manifest, refuse_unknown_settings
+from mindtrain.config.files import find_config, read_config
+from mindtrain.config.layer import Layer
+from mindtrain.config.names import FIELDS
+from mindtrain.config.schema import Config, flatten
+from mindtrain.console import say
+from mindtrain.data.config import DataConfig
+from mindtrain.errors import ConfigError
+from mindtrain.model.config import FREE_SETTINGS, LORA_SETTINGS, ModelConfig
+from mindtrain.model.presets import from_preset
+from mindtrain.optim.config import OptimConfig
+from mindtrain.optim.defaults import default_lr
+
+# Setting the first sets aside what a lower layer said of the others.
+_REPLACES = {
+    "data.paths": ("data.weights",),
+    "train.steps": ("train.epochs",),
+    "train.epochs": ("train.steps",),
+    "train.grad_accum": ("train.global_batch",),
+    "backend.grad_checkpointing": ("backend.recompute_layers", "backend.recompute_segments"),
+    "train.global_batch": ("train.grad_accum",),
+    "memory.budget": ("memory.raise_batch_size",),
+}
+_NAME_A_RUN = ("checkpoint.out_dir", "checkpoint.run_name", "model.preset", "data.paths")
+_FREE_KEYS = {f"model.{name}" for name in (*FREE_SETTINGS, *LORA_SETTINGS)}
+_FREE_KEYS -= {"model.preset", "model.trained_length"}
+
+
+def resolve(config_file: str | Path | None, flags: Layer) -> Config:
+    file: Layer = {}
+    if config_file:
+        path = find_config(config_file)
+        name = {} if path.stem == "config" else {"checkpoint.run_name": path.stem}
+        file = name | read_config(path)
+    given = _stack(file, flags)
+    if resumed := _resumed_settings(given):
+        resumed.pop("backend.device", None)  # it may be another machine now
+        if resumed.get("backend.name") == "single":  # so that a launcher is all that it takes
+            del resumed["backend.name"]
+        return _build(_stack(resumed, _without_other_model(file, flags), flags))
+    if source := given.get("checkpoint.init_from"):
+        from mindtrain.interop.sources import open_source
+
+        model = dataclasses.asdict(open_source(source).model_config)
+        architecture = _architecture(flatten({"model": model}))
+        if any(architecture.get(key, value) != value for key, value in file.items()):
+            say(f"The model is that of {source}, not that of {config_file}.")
+        inherited = {"model.balance_weight": model["balance_weight"]}
+        return _build(_stack(inherited, file, architecture, flags))
+    return _build(given)
+
+
+def _stack(*layers: Layer) -> Layer:
+    stacked: Layer = {}
+    for layer in layers:
+        stacked = _without_other_backend(_without_other_model(stacked, layer), layer)
+        for key, value in layer.items():
+            moved = key == "data.paths" and len(value) == len(stacked.get(key, ()))
+            for replaced in _REPLACES.get(key, ()) if value is not None and not moved else ():
+                stacked.pop(replaced, None)
+        names_batch = layer.get("train.batch_size") or layer.get("train.grad_accum")
+        if names_batch and stacked.get("memory.budget") and "memory.budget" not in layer:
+            stacked["memory.raise_batch_size"] = False  # the flag wins over the config's budget
+        stacked |= layer
+    return stacked
+
+
+def _without_other_model(lower: Layer, higher: Layer) -> Layer:
+    """Sizes that were given for one preset do not carry over to another."""
+    presets = {layer["model.preset"] for layer in (lower, higher) if "model.preset" in layer}
+    replaced = _architecture(lower) if len(presets) == 2 else {}
+    return {key: value for key, value in lower.items() if key not in replaced}
+
+
+def _without_other_backend(lower: Layer, higher: Layer) -> Layer:
+    """Sharding switches that were given for one backend do not carry over to another."""
+    if len({layer["backend.name"] for layer in (lower, higher) if "backend.name" in layer}) < 2:
+        return lower
+    dropped = {f"backend.{name}" for name in SHARDING_SWITCHES}
+    return {key: value for key, value in lower.items() if key not in dropped}
+
+
+def _architecture(layer: Layer) -> Layer:
+    return {k: v for k, v in layer.items() if k.startswith("model.") and k not in _FREE_KEYS}
+
+
+def _resumed_settings(given: Layer) -> Layer:
+    checkpoint = CheckpointConfig(**section(given, "checkpoint"))
+    if checkpoint.resume != LATEST:
+        return _saved_settings(Path(checkpoint.resume)) if checkpoint.resume else {}
+    run = choose_run_folder(checkpoint, given.get("model.preset", ModelConfig.preset))
+    if saved_steps(run):
+        return _saved_settings(run) | {"checkpoint.out_dir": str(run)}
+    if has_saved_config(run):  # stopped before its first checkpoint
+        return read_config(run / CONFIG) | {"checkpoint.out_dir": str(run)}
+    if given.keys().isdisjoint(_NAME_A_RUN) and (runs := resumable_runs()):
+        raise ConfigError(f"Say which run: --resume {' or '.join(map(str, runs[-5:]))}.")
+    return {}
+
+
+def _saved_settings(path: Path) -> Layer:
+    *newer, oldest = candidates(path)
+    for folder in newer:
+        with suppress(DamagedCheckpointError):  # it is named when the run opens it
+            return _as_layer(folder)
+    return _as_layer(oldest)
+
+
+def _as_layer(folder: Path) -> Layer:
+    saved = flatten(Manifest.read(folder).settings)
+    refuse_unknown_settings(folder, saved, FIELDS)
+    saved.setdefault("memory.raise_batch_size", False)  # as before this setting existed
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in saved.items()}
+
+
+def section(layer: Layer, name: str) -> Layer:
+    return {key.split(".")[1]: value for key, value in layer.items() if key.startswith(f"{name}.")}
+
+
+def _build(layer: Layer) -> Config:
+    model = from_preset(**section(layer, "model"))
+    rate = default_lr(
+        layer.get("optim.name", OptimConfig.name),
+        model.hidden_size,
+        layer.get("objective.name", "pretrain"),
+        pretrained=bool(layer.get("checkpoint.init_from")),
+        lora=model.lora_rank > 0,
+    )
+    rate = max(rate, layer.get("optim.min_lr") or 0)
+    length = min(DataConfig.max_seq_len, model.max_positions)
+    layer = {"optim.lr": rate, "data.max_seq_len": length} | layer
+    parts = {part.name: part.type for part in dataclasses.fields(Config) if part.name != "model"}
+    return Config(model, **{name: kind(**section(layer, name)) for name, kind in parts.items()})  # type: ignore[operator]

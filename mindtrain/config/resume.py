@@ -1,0 +1,70 @@
+"""Holding a config against the checkpoint that it starts from."""
+
+import dataclasses
+
+from mindtrain.checkpoint.reading import Checkpoint
+from mindtrain.checkpoint.source import ModelSource
+from mindtrain.config.schema import Config, flatten
+from mindtrain.console import say
+from mindtrain.errors import ConfigError
+from mindtrain.model.config import FREE_SETTINGS, LORA_SETTINGS
+
+# With another value, the saved data position would mean nothing.
+_FIXED_ON_RESUME = ("data.max_seq_len", "train.seed", "objective.name")
+_RECIPE = ("model.", "optim.", "objective.", "train.steps", "train.epochs", "train.global_batch")
+_START_ANEW = (
+    "Flags and --config win over the saved settings: leave them out, or start a new run from "
+    "these weights with --init-from."
+)
+
+
+def check_initialisation(config: Config, source: ModelSource | None) -> None:
+    if source is None:
+        if config.model.lora_rank or config.objective.name == "dpo":
+            say("Warning: this fine-tunes random weights. Name a trained model with --init-from.")
+        return
+    refused = [
+        f"model.{name} was {value}, now {getattr(config.model, name)}"
+        for name, value in dataclasses.asdict(source.model_config).items()
+        if name not in (*FREE_SETTINGS, *LORA_SETTINGS) and value != getattr(config.model, name)
+    ]
+    if refused:
+        raise ConfigError(
+            f"The model differs from {source.name}: {'; '.join(refused)}. "
+            "Leave those settings out to use the checkpoint's."
+        )
+
+
+def check_resume(config: Config, source: Checkpoint) -> None:
+    """Refuses what cannot go on from here, and announces what changes the run."""
+    changes = _changes(config, source)
+    refused = [t for key, t in changes.items() if _is_architecture(key) or key in _FIXED_ON_RESUME]
+    if (source.manifest.settings["optim"]["name"] == "muon") != (config.optim.name == "muon"):
+        refused.append(f"{changes['optim.name']}, which keeps another state")
+    if refused:
+        raise ConfigError(f"Cannot resume {source.folder}: {'; '.join(refused)}. {_START_ANEW}")
+    if announced := [text for key, text in changes.items() if key.startswith(_RECIPE)]:
+        say(f"The recipe changes from here on: {'; '.join(announced)}.")
+
+
+def check_resumed_data(config: Config, fingerprint: str, source: Checkpoint) -> None:
+    if fingerprint != source.manifest.data_fingerprint:
+        changes = [
+            text for key, text in _changes(config, source).items() if key.startswith("data.")
+        ]
+        cause = "; ".join(changes) or "the files have changed since it was saved"
+        raise ConfigError(f"Cannot resume {source.folder} on other data: {cause}. {_START_ANEW}")
+
+
+def _is_architecture(key: str) -> bool:
+    section, name = key.split(".")
+    return section == "model" and name not in FREE_SETTINGS
+
+
+def _changes(config: Config, source: Checkpoint) -> dict[str, str]:
+    before, now = flatten(source.manifest.settings), flatten(config.saved_settings())
+    return {
+        key: f"{key} was {before[key]}, now {value}"
+        for key, value in now.items()
+        if key in before and before[key] != value
+    }

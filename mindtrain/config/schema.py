@@ -1,0 +1,137 @@
+"""The loop's settings, and the config that composes every part's."""
+
+import dataclasses
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import yaml
+
+from mindtrain.backends.config import BackendConfig
+from mindtrain.checkpoint.config import CheckpointConfig
+from mindtrain.checkpoint.folders import SAVED_CONFIG_HEADER
+from mindtrain.data.config import DataConfig
+from mindtrain.errors import ConfigError
+from mindtrain.evaluation.config import parse_task
+from mindtrain.fields import check_fields, setting
+from mindtrain.model.config import ModelConfig
+from mindtrain.objectives.config import ObjectiveConfig
+from mindtrain.optim.config import OptimConfig
+from mindtrain.planning.config import MemoryConfig
+from mindtrain.redaction import redact_address
+from mindtrain.tracking.config import TrackingConfig
+
+CONFIG_VERSION = 1
+_DURATION = r"(\d+(?:\.\d+)?) ?(d|h|min|m|s) ?"
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+# They say what to do with a run this time, and are no part of it.
+_NOT_SAVED = ("checkpoint.out_dir", "checkpoint.resume", "train.stop_after", "train.time_limit")
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    batch_size: int | None = setting(
+        None,
+        "rows per device and micro-step; default: 8. A budget may lower it, and auto raise it",
+        at_least=1,
+    )
+    grad_accum: int | None = setting(None, "micro-steps per step; default: 1", at_least=1)
+    global_batch: int | None = setting(None, "rows per step, in place of grad_accum", at_least=1)
+    steps: int | None = setting(None, "length of the run, in optimizer steps", at_least=1)
+    epochs: float | None = setting(None, "length in passes over the data; default: 1", above=0)
+    stop_after: int | None = setting(
+        None, "save and stop after this step, the schedule unchanged", at_least=1
+    )
+    time_limit: str | None = setting(
+        None, "save and stop within this time, such as 90m, 2h or 1:30:00"
+    )
+    eval_every: int = setting(500, "steps between evaluations; 0: only at the end", at_least=0)
+    eval_rows: int | None = setting(None, "held-out rows to use; default: all", at_least=1)
+    seed: int = setting(0, "for the initial weights, the data order and dropout")
+    tasks: tuple[str, ...] = setting((), "exams to sit at each evaluation, each as NAME=PATH")
+    task_limit: int | None = setting(None, "questions of each exam; default: all", at_least=1)
+
+    def __post_init__(self) -> None:
+        check_fields(self, "train")
+        for task in self.tasks:
+            parse_task(task)
+        if self.steps and self.epochs:
+            raise ConfigError("Give --train-steps or --epochs, not both.")
+        if self.grad_accum and self.global_batch:
+            raise ConfigError("Give --grad-accum or --global-batch, not both.")
+        if self.time_limit is not None and not self.time_limit_seconds:
+            raise ConfigError(
+                f"--time-limit takes a time such as 90m, 2h or 1:30:00, not {self.time_limit}."
+            )
+
+    @property
+    def time_limit_seconds(self) -> float | None:
+        text = re.sub(r"^(\d+):(\d\d):(\d\d)$", r"\1h\2m\3s", (self.time_limit or "").lower())
+        if not re.fullmatch(f"(?:{_DURATION})+", text):
+            return None
+        return sum(float(count) * _SECONDS[unit[0]] for count, unit in re.findall(_DURATION, text))
+
+
+@dataclass(frozen=True)
+class Config:
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    backend: BackendConfig = field(default_factory=BackendConfig)
+    memory: MemoryConfig = field(default_factory=MemoryConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    tracking: TrackingConfig = field(default_factory=TrackingConfig)
+
+    def __post_init__(self) -> None:
+        if self.data.max_seq_len > self.model.max_positions:
+            raise ConfigError(
+                f"--max-seq-len {self.data.max_seq_len} is past this model's "
+                f"{self.model.max_positions} positions. Lower it, or raise --model.max_positions."
+            )
+
+        if (self.backend.recompute_layers or 0) > self.model.num_layers:
+            raise ConfigError(
+                f"--recompute-layers {self.backend.recompute_layers} is more than the model's "
+                f"{self.model.num_layers} layers. Leave it out for all of them."
+            )
+
+        if self.model.lora_rank and self.optim.name == "muon":
+            raise ConfigError("Muon trains the matrices that LoRA freezes. Use --optimizer adamw.")
+
+    @property
+    def row_length(self) -> int:
+        """A row of DPO's holds both sides of its pairs."""
+        return self.data.max_seq_len * (2 if self.objective.name == "dpo" else 1)
+
+    def changed(self, section: str, **values: Any) -> "Config":
+        part = dataclasses.replace(getattr(self, section), **values)
+        return dataclasses.replace(self, **{section: part})
+
+    def saved_settings(self) -> dict[str, dict[str, Any]]:
+        """By section, in JSON's types."""
+        return {
+            section: {
+                name: _storable(value)
+                for name, value in values.items()
+                if f"{section}.{name}" not in _NOT_SAVED
+            }
+            for section, values in dataclasses.asdict(self).items()
+        }
+
+    def to_yaml(self) -> str:
+        content = {"version": CONFIG_VERSION, **self.saved_settings()}
+        return SAVED_CONFIG_HEADER + yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+
+
+def _storable(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return list(map(_storable, value))
+    return redact_address(value) if isinstance(value, str) else value
+
+
+def flatten(settings: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    return {
+        f"{s}.{name}": value for s, values in settings.items() for name, value in values.items()
+    }

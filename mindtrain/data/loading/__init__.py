@@ -1,0 +1,1 @@
+"""From stored tokens to the rows and batches of each step."""

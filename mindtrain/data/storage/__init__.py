@@ -1,0 +1,1 @@
+"""The cache, and the token shards in it."""

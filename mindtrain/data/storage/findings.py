@@ -1,0 +1,47 @@
+"""Telling the user what was left out of their data, or read in a way that they may not expect."""
+
+from pathlib import Path
+
+from mindtrain import console
+from mindtrain.data.config import DataConfig
+from mindtrain.data.sources.files import name_some
+from mindtrain.data.storage.shards import ShardSet, SourceRecord
+
+_MANY_CONTROL_TOKENS = 10
+
+
+def report_skipped(files: list[Path], sources: list[SourceRecord], noun: str) -> None:
+    pairs = list(zip(files, sources, strict=True))
+    for reason in sorted({reason for source in sources for reason in source.skipped}):
+        count = sum(source.skipped.get(reason, 0) for source in sources)
+        places = [f"{file} line {n}" for file, s in pairs for n in s.skipped_lines.get(reason, [])]
+        nouns = noun + "s" * (count > 1)
+        what = f"{nouns} with {reason}" if reason == "nothing to learn" else f"{reason} {nouns}"
+        console.say(f"Skipped {count:,} {what}: {name_some(places, count)}.")
+
+
+def report_findings(files: list[Path], stream: ShardSet, config: DataConfig) -> None:
+    report_skipped(files, stream.sources, "document")
+    pairs = list(zip(files, stream.sources, strict=True))
+    if titled := [f"{s.title_lines} in {file.name}" for file, s in pairs if s.title_lines]:
+        console.say(f"Lines above a header are left out: {name_some(titled, len(titled))}.")
+    found = [
+        f'"{source.text_field}" in {file.name}'
+        for file, source in pairs
+        if (source.text_field or "text").strip().lower() != "text"
+    ]
+    if found and not config.text_field:
+        console.say(
+            f"The text is taken from {name_some(found, len(found))}. --text-field names another."
+        )
+    if unknown := sum(source.unknown_tokens for source in stream.sources):
+        console.say(
+            f"The tokenizer cannot spell all of this text: {unknown:,} of {len(stream):,} tokens "
+            "are its unknown token."
+        )
+    spelled = sum(source.control_tokens for source in stream.sources)
+    if spelled >= _MANY_CONTROL_TOKENS and not config.parse_control_tokens:
+        console.say(
+            f"The text spells a control token, such as <|im_end|>, {spelled:,} times. Those stay "
+            "text; if they are meant as control tokens, add --parse-control-tokens."
+        )

@@ -1,0 +1,184 @@
+"""A token stream on disk: flat binary shards and the manifest that describes them."""
+
+import bisect
+import dataclasses
+import functools
+import hashlib
+import itertools
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mindtrain import console
+from mindtrain.errors import DataError
+from mindtrain.tokenizer.base import Tokenizer
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "manifest.json"
+SHARD_TOKENS = 2**25
+_PROGRESS_FILE = "progress.json"
+_OPEN_SHARDS = 256  # each map holds a file descriptor
+
+
+@dataclass
+class SourceRecord:
+    """What one file gave. The files' tokens follow each other in the stream."""
+
+    documents: int = 0
+    tokens: int = 0
+    bytes: int = 0
+    unknown_tokens: int = 0
+    control_tokens: int = 0  # spelled in the text
+    title_lines: int = 0
+    text_field: str | None = None
+    skipped: dict[str, int] = field(default_factory=dict)  # by reason
+    skipped_lines: dict[str, list[int]] = field(default_factory=dict)  # the first few, by reason
+
+    def skip(self, reason: str, line: int) -> None:
+        self.skipped[reason] = self.skipped.get(reason, 0) + 1
+        if self.skipped[reason] <= 5:
+            self.skipped_lines.setdefault(reason, []).append(line)
+
+
+class ShardWriter:
+    def __init__(self, folder: Path, tokenizer: Tokenizer, shard_tokens: int) -> None:
+        self._folder = folder
+        self._tokenizer = tokenizer
+        self._shard_tokens = shard_tokens
+        self._dtype = "uint16" if tokenizer.vocab_size <= 2**16 else "uint32"
+        self._shards: list[dict[str, Any]] = []
+        self._digest = hashlib.sha256()
+        self._synced = 0
+
+    def take_up(self, files: int) -> tuple[int, list[SourceRecord]]:
+        """What an interrupted writer had last noted. All that it wrote after that is dropped."""
+        try:
+            progress = json.loads((self._folder / _PROGRESS_FILE).read_bytes())
+            for shard in progress["shards"]:
+                path, size = self._folder / shard["file"], shard["tokens"]
+                tokens = np.fromfile(path, _little_endian(self._dtype), size)
+                for start in range(0, len(tokens), 2**20):
+                    self._digest.update(tokens[start : start + 2**20].astype("<u4").tobytes())
+                os.truncate(path, tokens.nbytes)
+            if self._digest.hexdigest() != progress["sha256"]:
+                raise ValueError("the shards are not those that were noted")
+            done, sources = progress["done"], list(map(_source_record, progress["sources"]))
+            self._shards = progress["shards"]
+            console.say(
+                f"Going on after the {sum(s.tokens for s in sources):,} tokens done before."
+            )
+        except (OSError, ValueError, KeyError, TypeError):
+            self._digest = hashlib.sha256()
+            done, sources = 0, [SourceRecord() for _ in range(files)]
+        kept = {shard["file"] for shard in self._shards}
+        for path in self._folder.glob("*.bin"):
+            if path.name not in kept:
+                path.unlink()
+        return done, sources
+
+    def note_progress(self, done: int, sources: list[SourceRecord]) -> None:
+        """Each time that a shard has been finished."""
+        if len(self._shards) - 1 > self._synced:
+            for shard in self._shards[self._synced :]:
+                with (self._folder / shard["file"]).open("r+b") as stream:
+                    os.fsync(stream.fileno())
+            self._synced = len(self._shards) - 1
+            self._describe(_PROGRESS_FILE, sources, done=done)
+
+    def write(self, tokens: NDArray[np.integer]) -> None:
+        self._digest.update(tokens.astype("<u4").tobytes())
+        while len(tokens):
+            if not self._shards or self._shards[-1]["tokens"] == self._shard_tokens:
+                self._shards.append({"file": f"{len(self._shards):05d}.bin", "tokens": 0})
+            shard = self._shards[-1]
+            part, tokens = np.split(tokens, [self._shard_tokens - shard["tokens"]])
+            with (self._folder / shard["file"]).open("ab") as stream:
+                stream.write(part.astype(_little_endian(self._dtype)).tobytes())
+            shard["tokens"] += len(part)
+
+    def finish(self, sources: list[SourceRecord]) -> None:
+        self._describe(MANIFEST_FILE, sources)
+        (self._folder / _PROGRESS_FILE).unlink(missing_ok=True)
+
+    def _describe(self, name: str, sources: list[SourceRecord], **more: int) -> None:
+        manifest = {
+            "version": FORMAT_VERSION,
+            "tokenizer_sha256": self._tokenizer.sha256,
+            "eos_id": self._tokenizer.eos_id,
+            "dtype": self._dtype,
+            "sha256": self._digest.hexdigest(),
+            "shards": self._shards,
+            "sources": [dataclasses.asdict(source) for source in sources],
+        }
+        partial = self._folder / "partial.json"
+        partial.write_text(json.dumps(manifest | more, indent=1))
+        partial.replace(self._folder / name)
+
+
+class ShardSet:
+    """The shards of one folder, read as one stream."""
+
+    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
+        self.folder = folder
+        self.eos_id = tokenizer.eos_id
+        try:
+            manifest = json.loads((folder / MANIFEST_FILE).read_bytes())
+            self._check_origin(manifest, tokenizer)
+            self.sha256: str = manifest["sha256"]
+            self.sources = [_source_record(source) for source in manifest["sources"]]
+            self._dtype = _little_endian(manifest["dtype"])
+            self._files = [folder / shard["file"] for shard in manifest["shards"]]
+            sizes = [shard["tokens"] for shard in manifest["shards"]]
+            for file, size in zip(self._files, sizes, strict=True):
+                if file.stat().st_size != size * self._dtype.itemsize:
+                    raise ValueError(f"{file.name} has the wrong size")
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise self._refusal(f"are damaged ({error})") from None
+        self._starts: list[int] = [0, *itertools.accumulate(sizes)]
+        self._shard = functools.lru_cache(_OPEN_SHARDS)(self._map)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def read(self, start: int, stop: int) -> NDArray[np.int64]:
+        tokens = np.empty(stop - start, dtype=np.int64)
+        position = start
+        while position < stop:
+            index = bisect.bisect_right(self._starts, position) - 1
+            first = self._starts[index]
+            part = self._shard(index)[position - first : stop - first]
+            tokens[position - start : position - start + len(part)] = part
+            position += len(part)
+        return tokens
+
+    def _map(self, index: int) -> NDArray[Any]:
+        # A plain view of the map is much quicker to slice.
+        return np.asarray(np.memmap(self._files[index], self._dtype, mode="r"))
+
+    def _check_origin(self, manifest: dict[str, Any], tokenizer: Tokenizer) -> None:
+        if manifest["version"] != FORMAT_VERSION:
+            raise self._refusal(f"have format {manifest['version']}, not {FORMAT_VERSION}")
+        theirs = f"{manifest['tokenizer_sha256']}, end token {manifest['eos_id']}"
+        ours = f"{tokenizer.sha256}, end token {tokenizer.eos_id}"
+        if theirs != ours:
+            raise self._refusal(f"come from another tokenizer ({theirs}) than this one ({ours})")
+
+    def _refusal(self, problem: str) -> DataError:
+        return DataError(
+            f"The shards in {self.folder} {problem}. Delete that folder to have them made again."
+        )
+
+
+def _little_endian(name: str) -> np.dtype[Any]:
+    return np.dtype(name).newbyteorder("<")
+
+
+def _source_record(entry: dict[str, Any]) -> SourceRecord:
+    """Ignores unknown keys, so that adding one needs no new format version."""
+    known = {f.name for f in dataclasses.fields(SourceRecord)}
+    return SourceRecord(**{key: value for key, value in entry.items() if key in known})

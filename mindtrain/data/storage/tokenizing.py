@@ -1,0 +1,154 @@
+"""Streaming files through the tokenizer into shards."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from mindtrain import console
+from mindtrain.data.config import DataConfig
+from mindtrain.data.formats.document import BadRecord, Document, Title, Tokens
+from mindtrain.data.formats.readers import read_documents
+from mindtrain.data.storage.shards import ShardWriter, SourceRecord
+from mindtrain.errors import DataError
+from mindtrain.tokenizer.base import Tokenizer
+
+# Part of the cache key: raise it when the same files would give other tokens.
+RECIPE = 2
+_BATCH_CHARS = 2**20
+
+
+class _Piece(NamedTuple):
+    source: int
+    content: str | Tokens
+    continues: bool = False  # the document began in an earlier piece
+    ends: bool = False
+
+
+def tokenize_files(
+    files: list[Path], config: DataConfig, tokenizer: Tokenizer, writer: ShardWriter
+) -> None:
+    """After an interruption, the files are read again but only the rest is tokenized."""
+    read = [SourceRecord() for _ in files]
+    pieces = itertools.chain.from_iterable(
+        _pieces(file, config, index, read[index]) for index, file in enumerate(files)
+    )
+    done, sources = writer.take_up(len(files))
+    encoder = _Encoder(tokenizer, config.parse_control_tokens)
+    total = sum(file.stat().st_size for file in files)
+    size, tokens = sum(s.bytes for s in sources), sum(s.tokens for s in sources)
+    with console.progress("Tokenizing", total) as report:
+        for batch in _batches(itertools.islice(pieces, done, None)):
+            for index, group in itertools.groupby(batch, lambda piece: piece.source):
+                source, before = sources[index], sources[index].bytes
+                ids = encoder.encode(list(group), source, files[index])
+                writer.write(ids)
+                size, tokens = size + source.bytes - before, tokens + len(ids)
+            done += len(batch)
+            writer.note_progress(done, sources)
+            report(min(size, total), f"{tokens:,} tokens")
+    for source, seen in zip(sources, read, strict=True):
+        source.documents += seen.documents
+        source.skipped, source.skipped_lines = seen.skipped, seen.skipped_lines
+        source.text_field, source.title_lines = seen.text_field, seen.title_lines
+    writer.finish(sources)
+
+
+def _pieces(file: Path, config: DataConfig, index: int, seen: SourceRecord) -> Iterator[_Piece]:
+    for item in read_documents(file, config):
+        if isinstance(item, BadRecord):
+            seen.skip(item.reason, item.line)
+        elif isinstance(item, Title):
+            seen.title_lines = item.lines
+        elif isinstance(item, Document):
+            seen.text_field = item.field or seen.text_field
+            texts = item.pieces()
+            if (text := next(texts, None)) is None:
+                seen.skip("empty", item.line)
+                continue
+            seen.documents += 1
+            continues = False
+            for following in texts:
+                yield _Piece(index, text, continues)
+                text, continues = following, True
+            yield _Piece(index, text, continues, ends=True)
+        else:
+            yield _Piece(index, item)
+
+
+def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
+    batch, size = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        # A very short text costs more than its characters.
+        size += len(piece.content) + 32 if isinstance(piece.content, str) else _BATCH_CHARS
+        if size >= _BATCH_CHARS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+class _Encoder:
+    def __init__(self, tokenizer: Tokenizer, parse_control_tokens: bool) -> None:
+        self._tokenizer, self._parse = tokenizer, parse_control_tokens
+        self._control = tokenizer.control_tokens()
+        spellings = sorted(self._control, key=len, reverse=True)
+        self._spelled = re.compile(f"({'|'.join(map(re.escape, spellings))})")
+        self._token_bytes = tokenizer.token_bytes()
+
+    def encode(self, pieces: list[_Piece], source: SourceRecord, file: Path) -> np.ndarray:
+        """Pieces of one file. Adds what they hold to its record."""
+        if isinstance(pieces[0].content, Tokens):
+            ids = self._take_tokens(pieces[0].content, source, file)
+        else:
+            ids = self._encode_texts(pieces, source)
+        source.tokens += len(ids)
+        if self._tokenizer.unk_id is not None:
+            source.unknown_tokens += int((ids == self._tokenizer.unk_id).sum())
+        return ids
+
+    def _take_tokens(self, tokens: Tokens, source: SourceRecord, file: Path) -> np.ndarray:
+        ids, size = tokens.ids, self._tokenizer.vocab_size
+        if len(outside := np.flatnonzero((ids < 0) | (ids >= size))):
+            raise DataError(
+                f"{file}, token {tokens.start + outside[0]}: id {ids[outside[0]]} is not among the "
+                f"tokenizer's {size:,}. Give the --tokenizer that made the file."
+            )
+        source.documents += int((ids == self._tokenizer.eos_id).sum())
+        source.bytes += int(self._token_bytes[ids].sum())
+        return ids
+
+    def _encode_texts(self, pieces: list[_Piece], source: SourceRecord) -> np.ndarray:
+        texts = [self._text_of(piece) for piece in pieces]
+        source.bytes += sum(len(str(piece.content).encode()) for piece in pieces)
+        parts = [self._spelled.split(text) for text in texts]  # text, token, text, ...
+        source.control_tokens += sum(len(split) // 2 for split in parts)
+        encoded = (
+            self._with_control_tokens(parts) if self._parse else self._tokenizer.encode_batch(texts)
+        )
+        for piece, ids in zip(pieces, encoded, strict=True):
+            if piece.ends and not (self._parse and ids[-1:] == [self._tokenizer.eos_id]):
+                ids.append(self._tokenizer.eos_id)
+        count = sum(map(len, encoded))
+        return np.fromiter(itertools.chain.from_iterable(encoded), np.uint32, count)
+
+    def _with_control_tokens(self, parts: list[list[str]]) -> list[list[int]]:
+        plain = iter(self._tokenizer.encode_batch(text for split in parts for text in split[::2]))
+        return [
+            [
+                i
+                for n, part in enumerate(split)
+                for i in ([self._control[part]] if n % 2 else next(plain))
+            ]
+            for split in parts
+        ]
+
+    def _text_of(self, piece: _Piece) -> str:
+        assert isinstance(piece.content, str)
+        if piece.continues and self._tokenizer.adds_leading_space:
+            return piece.content.removeprefix(" ")
+        return piece.content

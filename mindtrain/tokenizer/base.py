@@ -1,0 +1,163 @@
+"""What every tokenizer does."""
+
+import copy
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, SupportsInt
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mindtrain.errors import DataError
+from mindtrain.tokenizer.files import (
+    CONFIG_FILE,
+    JSON_FILE,
+)
+
+END_OF_TEXT = "<|endoftext|>"
+CHAT_TOKENS = ("<|im_start|>", "<|im_end|>")
+SPACE_MARK = "\u2581"  # how SentencePiece writes a space
+_USUAL_END_TOKENS = (
+    END_OF_TEXT,
+    "<|end_of_text|>",
+    "</s>",
+    "<eos>",
+    "[EOS]",
+    "<|im_end|>",
+    "[SEP]",
+)
+
+
+class Tokenizer(ABC):
+    """Text to ids and back. No control token is ever added, or made from text that spells one."""
+
+    file_name: ClassVar[str]
+    vocab_size: int
+    eos_id: int  # ends a document
+    unk_id: int | None
+
+    def __init__(self, model: bytes, config: bytes | None) -> None:
+        self.model_bytes = model
+        self.settings = _parse_settings(config)  # its tokenizer_config.json
+        self.start_ids: list[int] = []  # what its model expects before a text, such as Llama's <s>
+
+    @cached_property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.model_bytes).hexdigest()
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_batch([text])[0]
+
+    def encode_batch(self, texts: Iterable[str]) -> list[list[int]]:
+        texts = list(texts)
+        try:
+            for text in texts:
+                text.encode()
+        except UnicodeEncodeError as error:
+            raise DataError(
+                f"The text is not valid Unicode at character {error.start + 1}. Pass it as UTF-8."
+            ) from None
+        return self._encode(texts) if texts else []
+
+    def encode_within(self, text: str, first: bool) -> list[int]:
+        """A stretch between control tokens, as the whole text would have it."""
+        return self.encode(text)
+
+    @property
+    def chat_template(self) -> str | None:
+        template = self.settings.get("chat_template")
+        if isinstance(template, list):  # several, by name
+            named = (t for t in template if isinstance(t, dict) and t.get("name") == "default")
+            template = next(named, {}).get("template")
+        return template if isinstance(template, str) else None
+
+    def with_chat_template(self, template: str) -> "Tokenizer":
+        changed = copy.copy(self)
+        changed.settings = self.settings | {"chat_template": template}
+        return changed
+
+    def has_tokens_of(self, other: "Tokenizer") -> bool:
+        def tokens(tokenizer: Tokenizer) -> list[str]:
+            return [
+                tokenizer.spelling(i).replace(SPACE_MARK, " ") for i in range(tokenizer.vocab_size)
+            ]
+
+        return self.sha256 == other.sha256 or tokens(self) == tokens(other)
+
+    def decode(self, ids: Iterable[SupportsInt]) -> str:
+        """Control tokens give no text, nor do the spare ids of a padded embedding table."""
+        return self._decode([i for i in map(int, ids) if 0 <= i < self.vocab_size])
+
+    def token_bytes(self) -> NDArray[np.int64]:
+        """How many UTF-8 bytes each id stands for; 0 for control tokens."""
+        return np.array([self._byte_count(i) for i in range(self.vocab_size)], dtype=np.int64)
+
+    def control_tokens(self) -> dict[str, int]:
+        """By spelling. The unknown token is none: corpora use its spelling as a word."""
+        ids = [i for i in range(self.vocab_size) if self._is_control(i) and i != self.unk_id]
+        return {self.spelling(i): i for i in (*ids, self.eos_id)}
+
+    @cached_property
+    def adds_leading_space(self) -> bool:
+        """Whether each text is encoded as if a space came before it, as Llama 2's is."""
+        whole, first, bare, spaced = self.encode_batch(["a b", "a", "b", " b"])
+        return whole == first + bare and whole != first + spaced
+
+    def save(self, folder: str | Path) -> list[Path]:
+        folder = Path(folder)
+        files = {self.file_name: self.model_bytes}
+        if self.settings:
+            files[CONFIG_FILE] = json.dumps(self.settings, indent=1).encode()
+        for name in (JSON_FILE, CONFIG_FILE):
+            if name not in files and (folder / name).exists():
+                raise DataError(
+                    f"{folder / name} belongs to another tokenizer and would be loaded with this "
+                    "one. Remove it, or save to another folder."
+                )
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
+        return [folder / name for name in files]
+
+    @abstractmethod
+    def token_id(self, spelling: str) -> int | None:
+        """The id of one token of the vocabulary, control tokens included."""
+
+    @abstractmethod
+    def spelling(self, token_id: int) -> str:
+        """A token as the vocabulary writes it."""
+
+    @abstractmethod
+    def _encode(self, texts: list[str]) -> list[list[int]]: ...
+
+    @abstractmethod
+    def _decode(self, ids: list[int]) -> str: ...
+
+    @abstractmethod
+    def _is_control(self, token_id: int) -> bool: ...
+
+    @abstractmethod
+    def _byte_count(self, token_id: int) -> int: ...
+
+    def _find_eos(self, model_choice: Sequence[str] = ()) -> int:
+        named = self.settings.get("eos_token")
+        if isinstance(named, dict):
+            named = named.get("content")
+        for spelling in [str(named)] if named else [*model_choice, *_USUAL_END_TOKENS]:
+            if (found := self.token_id(spelling)) is not None:
+                return found
+        raise DataError(
+            f"it has no token {named or 'to end a document with'}; name one of its tokens as "
+            f'"eos_token" in a {CONFIG_FILE} beside it'
+        )
+
+
+def _parse_settings(config: bytes | None) -> dict[str, Any]:
+    try:
+        return dict(json.loads(config or "{}").items())
+    except (ValueError, AttributeError, RecursionError) as error:
+        raise DataError(f"its {CONFIG_FILE} is not a JSON object ({error})") from None

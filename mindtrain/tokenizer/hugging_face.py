@@ -1,0 +1,133 @@
+"""A tokenizer.json as a tokenizer."""
+
+import json
+import re
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+import tokenizers
+
+from mindtrain.errors import DataError
+from mindtrain.tokenizer.base import Tokenizer
+from mindtrain.tokenizer.files import (
+    JSON_FILE,
+)
+
+_BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
+# In format 1.0 of the file, and in format 2.0, which tokenizers 1.x saves.
+_PREPEND_FIRST = re.compile(rb'("prepend(?:_scheme)?":\s*)"first"')
+
+
+class JsonTokenizer(Tokenizer):
+    file_name = JSON_FILE
+
+    def __init__(self, model: bytes, config: bytes | None = None) -> None:
+        super().__init__(model, config)
+        try:
+            description = json.loads(model)
+            description.update(truncation=None, padding=None)
+            if str(self.settings.get("tokenizer_class")).startswith("GPT2Tokenizer"):
+                self._split_as_gpt2(description)
+            if "dropout" in description["model"]:
+                description["model"]["dropout"] = None
+            self._backend, self._encode_batch = _compile(description)
+        except Exception as error:  # the library raises plain Exception
+            if "Unknown tokenizer version" in str(error):
+                raise DataError(
+                    f"its format is newer than tokenizers {tokenizers.__version__} reads. "
+                    "Run: pip install --upgrade tokenizers"
+                ) from None
+            raise DataError(f"it is not a valid {JSON_FILE} ({error})") from None
+        self._byte_level = '"ByteLevel"' in json.dumps(description.get("decoder"))
+        self._added = _added_tokens(self._backend)
+        self.vocab_size = max(self._backend.get_vocab().values(), default=-1) + 1
+        self.eos_id = self._find_eos()
+        unknown = description["model"].get("unk_token")
+        self.unk_id = self.token_id(unknown) if unknown else description["model"].get("unk_id")
+        self._control_ids = {i for i, token in self._added.items() if token.special}
+        self._control_ids |= {self.eos_id} | ({self.unk_id} if self.unk_id is not None else set())
+        self.start_ids = self._find_start()
+        spacing = [description.get("pre_tokenizer"), description.get("piece_normalizer")]
+        self._spaces_first_only = bool(_PREPEND_FIRST.search(json.dumps(spacing).encode()))
+        spellings = [self.spelling(i) for i in sorted(self._control_ids)]
+        self._inside_control_token = re.compile(
+            "|".join(f"(?<={re.escape(s[:1])})(?={re.escape(s[1:])})" for s in spellings)
+        )
+
+    def _split_as_gpt2(self, description: dict[str, Any]) -> None:
+        """For this class transformers 5 keeps only the byte-level step, and our ids are its ids.
+
+        That drops SmolLM2's splitting of digits, which changes the white space before a number.
+        """
+        steps = (description.get("pre_tokenizer") or {}).get("pretokenizers", [])
+        if last := [step for step in steps if step["type"] == "ByteLevel"]:
+            description["pre_tokenizer"] = last[0] | {"use_regex": True}
+            self.model_bytes = json.dumps(description, ensure_ascii=False).encode()
+
+    def _find_start(self) -> list[int]:
+        """What the post-processor puts before a text."""
+        whole, (bare,) = self._backend.encode("a").ids, self._encode_plainly(["a"])
+        return next(whole[:i] for i in range(len(whole) + 1) if whole[i : i + len(bare)] == bare)
+
+    def token_id(self, spelling: str) -> int | None:
+        return self._backend.token_to_id(spelling)
+
+    def spelling(self, token_id: int) -> str:
+        return self._backend.id_to_token(token_id) or ""
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        batch = self._encode_plainly(texts)
+        for index, text in enumerate(texts):
+            # Unigram and whole-word models find control tokens in their ordinary vocabulary.
+            if not self._control_ids.isdisjoint(batch[index]):
+                parts = self._encode_plainly(self._inside_control_token.split(text))
+                batch[index] = [i for part in parts for i in part]
+        return batch
+
+    def encode_within(self, text: str, first: bool) -> list[int]:
+        return (self if first or not self._spaces_first_only else self._unspaced).encode(text)
+
+    @cached_property
+    def _unspaced(self) -> Tokenizer:
+        model = _PREPEND_FIRST.sub(rb'\1"never"', self.model_bytes)
+        return JsonTokenizer(model, json.dumps(self.settings).encode())
+
+    def _encode_plainly(self, texts: list[str]) -> list[list[int]]:
+        return [encoding.ids for encoding in self._encode_batch(texts, add_special_tokens=False)]
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._backend.decode([i for i in ids if i not in self._control_ids])
+
+    def _is_control(self, token_id: int) -> bool:
+        return token_id in self._control_ids
+
+    def _byte_count(self, token_id: int) -> int:
+        spelling = self.spelling(token_id)
+        if token_id in self._control_ids:
+            return 0
+        if _BYTE_TOKEN.fullmatch(spelling) and not self._byte_level:
+            return 1
+        if token_id in self._added:
+            return len(spelling.encode())
+        if self._byte_level:
+            return len(spelling)
+        # Decoders treat the first token specially, so measure a second one.
+        once, twice = self._decode([token_id]), self._decode([token_id, token_id])
+        return len(twice.encode()) - len(once.encode())
+
+
+def _compile(description: dict[str, Any]) -> tuple[Any, Callable[..., list[Any]]]:
+    """The library's tokenizer, and its batch encoder that reads control tokens as text."""
+    backend: Any = tokenizers.Tokenizer.from_str(json.dumps(description))
+    if hasattr(backend, "compile"):  # from tokenizers 1.0
+        backend = backend.compile()
+        return backend, partial(backend.encode_batch, encode_special_tokens=True)
+    backend.encode_special_tokens = True
+    return backend, backend.encode_batch_fast
+
+
+def _added_tokens(backend: Any) -> dict[int, Any]:
+    if hasattr(backend, "added_tokens"):  # from tokenizers 1.0
+        return backend.added_tokens
+    return backend.get_added_tokens_decoder()

@@ -1,0 +1,85 @@
+from pathlib import Path
+
+import pytest
+
+from mindtrain.cli import fit
+from mindtrain.cli.flags import Flags
+from mindtrain.config.schema import flatten
+from mindtrain.errors import ConfigError
+
+
+def settings(line):
+    config = Flags("fit", "", fit.Options, fit.SETTINGS).parse(line.split()).config()
+    return flatten(config.saved_settings())
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("", {"backend.precision": "fp32", "backend.compile": False, "model.hidden_size": 512}),
+        ("--amp", {"backend.precision": "bf16"}),
+        ("--amp-dtype float16 --amp", {"backend.precision": "fp16"}),
+        ("--amp 0 --amp_dtype fp16", {"backend.precision": "fp32"}),
+        (
+            "--use_checkpoint --use-compile 1",
+            {"backend.grad_checkpointing": "block", "backend.compile": True},
+        ),
+        ("--grad-checkpointing false", {"backend.grad_checkpointing": "none"}),
+        (
+            "--optim.weight-decay=0 --learning_rate 1e-4",
+            {"optim.weight_decay": 0, "optim.lr": 1e-4},
+        ),
+        ("--train_steps 5e4 --seed -1", {"train.steps": 50000, "train.seed": -1}),
+        ("--batch-size 2 --config rtx3090.yaml", {"train.batch_size": 2, "train.grad_accum": 8}),
+        ("--config 2xh100 --epochs 2", {"train.steps": None, "train.epochs": 2}),
+        ("--config rtx3090.yaml --compile false", {"backend.compile": False}),
+        ("--hidden-size 64 --model gpt-406m", {"model.hidden_size": 64, "model.norm": "layer"}),
+        ("--data /a /b --data_path /c", {"data.paths": ["/a", "/b", "/c"]}),
+    ],
+)
+def test_flags(line, expected):
+    actual = settings(line)
+    assert {key: actual[key] for key in expected} == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_as_people_write_it(tmp_path, encoding):
+    text = (
+        "# 配置\r\nmodel: tiny\r\nBatch-Size: 010\r\ndata: ~/语料.txt\r\ntracking:\r\n"
+        "optim:\r\n  lr: 1e-4\r\nbackend:\r\n  grad_checkpointing: off\r\n  compile: yes"
+    )
+    (tmp_path / "c.yaml").write_bytes(text.encode(encoding))
+    expected = {
+        "model.preset": "tiny",
+        "train.batch_size": 10,
+        "data.paths": [str(Path.home() / "语料.txt")],
+        "optim.lr": 1e-4,
+        "backend.grad_checkpointing": "none",
+        "backend.compile": True,
+    }
+    assert settings(f"--config {tmp_path}/c.yaml").items() >= expected.items()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("optim:\n  wieght_decay: 1", r"line 2: optim.wieght_decay .* mean optim.weight_decay\?"),
+        ("train:\n  lr: 1", r"line 2: .* mean optim.lr\?"),
+        ("lr: 1\noptim:\n  lr: 2", "line 3: optim.lr is set twice"),
+        ("\nlr: fast", "line 2: lr must be a number"),
+        ("batch_size: 2.5", "must be a whole number"),
+        ("compile: 2", "must be true or false"),
+        ("lr: .nan", "must be a number"),
+        ("dropout: 1.5", "must be below 1"),
+        ("train:\n\tsteps: 1", "line 2: not valid YAML"),
+        ("- a", "expected `key: value`"),
+        ("lr: " + "[" * 5000, "nested more than"),
+        ("model: &a\n  preset: *a", "single value"),
+        ("version: 2", "Upgrade"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_config_is_named_with_its_line(tmp_path, text, message):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=message):
+        settings(f"--config {tmp_path}/c.yaml")
