@@ -8,8 +8,7 @@ from torch import Tensor
 from mindtrain.errors import ConfigError
 from mindtrain.generation.config import SamplingConfig
 from mindtrain.generation.streaming import Continuation
-from mindtrain.kernels.documents import Documents
-from mindtrain.kernels.kv_cache import KVCache
+from mindtrain.kernels.attention import Documents, KVCache
 from mindtrain.kernels.linear import linear
 from mindtrain.kernels.loss import HeadInputs
 from mindtrain.model.gpt import GPT

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mindtrain.kernels.choice import REFERENCE, Kernels
-from mindtrain.kernels.precision import compute_dtype
+from mindtrain.kernels.linear import compute_dtype
 
 
 def group_ends(sizes: Tensor, kernels: Kernels) -> Tensor:

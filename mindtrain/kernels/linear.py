@@ -8,9 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mindtrain.kernels.choice import REFERENCE, Kernels
-from mindtrain.kernels.precision import compute_dtype
 
 _FEW_TOKENS = 32
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which a matrix product on x runs."""
+    device = x.device.type
+    is_cast = not x.is_meta and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_cast else x.dtype
 
 
 def block_linear(x: Tensor, weight: Tensor, bias: Tensor | None, kernels: Kernels) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from mindtrain.constants import IGNORED
 from mindtrain.kernels.choice import REFERENCE, Kernels
 from mindtrain.kernels.fusion import fusable
-from mindtrain.kernels.precision import compute_dtype
+from mindtrain.kernels.linear import compute_dtype
 
 # With fewer tokens, adding up the weight's gradient would cost more than the products.
 MIN_CHUNK_TOKENS = 256

@@ -7,10 +7,8 @@ import torch
 from torch import Tensor
 
 from mindtrain.data.loading.batch import sequence_bounds
-from mindtrain.kernels.attention import attend
+from mindtrain.kernels.attention import Documents, attend, make_context
 from mindtrain.kernels.choice import REFERENCE, REFERENCES, Kernels, Workload, choose_kernels
-from mindtrain.kernels.context import make_context
-from mindtrain.kernels.documents import Documents
 from mindtrain.kernels.grouped import group_ends, grouped_linear
 from mindtrain.kernels.hardware import Hardware
 from mindtrain.kernels.linear import block_linear

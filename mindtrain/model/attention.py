@@ -2,9 +2,8 @@
 
 from torch import Tensor, nn
 
-from mindtrain.kernels.attention import attend
+from mindtrain.kernels.attention import AttentionContext, attend
 from mindtrain.kernels.choice import Kernels
-from mindtrain.kernels.context import AttentionContext
 from mindtrain.kernels.rope import rotate
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.linear import Linear

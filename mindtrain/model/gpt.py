@@ -7,12 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mindtrain.constants import MAX_SEQUENCES
+from mindtrain.kernels.attention import AttentionContext, Documents, KVCache, make_context
 from mindtrain.kernels.choice import Kernels
-from mindtrain.kernels.context import AttentionContext, make_context
-from mindtrain.kernels.documents import Documents
-from mindtrain.kernels.kv_cache import KVCache
+from mindtrain.kernels.linear import compute_dtype
 from mindtrain.kernels.loss import Head, HeadInputs
-from mindtrain.kernels.precision import compute_dtype
 from mindtrain.model.attention import Attention
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.lora import is_adapter

@@ -3,8 +3,8 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mindtrain.kernels.attention import AttentionContext
 from mindtrain.kernels.choice import Kernels
-from mindtrain.kernels.context import AttentionContext
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.linear import Linear
 from mindtrain.model.norm import make_norm

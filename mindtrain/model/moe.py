@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from mindtrain.kernels.attention import AttentionContext
 from mindtrain.kernels.choice import Kernels
-from mindtrain.kernels.context import AttentionContext
 from mindtrain.kernels.grouped import group_ends, grouped_linear
 from mindtrain.kernels.linear import working_weight
 from mindtrain.kernels.router import fp32_matmul

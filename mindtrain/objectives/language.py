@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mindtrain.constants import IGNORED
 from mindtrain.data.loading.batch import Batch
-from mindtrain.kernels.documents import Documents
+from mindtrain.kernels.attention import Documents
 from mindtrain.kernels.loss import Head, loss_head
 from mindtrain.model.config import ModelConfig
 from mindtrain.objectives.contract import Forward, Objective

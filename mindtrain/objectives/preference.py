@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mindtrain.constants import MAX_SEQUENCES
 from mindtrain.data.loading.batch import Batch
-from mindtrain.kernels.documents import Documents
+from mindtrain.kernels.attention import Documents
 from mindtrain.kernels.loss import HeadInputs, cross_entropy_sum, token_losses
 from mindtrain.model.config import ModelConfig
 from mindtrain.objectives.contract import Forward, Start

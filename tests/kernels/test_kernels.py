@@ -11,11 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mindtrain.data.loading.batch import sequence_bounds
 from mindtrain.kernels import attention, loss
+from mindtrain.kernels.attention import AttentionContext, Documents, KVCache
 from mindtrain.kernels.choice import Kernels
-from mindtrain.kernels.context import AttentionContext
-from mindtrain.kernels.documents import Documents
 from mindtrain.kernels.grouped import group_ends, grouped_linear
-from mindtrain.kernels.kv_cache import KVCache
 from mindtrain.kernels.linear import block_linear, linear
 from mindtrain.kernels.norm import rms_norm
 from mindtrain.kernels.router import fp32_matmul

@@ -5,9 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from mindtrain.kernels import loss
+from mindtrain.kernels.attention import AttentionContext, KVCache
 from mindtrain.kernels.choice import Kernels
-from mindtrain.kernels.context import AttentionContext
-from mindtrain.kernels.kv_cache import KVCache
 from mindtrain.model.presets import from_preset
 from mindtrain.model.rope import rope_table
 from mindtrain.model.weights import initial_weight, load_model
