@@ -1,10 +1,12 @@
 """Causal attention, with as many or fewer key and value heads than query heads.
 
-Several documents in a row, with no attention between them and no mask.
+A packed row holds several documents, which must not attend to each other. There are three ways:
 
-Variable-length flash attention takes their bounds. For every other kernel, queries and keys get
-16 more features, the marks, that spell their document's number. Their product is exactly zero
-within a document and hugely negative across two, so plain causal attention keeps them apart.
+- The reference masks the scores with a boolean matrix, whose size is quadratic in the length.
+- Variable-length flash attention takes the documents' bounds.
+- The other kernels take no mask. For them, queries and keys get 16 more features that encode
+  their document's number. The product of these is exactly zero within a document and hugely
+  negative across two, so plain causal attention keeps the documents apart.
 """
 
 import inspect
@@ -20,7 +22,7 @@ from mindtrain.constants import MAX_SEQUENCES
 from mindtrain.kernels.choice import REFERENCE, Kernels
 from mindtrain.kernels.cpu_attention import CausalAttention
 
-# In order of preference. None allows torch's own fallback, whose memory is quadratic in length.
+# Each list is in order of preference. They leave out torch's fallback, whose memory is quadratic.
 # Flash attention is in each list because it is the only one that the planner's CPU tensors have.
 _CUDA_BACKENDS = {
     "cudnn": [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION],
@@ -28,18 +30,20 @@ _CUDA_BACKENDS = {
     "efficient": [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION],
 }
 _HEAD_ALIGNMENT = 8
-_BITS = (MAX_SEQUENCES - 1).bit_length()
-_PENALTY = 2.0**15  # for each bit that differs; exact in fp16
+_DOCUMENT_BITS = (MAX_SEQUENCES - 1).bit_length()
+_PENALTY = 2.0**15  # A score falls by this for each bit that differs. It is exact in fp16.
 # torch 2.11 has no such argument, and takes grouped queries without being asked.
-_GROUPED: dict[str, Any] = (
+_GQA_OPTIONS: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 )
 
 
 class Documents(NamedTuple):
-    positions: Tensor  # [rows, length]; within each token's document
-    ids: Tensor  # [rows, length]; each token's document, numbered within its row
-    bounds: Tensor | None = None  # as in `Batch`
+    """Where the documents lie in packed rows."""
+
+    positions: Tensor  # [rows, length]: each token's position within its document
+    ids: Tensor  # [rows, length]: each token's document, numbered within its row
+    bounds: Tensor | None = None  # [documents + 1]: their offsets in the flattened rows
 
     @classmethod
     def from_positions(cls, positions: Tensor, bounds: Tensor | None = None) -> "Documents":
@@ -47,13 +51,21 @@ class Documents(NamedTuple):
 
 
 class KVCache:
+    """Keys and values that are kept between the steps of generation."""
+
     def __init__(self, capacity: int) -> None:
-        self.length = 0  # the tokens of earlier passes
+        self.length = 0  # This counts the tokens of earlier forward passes.
         self._capacity = capacity
         self._stores: dict[int, list[Tensor]] = {}
+        self._document_ids: list[Tensor] = []
+
+    def extend_documents(self, ids: Tensor) -> Tensor:
+        """Takes the new tokens' document ids, [rows, length], and returns those of all tokens."""
+        self._document_ids.append(ids)
+        return torch.cat(self._document_ids, dim=1)
 
     def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Takes the new tokens' [rows, kv_heads, length, head_width]; returns all so far."""
+        """Takes the new tokens' [rows, kv_heads, length, head_width], and returns all so far."""
         rows, heads, added, width = keys.shape
         if layer not in self._stores:
             self._stores[layer] = [
@@ -66,12 +78,15 @@ class KVCache:
 
 
 class AttentionContext(NamedTuple):
+    """What every block of one forward pass needs to know about its tokens."""
+
     positions: Tensor  # [length] or [rows, length]
     rope: Tensor | None = None  # the positions' cosines and sines
-    # Packed rows have one of these two, as their kernel needs.
-    document_bounds: Tensor | None = None
-    document_marks: Tensor | None = None
-    # For the experts' balance, [rows, documents, length]: 1 where a real token is in a document.
+    # Packed rows have the one of these three that their kernel needs.
+    document_mask: Tensor | None = None  # [rows, 1, queries, keys]: true within a document
+    document_bounds: Tensor | None = None  # [documents + 1]
+    document_features: Tensor | None = None  # [rows, length, 1, 16]
+    # The experts' balance loss needs [rows, documents, length], with 1 for a document's tokens.
     document_tokens: Tensor | None = None
     kv_cache: KVCache | None = None
 
@@ -84,56 +99,73 @@ def make_context(
         positions = torch.arange(start, start + input_ids.shape[1], device=input_ids.device)
         return AttentionContext(positions, kv_cache=kv_cache)
     if kernels.packed_attention == "varlen" and documents.bounds is not None and not kv_cache:
-        if not torch.compiler.is_compiling():  # one graph, however many documents there are
+        if not torch.compiler.is_compiling():  # One graph then serves any number of documents.
             torch._dynamo.maybe_mark_dynamic(documents.bounds, 0)
         return AttentionContext(documents.positions, document_bounds=documents.bounds)
-    marks = document_marks(documents.ids)
-    return AttentionContext(documents.positions, document_marks=marks, kv_cache=kv_cache)
+    if kernels.attention == REFERENCE:
+        key_ids = kv_cache.extend_documents(documents.ids) if kv_cache else documents.ids
+        mask = documents.ids[:, None, :, None] == key_ids[:, None, None, :]
+        return AttentionContext(documents.positions, document_mask=mask, kv_cache=kv_cache)
+    features = _document_features(documents.ids)
+    return AttentionContext(documents.positions, document_features=features, kv_cache=kv_cache)
 
 
 def attend(
     q: Tensor, k: Tensor, v: Tensor, context: AttentionContext, kernels: Kernels, layer: int = 0
 ) -> Tensor:
-    """On [rows, length, heads, head_width]."""
+    """The inputs and the result are [rows, length, heads, head_width]."""
     width, kernel = q.shape[-1], kernels.attention
+    scale = width**-0.5
     if kernel in _CUDA_BACKENDS and (padding := -width % _HEAD_ALIGNMENT):
         q, k, v = (F.pad(x, (0, padding)) for x in (q, k, v))
     if context.document_bounds is not None:
-        return _within_documents(q, k, v, context.document_bounds, width**-0.5)[..., :width]
-    if context.document_marks is not None:
-        q, k, v = widen(q, k, v, context.document_marks)
+        return _varlen_attention(q, k, v, context.document_bounds, scale)[..., :width]
+    if context.document_features is not None:
+        q, k, v = _append_features(q, k, v, context.document_features)
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     if context.kv_cache is not None:
         k, v = context.kv_cache.extend(layer, k, v)
-    return _causal(q, k, v, width**-0.5, kernel).transpose(1, 2)[..., :width]
+    if kernel == REFERENCE:
+        return _reference_attention(q, k, v, scale, context.document_mask).transpose(1, 2)
+    return _fast_attention(q, k, v, scale, kernel).transpose(1, 2)[..., :width]
 
 
-def _within_documents(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float) -> Tensor:
+def _reference_attention(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, document_mask: Tensor | None
+) -> Tensor:
+    """The textbook formula on [rows, heads, length, head_width]. The queries are the last keys."""
+    queries, keys, group = q.shape[2], k.shape[2], q.shape[1] // k.shape[1]
+    if group > 1:
+        k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
+    visible = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
+    if document_mask is not None:
+        visible = visible & document_mask
+    scores = (q @ k.mT).float().mul(scale).masked_fill(~visible, -torch.inf)
+    return scores.softmax(dim=-1).to(v.dtype) @ v
+
+
+def _varlen_attention(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float) -> Tensor:
     length, causal = q.shape[1], (-1, 0)
     arguments: Any = (*(x.flatten(0, 1) for x in (q, k, v)), bounds, bounds, length, length)
-    out: Any = varlen_attn(*arguments, scale=scale, window_size=causal, **_GROUPED)
+    out: Any = varlen_attn(*arguments, scale=scale, window_size=causal, **_GQA_OPTIONS)
     return out.unflatten(0, q.shape[:2])
 
 
-def _causal(q: Tensor, k: Tensor, v: Tensor, scale: float, kernel: str) -> Tensor:
-    """On [rows, heads, length, head_width]; the queries are the last keys."""
+def _fast_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, kernel: str | None) -> Tensor:
+    """The inputs are [rows, heads, length, head_width]. The queries are the last keys."""
     queries, keys = q.shape[2], k.shape[2]
     is_training = queries == keys and any(x.requires_grad for x in (q, k, v))
     if kernel == "blocked" and is_training:
         return CausalAttention.apply(q, k, v, scale)
-    if kernel == "cudnn" and not is_training:  # it builds a plan for each new length
+    if kernel == "cudnn" and not is_training:  # cuDNN would build a plan for each new length.
         kernel = "flash"
     mask = None
-    if 1 < queries < keys or kernel == REFERENCE:
+    if 1 < queries < keys:
         mask = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
-        kernel = "efficient" if kernel == "flash" else kernel  # which takes no mask
+        kernel = "efficient" if kernel == "flash" else kernel  # Flash attention takes no mask.
     group = q.shape[1] // k.shape[1]
     if group > 1 and kernel not in ("cudnn", "flash", "blocked"):
         k, v, group = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1), 1
-    if kernel == REFERENCE:
-        assert mask is not None
-        scores = (q @ k.mT).float().mul(scale).masked_fill(~mask, -torch.inf)
-        return scores.softmax(dim=-1).to(v.dtype) @ v
 
     def fused() -> Tensor:
         return F.scaled_dot_product_attention(
@@ -146,16 +178,18 @@ def _causal(q: Tensor, k: Tensor, v: Tensor, scale: float, kernel: str) -> Tenso
         return fused()
 
 
-def document_marks(ids: Tensor) -> Tensor:
-    """[rows, length, 1, 16]: each bit of the number, then its complement."""
-    bits = (ids[..., None, None] >> torch.arange(_BITS, device=ids.device)) & 1
+def _document_features(ids: Tensor) -> Tensor:
+    """Returns [rows, length, 1, 16]: the bits of each document id, then their complements."""
+    bits = (ids[..., None, None] >> torch.arange(_DOCUMENT_BITS, device=ids.device)) & 1
     return torch.cat((bits, 1 - bits), dim=-1).bool()
 
 
-def widen(q: Tensor, k: Tensor, v: Tensor, marks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """On [rows, length, heads, head_width]. Flash attention wants all three of one width."""
+def _append_features(
+    q: Tensor, k: Tensor, v: Tensor, features: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The values are padded too, because flash attention wants all three of one width."""
 
-    def marked(x: Tensor, features: Tensor) -> Tensor:
-        return torch.cat((x, features.to(x.dtype).expand(*x.shape[:3], -1)), dim=-1)
+    def append(x: Tensor, more: Tensor) -> Tensor:
+        return torch.cat((x, more.to(x.dtype).expand(*x.shape[:3], -1)), dim=-1)
 
-    return marked(q, ~marks * -_PENALTY), marked(k, marks), F.pad(v, (0, marks.shape[-1]))
+    return append(q, ~features * -_PENALTY), append(k, features), F.pad(v, (0, features.shape[-1]))

@@ -9,8 +9,8 @@ import torch
 from mindtrain.kernels.hardware import Hardware
 
 REFERENCE = "reference"
-FP8_TILE = 16  # fp8 products need sizes that are multiples of this
-# Flash attention's backward pass takes heads of 192 on every card, and marks add 16 features.
+FP8_TILE = 16  # fp8 products need sizes that are multiples of this.
+# Flash attention's backward pass takes heads of 192 on every card. Packing adds 16 features.
 _WIDEST_FLASH_HEAD, _WIDEST_CUDNN_HEAD = 176, 128
 _LARGE_CARD = 39 * 2**30
 
@@ -20,8 +20,8 @@ class Workload:
     """What a model, and the way that it is run, ask of the kernels."""
 
     dtype: torch.dtype
-    head_width: int
-    expert_sizes: tuple[int, ...] = ()  # of the experts' matrices; none in a dense model
+    head_width: int | None = None  # None means a user's model, which has none of our blocks.
+    expert_sizes: tuple[int, ...] = ()  # The sizes of the experts' matrices, if there are any.
     has_rope: bool = True
     has_rms_norm: bool = True
     is_packed: bool = False
@@ -35,19 +35,19 @@ class Workload:
 
 @dataclass(frozen=True)
 class Kernels:
-    """The kernel for each operation, by name. None: the workload does not have the operation."""
+    """The kernel for each operation, by name. It is None where the workload lacks that one."""
 
-    attention: str = REFERENCE
+    attention: str | None = REFERENCE
     packed_attention: str | None = REFERENCE
     grouped_mm: str | None = REFERENCE
     router: str | None = REFERENCE
-    linear: str = REFERENCE
+    linear: str | None = REFERENCE
     loss_head: str = REFERENCE
     norm: str | None = REFERENCE
     rope: str | None = REFERENCE
     adamw8bit: str | None = REFERENCE
-    chunk_logits: int = 2**21  # how many logits the loss head holds at a time
-    scoring_chunk_logits: int = 2**21  # the same, without gradients
+    chunk_logits: int = 2**21  # The loss head holds this many logits at a time.
+    scoring_chunk_logits: int = 2**21  # It holds this many when it takes no gradients.
 
     def names(self) -> dict[str, str]:
         return {op: name for op, name in dataclasses.asdict(self).items() if isinstance(name, str)}
@@ -59,7 +59,7 @@ REFERENCES = Kernels()
 @cache
 def choose_kernels(hardware: Hardware, work: Workload) -> Kernels:
     def best(operation: str, **is_usable: bool) -> str:
-        """The first of these that is usable and has not failed."""
+        """Returns the first of these kernels that is usable and has not failed."""
         usable = (name for name, can_run in is_usable.items() if can_run)
         return next((n for n in usable if (operation, n) not in hardware.failed), REFERENCE)
 
@@ -68,10 +68,11 @@ def choose_kernels(hardware: Hardware, work: Workload) -> Kernels:
     ampere, hopper = hardware.is_at_least(8), cuda and hardware.capability[0] == 9
     half = work.dtype != torch.float32
     triton = ampere and hardware.has_triton
+    has_blocks, head_width = work.head_width is not None, work.head_width or 0
     flash = ampere and half and hardware.has_flash_attention
-    flash = flash and work.head_width <= _WIDEST_FLASH_HEAD
+    flash = flash and head_width <= _WIDEST_FLASH_HEAD
     cudnn = flash and hopper and hardware.has_cudnn_attention
-    cudnn = cudnn and work.head_width <= _WIDEST_CUDNN_HEAD
+    cudnn = cudnn and head_width <= _WIDEST_CUDNN_HEAD
     # torch's grouped product needs aligned rows. On most cards it is a loop that waits for the
     # device, and on Blackwell it has been reported to give an empty group a gradient.
     aligned = all(size * work.dtype.itemsize % 16 == 0 for size in work.expert_sizes)
@@ -91,15 +92,17 @@ def choose_kernels(hardware: Hardware, work: Workload) -> Kernels:
     # The compiler fuses the reference with its neighbours, which beats a kernel of its own.
     rope = best("rope", triton=triton and not work.compiled)
     native_fp8 = work.fp8 and hardware.has_fp8
+    linear = best("linear", fp8=native_fp8, fp8_emulated=work.fp8 and not native_fp8)
+    norm = best("norm", lean=cpu, fused=is_gpu)
     return Kernels(
-        attention=attention,
-        packed_attention=packed_attention if work.is_packed else None,
+        attention=attention if has_blocks else None,
+        packed_attention=packed_attention if has_blocks and work.is_packed else None,
         grouped_mm=grouped_mm if work.expert_sizes else None,
         router=best("router", without_tf32=work.tf32) if work.expert_sizes else None,
-        linear=best("linear", fp8=native_fp8, fp8_emulated=work.fp8 and not native_fp8),
+        linear=linear if has_blocks else None,
         loss_head=best("loss_head", chunked_fp32_out=ampere and half, chunked=True),
-        norm=best("norm", lean=cpu, fused=is_gpu) if work.has_rms_norm else None,
-        rope=rope if work.has_rope else None,
+        norm=norm if has_blocks and work.has_rms_norm else None,
+        rope=rope if has_blocks and work.has_rope else None,
         adamw8bit=best("adamw8bit", triton=triton) if work.has_8bit_state else None,
         chunk_logits=_chunk_logits(hardware),
         # Scoring is never compiled, and must take no more memory than a step that is.

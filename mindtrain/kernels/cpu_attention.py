@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 _QUERIES = 64
-_LEAST_EXPONENT = -50.0  # as good as zero; what underflows takes a very slow path
-_SCORES = 2**20  # at a time, so that they stay in the cache
+_LEAST_EXPONENT = -50.0  # This is as good as zero, and an underflow takes a very slow path.
+_SCORES = 2**20  # This many are computed at a time, so that they stay in the cache.
 
 
 class CausalAttention(torch.autograd.Function):
-    """On [rows, heads, length, head_width], with as many or fewer key and value heads."""
+    """The inputs are [rows, heads, length, head_width]. Keys and values may have fewer heads."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
@@ -52,7 +52,7 @@ def _gradients(
 def _empty_gradients(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sums: Tensor, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    def like(x: Tensor) -> Tensor:  # laid out as the projection's output is
+    def like(x: Tensor) -> Tensor:  # It is laid out as the projection's output is.
         return x.new_empty(x.transpose(1, 2).shape).transpose(1, 2)
 
     return like(q), like(k), like(v)
@@ -63,13 +63,13 @@ def _rows_at_a_time(q: Tensor) -> int:
 
 
 def workspace_bytes(q: Tensor, k: Tensor) -> int:
-    """About what the backward pass holds beside its inputs and results, for the planner."""
+    """Estimates what the backward pass holds beside its inputs and results, for the planner."""
     scores = q.shape[1] * min(_QUERIES, q.shape[2]) * q.shape[2]
     return 4 * _rows_at_a_time(q) * (4 * (q.numel() + k.numel()) // len(q) + 3 * scores)
 
 
 def _by_kv_head(x: Tensor, kv_heads: int) -> Tensor:
-    """fp32 [rows × kv_heads, length × group, width]: a block of queries is one matrix."""
+    """Returns fp32 [rows × kv_heads, length × group, width], so that a block is one matrix."""
     grouped = x.unflatten(1, (kv_heads, -1)).transpose(2, 3)
     return grouped.float().flatten(0, 1).flatten(1, 2).contiguous()
 

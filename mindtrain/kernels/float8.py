@@ -1,4 +1,4 @@
-"""Matrix products in fp8, by torchao, with one scale for each tensor. Importing this needs it."""
+"""Matrix products in fp8, by torchao, with one scale for each tensor. It is imported lazily."""
 
 import torch
 import torch.nn.functional as F
@@ -20,8 +20,8 @@ _RECIPES = {"fp8": _recipe(emulate=False), "fp8_emulated": _recipe(emulate=True)
 
 
 def fp8_linear(x: Tensor, weight: Tensor, kernel: str) -> Tensor:
-    """x @ weight.T, and both of its gradients, in fp8. x: [tokens, inputs]."""
+    """Computes x @ weight.T, and both of its gradients, in fp8. x is [tokens, inputs]."""
     tokens = len(x)
-    if padding := -tokens % FP8_TILE:  # the weight's gradient sums over the tokens
+    if padding := -tokens % FP8_TILE:  # The weight's gradient sums over the tokens.
         x = F.pad(x, (0, 0, 0, padding))
     return matmul_with_hp_or_float8_args.apply(x, weight.T, *_RECIPES[kernel])[:tokens]

@@ -16,7 +16,7 @@ from mindtrain.kernels.linear import compute_dtype
 
 
 def group_ends(sizes: Tensor, kernels: Kernels) -> Tensor:
-    """The loop needs them on the host, so it waits here: once for a layer's six products."""
+    """The reference loop needs the ends on the host. It waits once here, not in each product."""
     ends = sizes.cumsum(dim=0).int()
     return ends.cpu() if kernels.grouped_mm == REFERENCE else ends
 

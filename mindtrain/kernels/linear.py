@@ -13,7 +13,7 @@ _FEW_TOKENS = 32
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
-    """The dtype in which a matrix product on x runs."""
+    """Returns the dtype of a matrix product on x, for operators that autocast does not know."""
     device = x.device.type
     is_cast = not x.is_meta and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if is_cast else x.dtype
@@ -21,7 +21,7 @@ def compute_dtype(x: Tensor) -> torch.dtype:
 
 def block_linear(x: Tensor, weight: Tensor, bias: Tensor | None, kernels: Kernels) -> Tensor:
     """Evaluation is never in fp8, so that it scores the weights as they will be used."""
-    if kernels.linear == REFERENCE or not torch.is_grad_enabled():
+    if kernels.linear is None or kernels.linear == REFERENCE or not torch.is_grad_enabled():
         return linear(x, weight, bias)
     from mindtrain.kernels.float8 import fp8_linear
 
@@ -31,8 +31,13 @@ def block_linear(x: Tensor, weight: Tensor, bias: Tensor | None, kernels: Kernel
     return result if bias is None else result + bias.to(dtype)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """For the few tokens of a decoding step, a CPU's BLAS would leave all but one core idle."""
+def linear(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    """F.linear, but faster for a decoding step, where a CPU's BLAS would use only one core.
+
+    Without a weight, x is returned: it already holds the logits of a model that gives only those.
+    """
+    if weight is None:
+        return x
     if x.requires_grad or not (x.is_cpu and torch.is_inference_mode_enabled()):
         return F.linear(x, weight, bias)
     tokens = x.flatten(0, -2)
@@ -45,12 +50,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def working_weight(module: nn.Module, name: str) -> Tensor:
-    """The parameter, or its 16-bit working copy where it has been given one."""
+    """Returns the parameter, or its 16-bit working copy where it has been given one."""
     weight, copy = getattr(module, name), getattr(module, f"{name}_copy", None)
-    return weight if copy is None else _StandIn.apply(weight, copy)
+    return weight if copy is None else _WorkingCopy.apply(weight, copy)
 
 
-class _StandIn(torch.autograd.Function):
+class _WorkingCopy(torch.autograd.Function):
+    """Computes with the 16-bit copy, and sends the gradient to the fp32 parameter."""
+
     @staticmethod
     def forward(ctx: Any, weight: Tensor, copy: Tensor) -> Tensor:
         return copy.view_as(copy)

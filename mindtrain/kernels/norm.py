@@ -10,11 +10,11 @@ from mindtrain.kernels.choice import Kernels
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, kernels: Kernels) -> Tensor:
-    weight = weight.to(x.dtype)  # torch's fused kernel needs them alike
+    weight = weight.to(x.dtype)  # torch's fused kernel needs both in one dtype.
     if kernels.norm == "lean" and x.requires_grad and not torch.compiler.is_compiling():
         return _LeanRMSNorm.apply(x, weight, eps)
     if kernels.norm in ("lean", "fused"):
-        with torch.autocast(x.device.type, enabled=False):  # it would keep an fp32 copy of x
+        with torch.autocast(x.device.type, enabled=False):  # Autocast would keep an fp32 copy.
             return F.rms_norm(x, weight.shape, weight, eps)
     return (x * _scale(x, eps) * weight).to(x.dtype)
 
@@ -24,7 +24,7 @@ def _scale(x: Tensor, eps: float) -> Tensor:
 
 
 class _LeanRMSNorm(torch.autograd.Function):
-    """Keeps what CUDA's kernel keeps. On a CPU, torch's would keep up to two more fp32 copies."""
+    """Saves only what CUDA's kernel saves. torch's CPU kernel saves up to two more fp32 copies."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:

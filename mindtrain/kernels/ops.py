@@ -2,7 +2,7 @@
 
 from typing import Any
 
-# Each with the position of its first factor among its arguments.
+# The value is the position of the product's first factor among its arguments.
 MATRIX_PRODUCTS = {
     "mm": 0,
     "bmm": 0,

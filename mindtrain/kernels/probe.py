@@ -1,4 +1,4 @@
-"""Trying each fast kernel beside its reference on the device, before a run relies on it."""
+"""Tries each fast kernel beside its reference on the device, before a run relies on it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -18,20 +18,20 @@ from mindtrain.kernels.rope import rotate
 from mindtrain.kernels.router import fp32_matmul
 
 _ROWS, _LENGTH, _WIDTH = 2, 160, 48
-# Relative to the reference's norm. They pass any rounding, and catch a wrong index or a NaN.
+# These are relative to the reference's norm. They pass rounding, and catch a wrong index or a NaN.
 _TOLERANCE, _FP8_TOLERANCE = 0.03, 0.2
 
 
 def failures(
     hardware: Hardware, work: Workload, device: torch.device
 ) -> Iterator[tuple[str, str, str]]:
-    """The operation, kernel and cause of each that fails. The one in its place is tried too."""
+    """Yields the operation, kernel and cause of each failure. A replacement is tried too."""
     for operation in choose_kernels(hardware, work).names():
         while (name := choose_kernels(hardware, work).names()[operation]) != REFERENCE:
             try:
                 _Trial(choose_kernels(hardware, work), work, device).compare(operation)
                 break
-            except Exception as error:  # compilers and libraries raise all kinds
+            except Exception as error:  # Compilers and libraries raise all kinds of errors.
                 lines = str(error).strip().splitlines() or [type(error).__name__]
                 yield operation, name, lines[0][:300]
                 hardware = replace(hardware, failed=hardware.failed | {(operation, name)})
@@ -43,6 +43,7 @@ class _Trial:
     def __init__(self, kernels: Kernels, work: Workload, device: torch.device) -> None:
         self._kernels, self._work, self._device = kernels, work, device
         self._generator = torch.Generator()
+        self._head_width = work.head_width or _WIDTH
 
     def compare(self, operation: str) -> None:
         outcomes = []
@@ -71,7 +72,7 @@ class _Trial:
     def attention(self, kernels: Kernels, documents: Documents | None = None) -> list[Tensor]:
         ids = torch.zeros(_ROWS, _LENGTH, dtype=torch.long, device=self._device)
         context = make_context(ids, documents, None, kernels)
-        shapes = [(_ROWS, _LENGTH, heads, self._work.head_width) for heads in (4, 2, 2)]
+        shapes = [(_ROWS, _LENGTH, heads, self._head_width) for heads in (4, 2, 2)]
         return self._with_gradients(lambda q, k, v: attend(q, k, v, context, kernels), *shapes)
 
     def packed_attention(self, kernels: Kernels) -> list[Tensor]:
@@ -98,7 +99,7 @@ class _Trial:
         return self._with_gradients(lambda x, w: block_linear(x, w, None, kernels), *shapes)
 
     def loss_head(self, kernels: Kernels) -> list[Tensor]:
-        tokens, kernels = 512, replace(kernels, chunk_logits=1)  # two chunks, which must add up
+        tokens, kernels = 512, replace(kernels, chunk_logits=1)  # This makes two chunks.
         targets = torch.arange(tokens, device=self._device) % _LENGTH
         return self._with_gradients(
             lambda x, w: cross_entropy_sum(HeadInputs(x, w / 8, None, kernels), targets),
@@ -111,12 +112,12 @@ class _Trial:
         return self._with_gradients(lambda x, w: rms_norm(x, w, 1e-5, kernels), *shapes)
 
     def rope(self, kernels: Kernels) -> list[Tensor]:
-        width = self._work.head_width
+        width = self._head_width
         table = self._random(2, _LENGTH, 1, width // 2, dtype=torch.float32)
         return self._with_gradients(lambda x: rotate(x, table, kernels), (_ROWS, _LENGTH, 3, width))
 
     def adamw8bit(self, kernels: Kernels) -> list[Tensor]:
-        """One step from zero, with both betas at a half."""
+        """Takes one step from zero, with both betas at a half."""
         grad = self._random(4096, dtype=torch.float32)
         if kernels.adamw8bit == REFERENCE:
             return [-grad.sign(), grad / 2, grad.square() / 2]

@@ -9,7 +9,7 @@ from mindtrain.kernels.choice import Kernels
 
 
 def fp32_matmul(a: Tensor, b: Tensor, kernels: Kernels) -> Tensor:
-    """Of two matrices, or of two equally long batches of them."""
+    """Multiplies two matrices, or two equally long batches of them."""
     with torch.autocast(a.device.type, enabled=False):
         a, b = a.float(), b.float()
         return _without_tf32(a, b) if kernels.router == "without_tf32" else a @ b

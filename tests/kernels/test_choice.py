@@ -32,8 +32,17 @@ def test_the_choice_follows_device_and_dtype(hardware, work, expected):
 
 
 @pytest.mark.parametrize("dtype", [FP32, BF16], ids=str)
-def test_sound_kernels_pass_the_probe(dtype):
+def test_correct_kernels_pass_the_probe(dtype):
     work = Workload(dtype, 10, (16, 16), fp8=True, tf32=True)
+    assert list(probe.failures(Hardware("cpu"), work, CPU)) == []
+
+
+def test_a_users_model_gets_only_the_loss_head_and_the_optimizers_kernel():
+    work = Workload(BF16, is_packed=True, fp8=True, has_8bit_state=True)
+    assert choose_kernels(H100, work).names() == {
+        "loss_head": "chunked_fp32_out",
+        "adamw8bit": "triton",
+    }
     assert list(probe.failures(Hardware("cpu"), work, CPU)) == []
 
 

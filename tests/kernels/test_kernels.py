@@ -58,7 +58,7 @@ def test_attention_with_a_cache(kernel):
     torch.testing.assert_close(torch.cat(pieces, dim=1), attention_by_formula(*inputs))
 
 
-def test_bounds_and_marks_keep_the_same_documents_apart(monkeypatch):
+def test_bounds_features_and_masks_keep_the_same_documents_apart(monkeypatch):
     def by_its_documentation(q, k, v, starts, _, longest, __, *, scale, window_size, **options):
         assert (window_size, starts.dtype, starts[-1]) == ((-1, 0), torch.int32, len(q))
         assert starts.diff().max() <= longest
@@ -72,13 +72,31 @@ def test_bounds_and_marks_keep_the_same_documents_apart(monkeypatch):
     bounds = sequence_bounds(batch.positions)
     assert bounds.tolist() == [0, 3, 5, 9, 12, 24, 29, 36, 48]
     documents = Documents.from_positions(batch.positions, bounds)
-    by_marks, by_bounds = (
+    varlen = Kernels(attention="flash", packed_attention="varlen")
+    by_mask, by_features, by_bounds = (
         load_model(config, partial(initial_weight, 0, std=0.3), kernels=kernels)
-        for kernels in (Kernels(), Kernels(attention="flash", packed_attention="varlen"))
+        for kernels in (Kernels(), Kernels(attention="blocked"), varlen)
     )
     logits = by_bounds(batch.input_ids, documents=documents)
-    torch.testing.assert_close(logits, by_marks(batch.input_ids, documents=documents))
-    torch.testing.assert_close(logits[:1, 5:9], by_marks(batch.input_ids[:1, 5:9]))
+    torch.testing.assert_close(logits, by_features(batch.input_ids, documents=documents))
+    torch.testing.assert_close(logits, by_mask(batch.input_ids, documents=documents))
+    torch.testing.assert_close(logits[:1, 5:9], by_mask(batch.input_ids[:1, 5:9]))
+
+
+@pytest.mark.parametrize("kernel", ["reference", "sdpa"])
+@torch.no_grad()
+def test_documents_stay_apart_with_a_cache(kernel, monkeypatch):
+    if kernel == "reference":  # It must not rely on the fast kernels' way.
+        monkeypatch.setattr(attention, "_PENALTY", 0.0)
+    inputs, cache, pieces = randoms(*((1, 9, heads, 10) for heads in (4, 2, 2))), KVCache(9), []
+    ids, kernels = torch.tensor([[0] * 3 + [1] * 6]), Kernels(attention=kernel)
+    for *part, new in zip(*(x.split([5, 1, 3], dim=1) for x in (*inputs, ids)), strict=True):
+        context = attention.make_context(new, Documents(new, new), cache, kernels)
+        pieces.append(attention.attend(*part, context, kernels))
+        cache.length += new.shape[1]
+    alone = zip(*(x.split([3, 6], dim=1) for x in inputs), strict=True)
+    expected = torch.cat([attention_by_formula(*document) for document in alone], dim=1)
+    torch.testing.assert_close(torch.cat(pieces, dim=1), expected)
 
 
 @pytest.mark.parametrize("kernel", ["reference", "torch"])

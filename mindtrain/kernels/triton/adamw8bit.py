@@ -14,8 +14,8 @@ _BLOCKS_PER_PROGRAM = 4
 
 
 class Step(NamedTuple):
-    skip: Tensor  # on the device; not zero where nothing is to change
-    corrections: Tensor  # on the device; 1 - beta ** step for each moment
+    skip: Tensor  # This device scalar is not zero when the step must change nothing.
+    corrections: Tensor  # This device tensor holds 1 - beta ** step for each moment.
     lr: float
     weight_decay: float
     beta1: float
@@ -24,7 +24,7 @@ class Step(NamedTuple):
 
 
 def update(weight: Tensor, grad: Tensor, first: Any, second: Any, step: Step, block: int) -> None:
-    """All flat. The moments are both torchao's OptimState8bit, or both plain fp32 tensors."""
+    """All tensors are flat. The moments are both torchao's OptimState8bit, or both in fp32."""
     is_quantized = hasattr(first, "codes")
     moments = [
         part

@@ -10,7 +10,7 @@ _PAIRS_PER_PROGRAM = 1024
 def rotate(x: Tensor, table: Tensor, backwards: bool) -> Tensor:
     rows, length, heads, width = x.shape
     out, pairs = x.new_empty(x.shape), width // 2
-    cos, sin = table.contiguous().view(2, -1, pairs)  # a row's tokens, or those of all rows
+    cos, sin = table.contiguous().view(2, -1, pairs)  # The table covers one row, or all rows.
     block_pairs = triton.next_power_of_2(pairs)
     block_heads = max(1, _PAIRS_PER_PROGRAM // block_pairs)
     count = rows * length * heads
