@@ -8,8 +8,15 @@ import time
 from pathlib import Path
 from unittest.mock import patch
 
-from benchmarks.harness import in_fresh_process, machine
+from benchmarks.harness import (
+    alternating,
+    in_fresh_process,
+    machine,
+    median_and_spread,
+    ratio_and_spread,
+)
 
+ROUNDS = 3
 CASES = [
     ("jsonl", 100),
     ("jsonl", 1000),
@@ -45,24 +52,40 @@ def bare_speed(texts: list[str], model: Path) -> float:
     return sum(len(text.encode()) for text in texts) / (time.perf_counter() - began) / 1e6
 
 
+def compare(texts: list[str], path: Path, model: Path) -> str:
+    bare, ours, peaks = [], [], []
+    for side in alternating(["bare", "mindtrain"], ROUNDS):
+        if side == "bare":
+            bare.append(max(bare_speed(texts * 2, model) for _ in range(2)))
+        else:
+            case = {"path": str(path), "tokenizer": str(model)}
+            result = in_fresh_process("benchmarks.preparer", case)
+            ours.append(result["speed"])
+            peaks.append(result["peak"])
+    return (
+        f"{median_and_spread(ours, '.1f')} MB/s, bare {median_and_spread(bare, '.1f')}, "
+        f"ratio {ratio_and_spread(ours, bare)}, peak {max(peaks) / 2**20:.0f} MiB"
+    )
+
+
 def waiting_share(sources: list[str], folder: str) -> float:
     """With the smallest model, whose steps leave the loader the least time."""
     import mindtrain
     from mindtrain.training.run import Run
 
-    batches, marks = Run.batches, []
+    batches, waits = Run.batches, []
 
     def timed(*args):
         loader = batches(*args)
         while True:
             asked, step = time.perf_counter(), next(loader)
-            marks.append((asked, time.perf_counter()))
+            waits.append((asked, time.perf_counter()))
             yield step
 
     settings = {"config": "quickstart", "data": sources, "train_steps": 100, "tracker": "none"}
     with patch.object(Run, "batches", timed):
         mindtrain.fit(settings | {"out_dir": f"{folder}/run", "tokenizer": folder})
-    return sum(got - asked for asked, got in marks[5:]) / (marks[-1][1] - marks[5][0])
+    return sum(got - asked for asked, got in waits[5:]) / (waits[-1][1] - waits[5][0])
 
 
 def main(sources: list[str]) -> None:
@@ -76,17 +99,9 @@ def main(sources: list[str]) -> None:
         model = train_tokenizer(texts, 6400).save(folder)[0]
         for ending, megabytes in CASES:
             write_corpus(path := Path(folder) / f"corpus.{ending}", texts, megabytes)
-            bare = max(bare_speed(texts * 2, model) for _ in range(2))
-            ours = in_fresh_process(
-                "benchmarks.preparer", {"path": str(path), "tokenizer": str(model)}
-            )
-            print(
-                f"{ending:<6}{megabytes:>5} MB  {ours['speed']:5.1f} MB/s, bare {bare:5.1f}: "
-                f"{ours['speed'] / bare:.2f} (target: 0.7)  peak {ours['peak'] / 2**20:.0f} MiB",
-                flush=True,
-            )
+            print(f"{ending:<6}{megabytes:>5} MB  {compare(texts, path, model)}", flush=True)
             path.unlink()
-        print(f"waiting for data: {waiting_share(sources, folder):.2%} of a step (target: 1%)")
+        print(f"waiting for data: {waiting_share(sources, folder):.2%} of a step")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,13 @@ import torch
 import torch.distributed as dist
 
 import mindtrain
-from benchmarks.harness import in_fresh_process, machine, median_and_spread
+from benchmarks.harness import (
+    alternating,
+    in_fresh_process,
+    machine,
+    median_and_spread,
+    ratios_by_round,
+)
 from mindtrain.kernels.loss import loss_head
 from mindtrain.model.presets import from_preset
 from mindtrain.model.weights import initial_weight, load_model
@@ -57,15 +63,14 @@ def bare_loop() -> list[float]:
 def main() -> None:
     print(f"{machine()}\n{MODEL} in fp32, {ROWS} × {LENGTH} × {ACCUMULATION} on each of 2 ranks")
     speeds = {"mindtrain": [], "bare loop": []}
-    for _ in range(ROUNDS):
-        for name, results in speeds.items():
-            with tempfile.TemporaryDirectory() as folder:
-                case = {"name": name, "folder": folder}
-                results.append(in_fresh_process("benchmarks.ddp_overhead", case, ranks=2))
+    for name in alternating(speeds, ROUNDS):
+        with tempfile.TemporaryDirectory() as folder:
+            case = {"name": name, "folder": folder}
+            speeds[name].append(in_fresh_process("benchmarks.ddp_overhead", case, ranks=2))
     for name, results in speeds.items():
         print(f"{name:<11}{median_and_spread(results)} tokens/s")
-    ours, bare = map(statistics.median, speeds.values())
-    print(f"step time ratio {bare / ours:.3f} (target: 1.05 or less)")
+    ratios = ratios_by_round(speeds["bare loop"], speeds["mindtrain"])
+    print(f"step time, mindtrain / bare loop: {median_and_spread(ratios, '.3f')}")
 
 
 if __name__ == "__main__" and not sys.argv[1:]:

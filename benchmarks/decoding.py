@@ -1,7 +1,6 @@
 """Decoding beside transformers, and the memory of `eval`: python -m benchmarks.decoding"""
 
 import json
-import statistics
 import sys
 import tempfile
 import time
@@ -12,7 +11,13 @@ from types import SimpleNamespace
 import torch
 
 import mindtrain
-from benchmarks.harness import in_fresh_process, machine, median_and_spread
+from benchmarks.harness import (
+    alternating,
+    in_fresh_process,
+    machine,
+    median_and_spread,
+    ratio_and_spread,
+)
 from benchmarks.peers import DEVICE, memory, transformers_model
 from benchmarks.trainers import shape_of
 from mindtrain.cli.main import main as command
@@ -39,13 +44,13 @@ def decoding(tokenizer, rows: int) -> None:
         "transformers": lambda: theirs.generate(ids, **options)[:, PROMPT:].numel(),
     }
     speeds = {name: [] for name in runs}
-    for _ in range(ROUNDS + 1):
-        for name, run in runs.items():
-            began = time.perf_counter()
-            speeds[name].append(run() / (time.perf_counter() - began))
-    medians = [statistics.median(values[1:]) for values in speeds.values()]
-    both = ", ".join(f"{name} {median_and_spread(values[1:])}" for name, values in speeds.items())
-    print(f"{rows} prompt(s), tokens/s: {both}; ratio {medians[0] / medians[1]:.2f}")
+    for warm_up in runs.values():
+        warm_up()
+    for name in alternating(runs, ROUNDS):
+        began = time.perf_counter()
+        speeds[name].append(runs[name]() / (time.perf_counter() - began))
+    both = ", ".join(f"{name} {median_and_spread(values)}" for name, values in speeds.items())
+    print(f"{rows} prompt(s), tokens/s: {both}; ratio {ratio_and_spread(*speeds.values())}")
 
 
 def main() -> None:

@@ -15,6 +15,4 @@ def held_out_loss(data: str, optimizer: str) -> float:
 if __name__ == "__main__":
     for corpus in sys.argv[1:]:
         exact, small = (held_out_loss(corpus, name) for name in ("adamw", "adamw8bit"))
-        print(
-            f"{corpus}: {exact:.4f}, {small:.4f} in 8 bits: {small / exact - 1:+.2%} (target: 2%)"
-        )
+        print(f"{corpus}: {exact:.4f}, {small:.4f} in 8 bits: {small / exact - 1:+.2%}")

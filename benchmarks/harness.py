@@ -1,4 +1,4 @@
-"""What the benchmarks share: cases in fresh processes, and their report."""
+"""What the benchmarks share: fresh processes, alternated rounds, and their report."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import platform
 import statistics
 import subprocess
 import sys
+from collections.abc import Iterable, Iterator
 from importlib.metadata import version
 from importlib.util import find_spec
 
@@ -29,13 +30,33 @@ def in_fresh_process(
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def median_and_spread(values: list[float]) -> str:
-    return f"{statistics.median(values):,.0f} ({min(values):,.0f} to {max(values):,.0f})"
+def alternating(contenders: Iterable[str], rounds: int) -> Iterator[str]:
+    """Yields every contender once per round.
+
+    Every second round runs in reverse, so that a drift in the machine's speed favours nobody.
+    """
+    order = list(contenders)
+    for _ in range(rounds):
+        yield from order
+        order.reverse()
+
+
+def ratios_by_round(numerators: list[float], denominators: list[float]) -> list[float]:
+    """Compares results of the same round only, since they met the machine in the same state."""
+    return [a / b for a, b in zip(numerators, denominators, strict=True)]
+
+
+def median_and_spread(values: list[float], spec: str = ",.0f") -> str:
+    return f"{statistics.median(values):{spec}} ({min(values):{spec}} to {max(values):{spec}})"
+
+
+def ratio_and_spread(numerators: list[float], denominators: list[float]) -> str:
+    return median_and_spread(ratios_by_round(numerators, denominators), ".2f")
 
 
 def machine(device: str = "auto") -> str:
     if device != "cpu" and torch.cuda.is_available():
-        simulated = ", simulated: its times mean nothing" * ("NULL_CARD" in os.environ)
+        simulated = ", simulated: its times mean nothing" if "NULL_CARD" in os.environ else ""
         hardware = torch.cuda.get_device_name() + simulated
     else:
         name = torch.cpu.get_capabilities().get("cpu_name", platform.machine())

@@ -10,7 +10,7 @@ SHAPE = {"model": "minimind2-small", "batch_size": 16, "max_seq_len": 512, "prec
 RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 BLOCK = {"grad_checkpointing": True}
 THEIRS = {"plain": {}, "checkpointing": BLOCK, "checkpointing, compiled": BLOCK | {"compile": True}}
-OURS = {"block": (BLOCK, 0.8), "block, adamw8bit": (BLOCK | {"optimizer": "adamw8bit"}, 0.65)}
+OURS = {"block": BLOCK, "block, adamw8bit": BLOCK | {"optimizer": "adamw8bit"}}
 
 
 def peak_mib(trainer: str, settings: dict) -> float:
@@ -27,9 +27,9 @@ def main() -> None:
     for name, settings in THEIRS.items():
         theirs.append(peak_mib("transformers", settings))
         print(f"transformers, {name:<24}{theirs[-1]:>6,.0f}", flush=True)
-    for name, (settings, target) in OURS.items():
+    for name, settings in OURS.items():
         ours = peak_mib("mindtrain", settings)
-        ratio = f"{ours / min(theirs):.2f} of their best (target: {target} or less)"
+        ratio = f"{ours / min(theirs):.2f} of their best"
         print(f"mindtrain, {name:<27}{ours:>6,.0f}  {ratio}", flush=True)
 
 

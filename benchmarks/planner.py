@@ -66,6 +66,7 @@ SHARDED = [
 ]
 ON_A_GPU = [f"32x512x2 {SMALL} --amp --grad-checkpointing {mode}" for mode in ("none", "block")]
 QUICK = [*ON_A_GPU, f"{ON_A_GPU[0]} --compile"] if torch.cuda.is_available() else EAGER[:2]
+# Each group has its cases, its ranks (0 for no launcher) and the error above which the run fails.
 GROUPS = {
     "quick": (QUICK, 0, 0.15),
     "eager": (EAGER, 0, 0.05),
@@ -108,7 +109,7 @@ def measure(case: str, folder: str) -> dict:
 def main(groups: list[str]) -> None:
     print(f"{machine()}\nMiB predicted, measured, error, in evaluation and saving, when resumed")
     for group in groups:
-        cases, ranks, target = GROUPS[group]
+        cases, ranks, tolerance = GROUPS[group]
         with counting_environment() as env, tempfile.TemporaryDirectory() as folder:
             work = {"cases": cases, "folder": folder}
             results = in_fresh_process("benchmarks.planner", work, env, ranks)
@@ -118,12 +119,9 @@ def main(groups: list[str]) -> None:
             later = "".join(f"{mib.get(name, 0):6.0f}" for name in ("afterwards", "resumed"))
             print(f"{mib['predicted']:6.0f}{mib['training']:6.0f}{error:+8.1%}{later}  {case}")
         worst = max(map(abs, errors))
-        print(
-            f"{group}: {len(cases)} runs, largest error {worst:.1%} (target: {target:.0%})",
-            flush=True,
-        )
-        if worst > target:
-            sys.exit(1)
+        print(f"{group}: {len(cases)} runs, largest error {worst:.1%}", flush=True)
+        if worst > tolerance:
+            sys.exit(f"The plan is off by more than {tolerance:.0%}.")
 
 
 if __name__ == "__main__" and "".join(sys.argv[1:]).startswith("{"):

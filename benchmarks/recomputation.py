@@ -10,7 +10,13 @@ from functools import partial
 import torch
 
 from benchmarks import bf16_stand_in
-from benchmarks.harness import in_fresh_process, machine
+from benchmarks.harness import (
+    alternating,
+    in_fresh_process,
+    machine,
+    median_and_spread,
+    ratios_by_round,
+)
 from benchmarks.live_tensors import counting_environment, start_counting
 from mindtrain.backends.config import BackendConfig
 from mindtrain.backends.contract import Blueprint
@@ -42,12 +48,14 @@ def one_step(settings: dict, rows: int, model=MODEL, length: int = LENGTH) -> tu
 
 
 def measure(rows: int, rounds: int, modes: list[str]) -> dict:
-    """The modes take turns in one process, so that a machine's drift falls on all alike."""
+    """The modes take turns in one process, so that the machine's drift affects all alike."""
     if bf16_stand_in.is_needed():
         bf16_stand_in.install()
     one_step(MODES["selective"], 1)
-    turns = [{name: one_step(MODES[name], rows) for name in modes} for _ in range(rounds)]
-    return {name: [turn[name] for turn in turns] for name in modes}
+    results = {name: [] for name in modes}
+    for name in alternating(results, rounds):
+        results[name].append(one_step(MODES[name], rows))
+    return results
 
 
 def draw(points: dict, rows: int, path: str) -> None:
@@ -84,16 +92,16 @@ def main() -> None:
         case = {"rows": options.rows, "rounds": options.rounds, "modes": options.modes}
         results = in_fresh_process("benchmarks.recomputation", case, env)
     print(f"{machine()}\nminimind2-small, {options.rows} × {LENGTH}, bf16, not compiled")
-    medians = {name: statistics.median(s for s, _ in turns) for name, turns in results.items()}
+    seconds = {name: [s for s, _ in turns] for name, turns in results.items()}
     points = {}
     for name, turns in results.items():
-        extra, peak = medians[name] / medians["none"] - 1, turns[-1][1]
-        points[name] = extra, peak / 2**20
-        saved, seconds = 1 - peak / results["none"][-1][1], [round(s, 2) for s, _ in turns]
+        extras = [ratio - 1 for ratio in ratios_by_round(seconds[name], seconds["none"])]
+        peak = turns[-1][1]
+        points[name] = statistics.median(extras), peak / 2**20
         print(
-            f"{name:<14}{peak / 2**20:7,.0f} MiB  saves {saved:5.1%}  time {extra:+6.1%}  {seconds}"
+            f"{name:<14}{peak / 2**20:7,.0f} MiB  saves {1 - peak / results['none'][-1][1]:5.1%}  "
+            f"{median_and_spread(seconds[name], '.2f')} s  time {median_and_spread(extras, '+.1%')}"
         )
-    print("targets: one mode saves 44% for at most +15%; block costs at most +35%")
     if options.chart:
         draw(points, options.rows, options.chart)
 

@@ -18,7 +18,13 @@ from types import SimpleNamespace
 import torch
 
 import mindtrain
-from benchmarks.harness import in_fresh_process, machine
+from benchmarks.harness import (
+    alternating,
+    in_fresh_process,
+    machine,
+    median_and_spread,
+    ratio_and_spread,
+)
 from benchmarks.peers import DEVICE, transformers_model
 from benchmarks.trainers import shape_of
 from mindtrain.data.chat.conversations import read_conversation
@@ -26,7 +32,7 @@ from mindtrain.data.chat.template import ChatTemplate
 from mindtrain.tokenizer.loading import load_tokenizer
 from mindtrain.tracking.metrics_file import read_metrics
 
-PRESET, LENGTH, ROWS, WARM_UP, STEPS = "minimind2-small", 512, 4, 2, 8
+PRESET, LENGTH, ROWS, WARM_UP, STEPS, ROUNDS = "minimind2-small", 512, 4, 2, 8, 3
 BF16 = DEVICE == "cuda"
 
 
@@ -95,11 +101,11 @@ def trl(case: dict) -> dict:
     import transformers
     from trl import SFTConfig, SFTTrainer
 
-    marks = []
+    starts = []
 
     class Timed(SFTTrainer):
         def training_step(self, model, inputs, *more):
-            marks.append((time.perf_counter(), int((inputs["labels"] >= 0).sum())))
+            starts.append((time.perf_counter(), int((inputs["labels"] >= 0).sum())))
             return super().training_step(model, inputs, *more)
 
     by_length = {
@@ -132,8 +138,8 @@ def trl(case: dict) -> dict:
             train_dataset=datasets.Dataset.from_list(examples(case)),
             processing_class=transformers.AutoTokenizer.from_pretrained(case["tokenizer"]),
         ).train()
-    marks = marks[len(marks) * WARM_UP // (STEPS + 1) :]
-    return {"speed": sum(count for _, count in marks[:-1]) / (marks[-1][0] - marks[0][0])}
+    starts = starts[len(starts) * WARM_UP // (STEPS + 1) :]
+    return {"speed": sum(count for _, count in starts[:-1]) / (starts[-1][0] - starts[0][0])}
 
 
 def main(file: str, tokenizer: str, *flags: str) -> None:
@@ -144,15 +150,17 @@ def main(file: str, tokenizer: str, *flags: str) -> None:
     else:
         print("Skipped TRL.")
     print(machine())
-    first = None
-    for name, case in cases.items():
-        result = in_fresh_process("benchmarks.sft", case | {"file": file, "tokenizer": tokenizer})
-        first = first or result["speed"]
-        print(
-            f"{name:<24}{result['speed']:8,.0f} targets/s  ours is {first / result['speed']:.2f} "
-            f"times that  {result.get('note', '')}",
-            flush=True,
-        )
+    speeds, notes = {name: [] for name in cases}, {}
+    for name in alternating(cases, ROUNDS):
+        case = cases[name] | {"file": file, "tokenizer": tokenizer}
+        result = in_fresh_process("benchmarks.sft", case)
+        speeds[name].append(result["speed"])
+        notes[name] = result.get("note", "")
+    for name, values in speeds.items():
+        print(f"{name:<24}{median_and_spread(values)} target tokens/s  {notes[name]}")
+    ours = speeds.pop("mindtrain")
+    for name, theirs in speeds.items():
+        print(f"mindtrain / {name:<24}{ratio_and_spread(ours, theirs)}")
 
 
 if __name__ == "__main__" and sys.argv[1].startswith("{"):

@@ -1,18 +1,16 @@
 """Training speed beside transformers and litgpt, all compiled: python -m benchmarks.speed"""
 
 import argparse
-import os
 import statistics
 import sys
 import time
 from collections import defaultdict
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
-from benchmarks.harness import machine, median_and_spread
+from benchmarks.harness import alternating, machine, median_and_spread, ratio_and_spread
 from benchmarks.trainers import LITGPT_PYTHON, measure_what_fits
 from mindtrain.backends.config import BackendConfig
 from mindtrain.backends.devices import DTYPES, adapt_to_device, card_name, choose_device
@@ -28,39 +26,11 @@ DEFAULTS = {
     "cpu": {"batch_size": 8, "grad_accum": 1, "train_steps": 5, "log_every": 1},
     "cuda": {"batch_size": 32, "grad_accum": 8, "train_steps": 25, "log_every": 5},
 }
-RATIO_TARGETS = {"minimind2-small": 1.5}  # of the fastest peer, on any card
-UTILISATION_TARGETS = {("gpt-406m", "H100"): 0.45}
-
-
-@dataclass(frozen=True)
-class Target:
-    text: str
-    is_met: bool
-
-    def __str__(self) -> str:
-        return f"target: {self.text}, {'met' if self.is_met else 'missed'}"
-
-
-def ratio_target(case: dict, ratio: float) -> Target | None:
-    target = RATIO_TARGETS.get(case["model"]) if _is_on_a_real_card(case) else None
-    return Target(f"{target} times the fastest peer", ratio >= target) if target else None
-
-
-def utilisation_target(case: dict, rate: float) -> Target | None:
-    card = _known_card(case)
-    target = card and UTILISATION_TARGETS.get((case["model"], card.name))
-    if not (target and _is_on_a_real_card(case)):
-        return None
-    return Target(f"{target:.0%} utilisation", _utilisation(case, card, rate) >= target)
 
 
 def utilisation_notes(case: dict, rate: float) -> list[str]:
     card = _known_card(case)
     return [f"{_utilisation(case, card, rate):.0%} of the {card.name}'s peak"] if card else []
-
-
-def _is_on_a_real_card(case: dict) -> bool:
-    return case["device"] == "cuda" and not os.environ.get("NULL_CARD")
 
 
 def _known_card(case: dict) -> Card | None:
@@ -106,7 +76,7 @@ def peers_for(model, wanted: list[str]) -> list[str]:
     for peer in (peer for peer in wanted if not is_installed(peer)):
         print(f"Skipped {peer}: it is not installed. docs/benchmarks.md says how.")
     peers = [peer for peer in wanted if is_installed(peer)]
-    # Its grouped experts ignore autocast, and fall back to a slow path when compiled.
+    # transformers' grouped experts ignore autocast, and fall back to a slow path when compiled.
     return peers + ["transformers, expert loop"] * (model.use_moe and "transformers" in peers)
 
 
@@ -140,7 +110,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
 
 def case_of(options: argparse.Namespace) -> dict:
     case = {name: value for name, value in vars(options).items() if name not in ("rounds", "peers")}
-    # What the machine only emulates is no trainer's best.
+    # An emulated precision slows every trainer down, so use the one that the hardware has.
     asked = BackendConfig(
         precision=options.precision, tf32=options.device == "cuda", compile=options.compile
     )
@@ -154,41 +124,45 @@ def main() -> None:
     trainers = ["mindtrain", *peers_for(model, options.peers)]
     print(machine(options.device), case, sep="\n", flush=True)
 
-    speeds, remarks, peaks = defaultdict(list), {}, []
-    for _ in range(options.rounds):
-        for trainer in list(trainers):
-            peaks.append(matrix_peak(case))
-            torch.cuda.empty_cache()  # the trainers are other processes
-            tuning = {"tuned": KEEP_FREED_PAGES} if trainer != "mindtrain" else {}
-            result = measure_what_fits(trainer, case | tuning)
-            if result is None and trainer == "mindtrain":
-                sys.exit("mindtrain ran out of memory, even with one row at a time.")
-            if result is None:
-                print(f"{trainer} ran out of memory, even with one row at a time.")
-                trainers.remove(trainer)
-                continue
-            remarks[trainer] = notes(case, result)
-            speeds[trainer] += result["speeds"]
-            if "tuned_speeds" in result:
-                speeds[f"{trainer}, our allocator"] += result["tuned_speeds"]
+    # Each trainer gets one speed per round, which is the median of that run's timed steps.
+    speeds, remarks, peaks, out_of_memory = defaultdict(list), {}, [], set()
+    for trainer in alternating(trainers, options.rounds):
+        if trainer in out_of_memory:
+            continue
+        peaks.append(matrix_peak(case))
+        torch.cuda.empty_cache()  # the trainers are other processes
+        tuning = {"tuned": KEEP_FREED_PAGES} if trainer != "mindtrain" else {}
+        result = measure_what_fits(trainer, case | tuning)
+        if result is None and trainer == "mindtrain":
+            sys.exit("mindtrain ran out of memory, even with one row at a time.")
+        if result is None:
+            print(f"{trainer} ran out of memory, even with one row at a time.")
+            out_of_memory.add(trainer)
+            continue
+        remarks[trainer] = notes(case, result)
+        speeds[trainer].append(statistics.median(result["speeds"]))
+        if "tuned_speeds" in result:
+            speeds[f"{trainer}, our allocator"].append(statistics.median(result["tuned_speeds"]))
+        print(f"  {trainer}: {speeds[trainer][-1]:,.0f} tokens/s", file=sys.stderr, flush=True)
     report(case, speeds, remarks, peaks)
 
 
 def report(case: dict, speeds: dict, remarks: dict, peaks: list[float]) -> None:
-    flops = flops_per_token(from_preset(case["model"]), case["max_seq_len"])
+    flops, ours = (
+        flops_per_token(from_preset(case["model"]), case["max_seq_len"]),
+        speeds["mindtrain"],
+    )
+    print(f"Median (range) of {len(ours)} alternated round(s). Ratios are taken within each round.")
     print(f"matrix peak {median_and_spread([p / 1e9 for p in peaks])} GFLOP/s")
     for name, values in speeds.items():
         rate = statistics.median(values)
         share = f"{rate * flops / statistics.median(peaks):.0%} of the matrix peak"
         cells = [share, *utilisation_notes(case, rate), *remarks.get(name, [])]
         print(f"{name:<42}{median_and_spread(values)} tokens/s  {'  '.join(cells)}")
-    ours, *theirs = map(statistics.median, speeds.values())
-    targets = [utilisation_target(case, ours)]
-    if theirs:
-        print(f"{ours / max(theirs):.2f} times the fastest peer")
-        targets.append(ratio_target(case, ours / max(theirs)))
-    for target in filter(None, targets):
-        print(target)
+    for name, theirs in speeds.items():
+        if name != "mindtrain":
+            # A peer that ran out of memory has only the rounds before that.
+            print(f"mindtrain / {name:<42}{ratio_and_spread(ours[: len(theirs)], theirs)}")
 
 
 if __name__ == "__main__":

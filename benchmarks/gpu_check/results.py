@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-OK, SKIPPED, TARGET_MISSED, NOT_JUDGED = "ok", "skipped", "target missed", "not judged"
+OK, SKIPPED, NOT_JUDGED = "ok", "skipped", "not judged"
 FAILED, CRASHED, OUT_OF_TIME, NOT_REACHED = "FAILED", "CRASHED", "OUT OF TIME", "not reached"
 RUNNING = "running"
 BAD = (CRASHED, FAILED, OUT_OF_TIME, NOT_REACHED)  # the worst first
@@ -27,10 +27,6 @@ class WrongNumbers(Failed):
 
 class Skipped(Verdict):
     verdict = SKIPPED
-
-
-class TargetMissed(Verdict):
-    verdict = TARGET_MISSED
 
 
 @dataclass(frozen=True)

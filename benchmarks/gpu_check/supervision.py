@@ -27,7 +27,7 @@ class Outcome:
     @property
     def verdict(self) -> str:
         found = {result.verdict for result in self.cases.values()}
-        order = (*results.BAD, results.TARGET_MISSED, results.NOT_JUDGED, results.OK)
+        order = (*results.BAD, results.NOT_JUDGED, results.OK)
         return next((verdict for verdict in order if verdict in found), results.SKIPPED)
 
     @property

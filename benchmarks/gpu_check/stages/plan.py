@@ -11,7 +11,7 @@ from benchmarks.harness import in_fresh_process
 from benchmarks.live_tensors import counting_environment
 from mindtrain.console import format_bytes
 
-TARGET = 0.05
+TOLERANCE = 0.05
 # Rows × length × accumulation, and flags. Large presets are cut in depth to keep this short.
 _SMALL = "--model minimind2-small --amp --backend.tf32"
 ON_A_CARD = {
@@ -37,9 +37,9 @@ def check(device: str, line: str) -> str:
     error = peaks["predicted"] / peaks["training"] - 1
     found = (
         f"planned {format_bytes(peaks['predicted'])}, used {format_bytes(peaks['training'])}: "
-        f"{error:+.1%} (limit {TARGET:.0%}) for `{line}`"
+        f"{error:+.1%} (limit {TOLERANCE:.0%}) for `{line}`"
     )
-    if abs(error) > TARGET:
+    if abs(error) > TOLERANCE:
         raise Failed(found)
     return found
 
