@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -25,16 +26,29 @@ def shared():
 @pytest.fixture(scope="session")
 def hub():
     def download(name, *files):
-        import huggingface_hub
+        from huggingface_hub import errors, snapshot_download
 
         try:
-            return huggingface_hub.snapshot_download(
-                name, allow_patterns=files, ignore_patterns="*/*"
-            )
-        except Exception as error:
+            return snapshot_download(name, allow_patterns=files, ignore_patterns="*/*")
+        except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
+            # The first wraps the hub's answer, if there was one. For a model that it does not
+            # offer, the hub answers a client without a token with 401.
+            answer = getattr(error, "response", None)
+            answer = getattr(error.__cause__, "response", None) if answer is None else answer
+            is_absent = isinstance(error, errors.RepositoryNotFoundError)
+            if not (answer is None or answer.status_code in (403, 404) or is_absent):
+                raise
             pytest.skip(f"needs {name} from the Hugging Face hub: {type(error).__name__}")
 
     return download
+
+
+@pytest.fixture(scope="session")
+def has_llama_cpp():
+    found = all(map(shutil.which, ("llama-completion", "llama-tokenize")))
+    if not found and os.environ.get("REQUIRE_LLAMA_CPP"):
+        pytest.fail("REQUIRE_LLAMA_CPP is set, and llama.cpp's programs are not on PATH.")
+    return found
 
 
 @pytest.fixture(scope="session")
