@@ -1,4 +1,4 @@
-"""From what the user names to a model."""
+"""Opens the model that the user names."""
 
 import re
 
@@ -15,7 +15,7 @@ _PART_OF_A_FOLDER = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bi
 
 
 def open_source(name: str) -> ModelSource:
-    """A run, a checkpoint, a Hugging Face folder or hub name, or another project's file."""
+    """Takes a run, a checkpoint, a Hugging Face folder or hub name, or another project's file."""
     path = expand_home(name)
     if path.is_file():
         beside_config = _PART_OF_A_FOLDER.fullmatch(path.name) and any(

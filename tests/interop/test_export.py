@@ -10,15 +10,13 @@ import transformers
 
 import mindtrain
 from mindtrain.generation.streaming import Continuation
-from mindtrain.interop.writing import hugging_face
+from mindtrain.interop.families import FAMILIES
+from mindtrain.interop.families.llama import Llama
 from mindtrain.interop.writing.tokenizer_json import describe_tokenizer
 from mindtrain.tokenizer.loading import load_tokenizer
 from tests.support import SMALL, command
 
 TEXT = "the cat  sees\t\t老师 <unk> 龘\u2581.\n\n 12345 a dog"
-needs_llama_cpp = pytest.mark.skipif(
-    not shutil.which("llama-completion"), reason="needs llama.cpp's programs on PATH"
-)
 
 
 def export(capsys, run, form, out, *more):
@@ -65,9 +63,24 @@ def test_a_users_sentencepiece_model_keeps_its_ids(kind, corpus, tmp_path):
         assert converted.encode(text).ids == own.encode(text)
 
 
+def test_a_new_family_needs_only_its_class_and_its_registry_line(
+    model_of, tmp_path, capsys, monkeypatch
+):
+    class Mistral(Llama):
+        def write_config(self, config):
+            return super().write_config(config) | {"sliding_window": None}
+
+    run, ids = model_of("llama"), torch.arange(20)[None]
+    monkeypatch.delitem(FAMILIES, "llama")
+    monkeypatch.setitem(FAMILIES, "mistral", Mistral())
+    assert "same logits" in export(capsys, run, "hf", tmp_path / "hf")["checked"]
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "hf").model_type == "mistral"
+    assert mindtrain.load(tmp_path / "hf")[0](ids).equal(mindtrain.load(run)[0](ids))
+
+
 def test_an_export_that_is_wrong_is_not_kept(model_of, tmp_path, capsys, monkeypatch):
-    settings = hugging_face._settings
-    monkeypatch.setattr(hugging_face, "_settings", lambda *a: settings(*a) | {"rope_theta": 9.0})
+    content = Llama.write_config
+    monkeypatch.setattr(Llama, "write_config", lambda *a: content(*a) | {"rope_theta": 9.0})
     assert "logits are off" in export(capsys, model_of("llama"), "hf", tmp_path / "hf")
     assert list(tmp_path.iterdir()) == []
 
@@ -119,7 +132,6 @@ def llama_cpp(program, model, *words):
 
 
 @pytest.mark.slow
-@needs_llama_cpp
 @pytest.mark.parametrize(
     ("name", "json_tokenizer"),
     [
@@ -127,7 +139,11 @@ def llama_cpp(program, model, *words):
         *((name, other) for name in ("llama", "moe", "unshared moe") for other in (False, True)),
     ],
 )
-def test_llama_cpp_gives_the_same_greedy_text(model_of, name, json_tokenizer, tmp_path, capsys):
+def test_llama_cpp_gives_the_same_greedy_text(
+    has_llama_cpp, model_of, name, json_tokenizer, tmp_path, capsys
+):
+    if not has_llama_cpp:
+        pytest.skip("needs llama.cpp's programs on PATH")
     run, file = model_of(name, json_tokenizer), tmp_path / "m.gguf"
     assert "same ids" in export(capsys, run, "gguf", file)["checked"]
     exact = ["-no-cnv", "--no-display-prompt", "-ctk", "f32", "-ctv", "f32", "-fa", "off"]
@@ -142,7 +158,7 @@ def test_llama_cpp_gives_the_same_greedy_text(model_of, name, json_tokenizer, tm
 
 @pytest.mark.slow
 @pytest.mark.parametrize("tokenizer", [None, "minimind2", "minimind3"])
-def test_every_real_document_gets_the_same_ids(shared, tokenizer, tmp_path, capsys):
+def test_every_real_document_gets_the_same_ids(shared, has_llama_cpp, tokenizer, tmp_path, capsys):
     data, run = shared / "data/pretrain", tmp_path / "run"
     given = {"tokenizer": shared / "checkpoints" / tokenizer} if tokenizer else {}
     mindtrain.fit(
@@ -155,7 +171,7 @@ def test_every_real_document_gets_the_same_ids(shared, tokenizer, tmp_path, caps
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")(texts).input_ids
     pairs = zip(texts, ours.encode_batch(texts), theirs, strict=True)
     assert [text[:80] for text, a, b in pairs if a != b] == []
-    if shutil.which("llama-tokenize"):
+    if has_llama_cpp:
         export(capsys, run, "gguf", tmp_path / "m.gguf")
         (tmp_path / "text").write_text(text := "\n".join(t[:3000] for t in texts[::40]) + ".")
         flags = ["--ids", "--log-disable", "--file", tmp_path / "text"]

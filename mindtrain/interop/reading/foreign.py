@@ -1,10 +1,16 @@
-"""A model in another project's layout."""
+"""The tensors in another project's files, and the model that they make."""
 
+import pickle
 import re
-from collections.abc import Mapping
+import zipfile
+from collections import UserDict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from mindtrain.checkpoint.source import ModelSource
@@ -13,13 +19,64 @@ from mindtrain.errors import CheckpointError
 from mindtrain.interop.layouts import Layout, join_parts
 from mindtrain.model.config import ModelConfig
 from mindtrain.tokenizer.base import Tokenizer
+from mindtrain.tokenizer.files import JSON_FILE, MODEL_FILE
 from mindtrain.tokenizer.loading import load_tokenizer
 
-# Masks and tables that follow from the architecture, and the copy of a tied head.
+# These masks and tables follow from the architecture, and a tied head may be stored as a copy.
 _DERIVED = re.compile(
     r"(^|\.)(inv_freq|freqs_cos|freqs_sin|attn\.(masked_)?bias|tril|pos_idxs)$|^lm_head\.weight$"
 )
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_WRAPPERS = re.compile(r"(?<![^.])(?:module|_orig_mod)\.")  # DDP and torch.compile add these.
+
+
+class Tensors(UserDict[str, Any]):
+    """The tensors of some files. Each safetensors entry is mapped only while it is in use."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        super().__init__()
+        for path in paths:
+            if path.suffix.lower() != ".safetensors":
+                self.update(_load_state_dict(path))
+                continue
+            try:
+                with safe_open(path, framework="pt") as file:
+                    self.update(dict.fromkeys(file.keys(), path))
+            except (SafetensorError, OSError) as error:
+                raise CheckpointError(f"Cannot read {path} ({error}). Copy it again.") from None
+
+    def __getitem__(self, name: str) -> Tensor:
+        if not isinstance(entry := self.data[name], Path):
+            return entry
+        with safe_open(entry, framework="pt") as file:
+            return file.get_tensor(name)
+
+
+def _load_state_dict(path: Path) -> dict[str, Tensor]:
+    try:
+        with torch.serialization.safe_globals([torch.torch_version.TorchVersion]):
+            state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception as error:  # A damaged pickle can raise anything.
+        wanted = re.search(r"GLOBAL (\S+)", str(error))
+        if wanted and isinstance(error, pickle.UnpicklingError):
+            raise CheckpointError(
+                f"{path} would run {wanted[1]}, and no code from a file is run. Where you trust "
+                "it, save its state_dict alone, and give that."
+            ) from None
+        raise CheckpointError(
+            f"{path} is not a whole PyTorch weights file. Copy it again, or name a run folder, a "
+            "Hugging Face folder, or a MiniMind or train-llm-from-scratch file."
+        ) from None
+    for key in ("model_state_dict", "model"):  # A training checkpoint has the weights under a key.
+        state = state.get(key, state) if isinstance(state, dict) else state
+    is_state = isinstance(state, dict) and all(
+        isinstance(name, str) and isinstance(value, Tensor) for name, value in state.items()
+    )
+    if not is_state:
+        raise CheckpointError(
+            f"{path} holds no state dict. Save model.state_dict(), and give that."
+        )
+    return {_WRAPPERS.sub("", name): value for name, value in state.items()}
 
 
 @dataclass
@@ -73,3 +130,8 @@ class ForeignModel(ModelSource):
 def shares_head(tensors: Mapping[str, Tensor], embedding: str) -> bool:
     head = "lm_head.weight"
     return head not in tensors or (embedding in tensors and tensors[head].equal(tensors[embedding]))
+
+
+def tokenizer_in(folder: Path) -> str | None:
+    has_one = any((folder / file).exists() for file in (JSON_FILE, MODEL_FILE))
+    return str(folder) if has_one else None

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from mindtrain.console import say
 from mindtrain.errors import CheckpointError
-from mindtrain.interop.layouts import llama_layout, make_layout
-from mindtrain.interop.reading.foreign import ForeignModel, shares_head
-from mindtrain.interop.reading.tensors import Tensors, load_pickle, only_tensors
+from mindtrain.interop.families.llama import llama_layout
+from mindtrain.interop.layouts import make_layout
+from mindtrain.interop.reading.foreign import ForeignModel, Tensors, shares_head, tokenizer_in
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.presets import from_preset
 from mindtrain.tokenizer.base import Tokenizer
-from mindtrain.tokenizer.files import JSON_FILE, MODEL_FILE
+from mindtrain.tokenizer.files import JSON_FILE
 
 MINIMIND_SHARED = "shared_experts.0"
 _MINIMIND_HEADS, _MINIMIND_VOCABULARY = 8, 6400
@@ -27,24 +27,16 @@ def read_state_file(path: Path) -> ForeignModel:
         raise CheckpointError(
             f"{path}: GGUF is written, not read. Name the model that it came from."
         )
-    if path.suffix.lower() == ".safetensors":
-        tensors = Tensors.of_files([path])
-    else:
-        state = load_pickle(path)
-        for key in ("model_state_dict", "model"):
-            state = state.get(key, state) if isinstance(state, dict) else state
-        tensors = Tensors(only_tensors(path, state))
-    beside = any((path.parent / file).exists() for file in (JSON_FILE, MODEL_FILE))
-    name, tokenizer = str(path.absolute()), str(path.absolute().parent) if beside else None
+    name, tensors = str(path.absolute()), Tensors([path])
     try:
         if "token_embed.weight" in tensors:
             return _from_scratch(name, dict(tensors))
         if "model.embed_tokens.weight" in tensors:
             config = minimind_config(tensors)
             if config.vocab_size != _MINIMIND_VOCABULARY:
-                _doubt_origin(path, config)
+                _check_is_minimind(path, config)
             layout = llama_layout(config, MINIMIND_SHARED)
-            return _MiniMind(name, config, layout, tensors, tokenizer)
+            return _MiniMind(name, config, layout, tensors, tokenizer_in(path.absolute().parent))
     except KeyError as error:
         raise CheckpointError(f"{path} lacks {error.args[0]}. Give the whole model.") from None
     except (ValueError, ZeroDivisionError):
@@ -55,8 +47,8 @@ def read_state_file(path: Path) -> ForeignModel:
     )
 
 
-def _doubt_origin(path: Path, config: ModelConfig) -> None:
-    """Any Llama has these names, and no tensor shows its heads or RoPE."""
+def _check_is_minimind(path: Path, config: ModelConfig) -> None:
+    """Any Llama has these tensor names, and no tensor shows the number of heads or RoPE's base."""
     cure = "For another model, name its folder, with its config.json."
     if path.suffix.lower() != ".pth" or not config.tie_head:
         raise CheckpointError(f"{path} has Llama's tensors, but is not MiniMind's. {cure}")
@@ -64,7 +56,7 @@ def _doubt_origin(path: Path, config: ModelConfig) -> None:
 
 
 def minimind_config(tensors: Mapping[str, Tensor]) -> ModelConfig:
-    """What no tensor shows is the generation's, which QK-norm tells apart."""
+    """The tensors give the sizes. The rest is the preset's, and only MiniMind3 has QK-norm."""
     first = "model.layers.0"
     vocabulary, width = tensors["model.embed_tokens.weight"].shape
     head_size = len(tensors[f"{first}.self_attn.q_proj.weight"]) // _MINIMIND_HEADS
@@ -74,7 +66,7 @@ def minimind_config(tensors: Mapping[str, Tensor]) -> ModelConfig:
         "num_layers": _count(tensors, r"model\.layers\.(\d+)\."),
         "num_kv_heads": len(tensors[f"{first}.self_attn.k_proj.weight"]) // head_size,
         "head_size": None if head_size * _MINIMIND_HEADS == width else head_size,
-        "trained_length": 512,  # by their recipe
+        "trained_length": 512,  # This is the length in their recipe.
         "tie_head": shares_head(tensors, "model.embed_tokens.weight"),
     }
     mlp = f"{first}.mlp"
@@ -87,13 +79,13 @@ def minimind_config(tensors: Mapping[str, Tensor]) -> ModelConfig:
         }
         mlp += ".experts.0"
     settings["ffn_size"] = len(tensors[f"{mlp}.up_proj.weight"])
-    third = f"{first}.self_attn.q_norm.weight" in tensors
-    return from_preset("minimind3" if third else "minimind2", **settings)
+    has_qk_norm = f"{first}.self_attn.q_norm.weight" in tensors
+    return from_preset("minimind3" if has_qk_norm else "minimind2", **settings)
 
 
 class _MiniMind(ForeignModel):
     def tokenizer(self, given: str | None = None) -> Tokenizer:
-        """The generations' tokenizers have one size, and almost no id in common."""
+        """MiniMind2's and MiniMind3's tokenizers have one size, and almost no id in common."""
         tokenizer = super().tokenizer(given)
         is_theirs = (
             tokenizer.file_name == JSON_FILE and tokenizer.vocab_size == _MINIMIND_VOCABULARY
@@ -118,7 +110,7 @@ def _from_scratch(name: str, tensors: dict[str, Tensor]) -> ForeignModel:
         ffn_size=len(tensors["attn_blocks.0.mlp.hidden.weight"]),
         max_positions=len(tensors["position_embed.weight"]),
     )
-    if not any(".attn.proj." in key for key in tensors):  # older files just join the heads
+    if not any(".attn.proj." in key for key in tensors):  # Older files only join the heads.
         say(
             f"{name} is an older file. It is read with attention scaled by the head's width. The "
             "very first train-llm-from-scratch used the model's width, and no file shows which."

@@ -1,1 +1,1 @@
-"""Exports."""
+"""The writers of the export formats, which `export.py` lists."""

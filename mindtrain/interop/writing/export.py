@@ -1,23 +1,40 @@
-"""Choosing a format that can hold the model, and writing it whole or not at all."""
+"""The export formats. An export is written whole or not at all."""
 
 import importlib
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from mindtrain.checkpoint.source import ModelSource
 from mindtrain.errors import CheckpointError, ConfigError
-from mindtrain.interop.writing.job import Job
-from mindtrain.tokenizer.base import Tokenizer
 
-# Each module has `obstacle(job)`, `write(job, path)`, `check(job, path)` and the `FILE_ENDING` of
-# its main file, if that can stand alone.
-FORMATS = {"hf": "hugging_face", "gguf": "gguf_file", "minimind": "minimind", "peft": "peft"}
+if TYPE_CHECKING:  # The command line reads FORMATS for its help, which must not import torch.
+    from mindtrain.checkpoint.source import ModelSource
+    from mindtrain.tokenizer.base import Tokenizer
+
+
+class Format(NamedTuple):
+    module: str  # This module has `obstacle(job)`, `write(job, path)` and `check(job, path)`.
+    checker: str  # `check` returns None when this program is not installed.
+    file_ending: str | None = None  # It is set where the main file can stand alone.
+
+
+FORMATS = {
+    "hf": Format("hugging_face", "transformers"),
+    "gguf": Format("gguf_file", "llama.cpp", ".gguf"),
+    "minimind": Format("minimind", "mindtrain", ".pth"),
+    "peft": Format("peft", "peft"),
+}
+
+
+def format_for(out: Path) -> str:
+    return next((name for name, f in FORMATS.items() if f.file_ending == out.suffix.lower()), "hf")
 
 
 def export(
-    source: ModelSource, tokenizer: Tokenizer, form: str, out: Path, precision: str | None
+    source: "ModelSource", tokenizer: "Tokenizer", form: str, out: Path, precision: str | None
 ) -> dict[str, Any]:
+    from mindtrain.interop.writing.job import Job
+
     job, writer = Job(source, tokenizer, precision, out.stem), _writer(form)
     if obstacle := writer.obstacle(job):
         able = [other for other in FORMATS if not _writer(other).obstacle(job)]
@@ -25,7 +42,7 @@ def export(
         raise ConfigError(f"--format {form} cannot hold this model exactly: {obstacle}. {cure}")
     if out.is_file() or (out.is_dir() and any(out.iterdir())):
         raise CheckpointError(f"{out} already exists. Choose another --out, or remove it.")
-    is_file = bool(writer.FILE_ENDING) and out.suffix.lower() == writer.FILE_ENDING
+    is_file = out.suffix.lower() == FORMATS[form].file_ending
     folder = out.parent if is_file else out
     folder.absolute().parent.mkdir(parents=True, exist_ok=True)
     nearest = folder if folder.is_dir() else folder.absolute().parent
@@ -39,13 +56,14 @@ def export(
 
 
 def _writer(form: str) -> Any:
-    return importlib.import_module(f"mindtrain.interop.writing.{FORMATS[form]}")
+    return importlib.import_module(f"mindtrain.interop.writing.{FORMATS[form].module}")
 
 
 def _move(file: Path, folder: Path, stem: str) -> Path:
-    """A file that goes beside the export never replaces another's."""
+    """A file that goes beside the export never replaces an existing one."""
     target = folder / file.name
     while target.exists():
         target = target.with_name(f"{stem}.{target.name}")
-    file.chmod(file.stat().st_mode | folder.stat().st_mode & 0o044)  # safetensors makes it private
+    # safetensors makes its files private, so they get the folder's read permissions.
+    file.chmod(file.stat().st_mode | folder.stat().st_mode & 0o044)
     return file.rename(target)

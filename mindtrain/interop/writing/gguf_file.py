@@ -1,61 +1,38 @@
-"""GGUF, for llama.cpp and Ollama."""
+"""A GGUF file for llama.cpp, and the Modelfile that Ollama needs beside it."""
 
 import json
+import re
 import shutil
 import subprocess
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from mindtrain.errors import CheckpointError, require_extra
-from mindtrain.interop.layouts import make_layout, split_into_parts
-from mindtrain.interop.writing.families import Model, as_gpt2, why_not_stock, with_zeros
+from mindtrain.data.chat.template import ChatTemplate
+from mindtrain.errors import CheckpointError, DataError, require_extra
+from mindtrain.interop.families import family_of
+from mindtrain.interop.families.family import Family, Model, with_zeros
+from mindtrain.interop.families.llama import STACKED_EXPERTS
+from mindtrain.interop.layouts import NamedTensors, split_into_parts
 from mindtrain.interop.writing.gguf_vocabulary import add_vocabulary, vocabulary_kind
 from mindtrain.interop.writing.job import SAMPLE, Job
-from mindtrain.interop.writing.modelfile import modelfile
 from mindtrain.model.config import ModelConfig
 
-FILE_ENDING = ".gguf"
-_ROOT = {
-    "embedding": "token_embd.weight",
-    "positions": "position_embd.weight",
-    "head": "output.weight",
-    "norm.weight": "output_norm.weight",
-    "norm.bias": "output_norm.bias",
-}
-_BLOCK = {
-    "attention.norm": ["attn_norm"],
-    "attention.qkv": ["attn_q", "attn_k", "attn_v"],
-    "attention.q_norm": ["attn_q_norm"],
-    "attention.k_norm": ["attn_k_norm"],
-    "attention.out": ["attn_output"],
-    "ffn.norm": ["ffn_norm"],
-    "ffn.mlp.up": ["ffn_gate", "ffn_up"],
-    "ffn.mlp.down": ["ffn_down"],
-    "ffn.router": ["ffn_gate_inp"],
-    "ffn.up": ["ffn_gate_up_exps"],
-    "ffn.down": ["ffn_down_exps"],
-    "ffn.shared.up": ["ffn_gate_shexp", "ffn_up_shexp"],
-    "ffn.shared.down": ["ffn_down_shexp"],
-}
-_OWN_NAMES = {
-    "gpt2": {"attention.qkv": ["attn_qkv"], "ffn.mlp.up": ["ffn_up"]},
-    "glm4moe": {"ffn.norm": ["post_attention_norm"]},
-}
+_CONTENT = "\ufdd0"  # This noncharacter stands for a message's text in a rendered template.
 
 
 def obstacle(job: Job) -> str | None:
-    config = job.config
+    config, (model_type, family) = job.config, family_of(job.config)
+    if family.gguf_architecture(config) is None:
+        return f"llama.cpp has no architecture for {model_type}"
     if config.activation == "relu":
         return "llama.cpp's GPT-2 and Llama have no ReLU"
     if (config.qk_norm or config.use_moe) and (config.qkv_bias or config.attention_bias):
         return "llama.cpp's models with QK-norm or experts have no attention biases"
     if vocabulary_kind(job.tokenizer) is None:
         return "llama.cpp has no tokenizer that normalises and splits text as this one does"
-    return why_not_stock(config)
+    return family.obstacle(config)
 
 
 def write(job: Job, path: Path) -> None:
@@ -63,23 +40,30 @@ def write(job: Job, path: Path) -> None:
     import gguf
 
     file = _file(path)
-    architecture, (config, weights) = _stock_form((job.config, job.source.weight))
+    model: Model = (job.config, job.source.weight)
+    _, family = family_of(job.config)
+    architecture = family.gguf_architecture(job.config)
+    assert architecture is not None
+    if architecture == "gpt2":  # llama.cpp requires the same biases as transformers does.
+        model = family.for_transformers(model)
+    if architecture == "glm4moe":  # It cannot do without a shared expert.
+        model = with_zeros(model, shared_experts=max(1, job.config.shared_experts))
     writer = gguf.GGUFWriter(file, architecture)
     writer.add_name(job.title)
     kind = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}[job.dtype]
     writer.add_file_type(gguf.LlamaFileType[("ALL_" if kind == "F32" else "MOSTLY_") + kind])
-    _add_settings(writer, config, architecture)
+    _add_settings(writer, model[0], architecture)
     add_vocabulary(writer, job)
-    for name, tensor in _tensors(architecture, (config, weights)):
-        narrow = tensor.dim() > 1 and not name.endswith(("inp.weight", "position_embd.weight"))
-        stored = gguf.GGMLQuantizationType[kind if narrow else "F32"]
+    for name, tensor in _tensors(family, architecture, model):
+        may_round = tensor.dim() > 1 and not name.endswith(("inp.weight", "position_embd.weight"))
+        stored = gguf.GGMLQuantizationType[kind if may_round else "F32"]
         values = gguf.quants.quantize(tensor.contiguous().numpy(), stored)
         writer.add_tensor(name, values, raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    file.with_name("Modelfile").write_text(modelfile(job, file.name), "utf-8")
+    file.with_name("Modelfile").write_text(_modelfile(job, file.name), "utf-8")
 
 
 def check(job: Job, path: Path) -> str | None:
@@ -103,18 +87,6 @@ def _run(*words: str) -> str:
 
 def _file(path: Path) -> Path:
     return path / "model.gguf" if path.is_dir() else path
-
-
-def _stock_form(model: Model) -> tuple[str, Model]:
-    config = model[0]
-    if config.positions == "learned":
-        return "gpt2", as_gpt2(model)
-    if not config.use_moe:
-        return "qwen3" if config.qk_norm else "llama", model
-    if config.routing_is_normalized and not config.shared_experts:
-        return "qwen3moe" if config.qk_norm else "llama", model
-    # The one architecture there whose QK-norm and renormalisation are both optional.
-    return "glm4moe", with_zeros(model, shared_experts=max(1, config.shared_experts))
 
 
 def _add_settings(writer: Any, config: ModelConfig, architecture: str) -> None:
@@ -150,15 +122,24 @@ def _add_settings(writer: Any, config: ModelConfig, architecture: str) -> None:
         writer.add_expert_weights_norm(config.routing_is_normalized)
 
 
-def _tensors(architecture: str, model: Model) -> Iterator[tuple[str, Tensor]]:
+def _tensors(family: Family, architecture: str, model: Model) -> NamedTensors:
+    import gguf
+
     config, weights = model
-    layout = make_layout(config, _ROOT, "blk.", _BLOCK | _OWN_NAMES.get(architecture, {}))
-    for name, tensor in split_into_parts(layout, config, weights):
-        if "_exps" in name:
-            tensor = tensor.unflatten(0, (config.num_experts, -1))
-        if "gate_up" in name:
-            yield name.replace("gate_up", "gate"), tensor[:, : config.ffn_width]
-            name, tensor = name.replace("gate_up", "up"), tensor[:, config.ffn_width :]
+    known = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}
+    names = gguf.get_tensor_name_map(known[architecture], config.num_layers)
+    # GGUF stacks the experts, and has every matrix in our orientation.
+    layout = {
+        name: [part._replace(transposed=False) for part in parts]
+        for name, parts in family.layout(config, [STACKED_EXPERTS]).items()
+    }
+    for theirs, tensor in split_into_parts(layout, config, weights):
+        stem = theirs.removesuffix(".weight").removesuffix(".bias")
+        if stem.endswith(STACKED_EXPERTS):
+            gate, tensor = tensor.chunk(2, dim=1)
+            yield f"{names[stem.replace('gate_up', 'gate')]}.weight", gate
+            stem = stem.replace("gate_up", "up")
+        name = names[stem] + (".bias" if theirs.endswith(".bias") else ".weight")
         if "gate_inp" in name and architecture == "glm4moe":
             yield name.replace("ffn_gate_inp.weight", "exp_probs_b.bias"), torch.zeros(len(tensor))
         if architecture == "llama" and name.split(".")[-2] in ("attn_q", "attn_k"):
@@ -166,3 +147,42 @@ def _tensors(architecture: str, model: Model) -> Iterator[tuple[str, Tensor]]:
             halves = tensor.unflatten(0, (-1, 2, config.head_width // 2))
             tensor = halves.transpose(1, 2).reshape(tensor.shape)
         yield name, tensor
+
+
+def _modelfile(job: Job, file_name: str) -> str:
+    template = _go_template(job.chat) if job.tokenizer.chat_template else "{{ .Prompt }}"
+    stops = job.chat.stop_ids
+    lines = [
+        f"FROM {json.dumps('./' + file_name, ensure_ascii=False)}",
+        # Without a template here, Ollama looks for one that it knows in the GGUF file.
+        *([f'TEMPLATE """{template}"""'] if template and '"""' not in template else []),
+        *(f"PARAMETER stop {json.dumps(job.tokenizer.spelling(token))}" for token in stops),
+        f"PARAMETER num_ctx {min(8192, job.config.trained_length or job.config.max_positions)}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _go_template(chat: ChatTemplate) -> str | None:
+    """Ollama's templates are Go's. This derives one from what the Jinja template renders."""
+
+    def render(*roles: str, prompt: bool = False) -> str:
+        return chat.render([{"role": role, "content": _CONTENT} for role in roles], prompt=prompt)
+
+    try:
+        system, asked, alone = render("system"), render("system", "user"), render("user")
+        answered, prompted = render("system", "user", "assistant"), render("user", prompt=True)
+    except DataError:
+        return None
+    user = asked.removeprefix(system)
+    if not (answered.startswith(asked) and user != asked and alone.endswith(user)):
+        return None
+
+    def go(text: str) -> str:
+        return re.sub(r"\{\{", '{{ "{{" }}', text).replace(_CONTENT, "{{ .Content }}")
+
+    return (
+        f"{{{{ if not .System }}}}{go(alone.removesuffix(user))}{{{{ end }}}}"
+        f'{{{{ range .Messages }}}}{{{{ if eq .Role "system" }}}}{go(system)}'
+        f'{{{{ else if eq .Role "assistant" }}}}{go(answered.removeprefix(asked))}'
+        f"{{{{ else }}}}{go(user)}{{{{ end }}}}{{{{ end }}}}{go(prompted.removeprefix(alone))}"
+    )

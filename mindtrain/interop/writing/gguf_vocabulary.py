@@ -20,7 +20,7 @@ _BYTE = re.compile("<0x[0-9A-F]{2}>")
 
 
 def vocabulary_kind(tokenizer: Tokenizer) -> str | None:
-    """llama.cpp's name for how the text is split, if it has one."""
+    """Returns llama.cpp's name for how the text is split, if it has one."""
     description = describe_tokenizer(tokenizer)
     if description is None or description["model"].get("type", "BPE") != "BPE":
         return None
@@ -61,7 +61,8 @@ def add_vocabulary(writer: Any, job: Job) -> None:
     def type_of(index: int) -> int:
         if index in added:
             return TokenType.CONTROL if added[index]["special"] else TokenType.USER_DEFINED
-        if index not in texts or index == tokenizer.unk_id:  # else "<unk>" in a text would be it
+        # As any other type, the unknown token would match the word "<unk>" in a text.
+        if index not in texts or index == tokenizer.unk_id:
             return TokenType.UNUSED
         is_byte = kind == _SENTENCEPIECE and _BYTE.fullmatch(texts[index])
         return TokenType.BYTE if is_byte else TokenType.NORMAL

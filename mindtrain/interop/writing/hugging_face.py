@@ -2,66 +2,55 @@
 
 import importlib.util
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from torch import Tensor
 
-from mindtrain.interop.layouts import gpt2_layout, llama_layout, split_into_parts
-from mindtrain.interop.reading.hugging_face_config import TRAINED_LENGTH
-from mindtrain.interop.writing.families import Model, as_gpt2, why_not_stock, with_zeros
+from mindtrain.interop.families import family_of
+from mindtrain.interop.families.family import TRAINED_LENGTH, Model
 from mindtrain.interop.writing.job import SAMPLE, Job
 from mindtrain.interop.writing.tokenizer_json import describe_tokenizer
-from mindtrain.model.config import ModelConfig
 from mindtrain.model.weights import count_parameters
 from mindtrain.tokenizer.files import CONFIG_FILE, JSON_FILE
 
-FILE_ENDING = None
 _KEPT_TOKENS = ("bos_token", "pad_token", "unk_token")
 
 
 def obstacle(job: Job) -> str | None:
-    config = job.config
-    if config.use_moe and config.qk_norm and config.shared_experts:
-        return "Qwen3-MoE has no shared expert, and Qwen2-MoE no QK-norm"
-    if config.use_moe and config.attention_bias and not config.qk_norm:
-        return "Qwen2-MoE has no bias on the attention output"
+    _, family = family_of(job.config)
     if describe_tokenizer(job.tokenizer) is None:
         return "its SentencePiece model is neither BPE nor unigram"
-    return why_not_stock(config)
+    return family.transformers_obstacle(job.config) or family.obstacle(job.config)
 
 
 def write(job: Job, folder: Path) -> None:
     end = job.tokenizer.eos_id
     ids = {"bos_token_id": [*job.tokenizer.start_ids, end][0], "eos_token_id": end}
-    kind = write_model((job.config, job.source.weight), job.dtype, folder, ids)
+    write_model((job.config, job.source.weight), job.dtype, folder, ids)
     stops = {"eos_token_id": job.chat.stop_ids, "pad_token_id": end}
-    _write_json(folder / "generation_config.json", ids | stops)
+    write_json(folder / "generation_config.json", ids | stops)
     write_tokenizer(job, folder)
-    (folder / "README.md").write_text(_model_card(job, kind), "utf-8")
+    (folder / "README.md").write_text(_model_card(job), "utf-8")
 
 
-def write_model(model: Model, dtype: torch.dtype, folder: Path, more: dict[str, Any]) -> str:
-    kind, (config, weights) = _stock_form(model)
-    layout = gpt2_layout(config) if kind == "GPT2" else llama_layout(config)
-    tensors = split_into_parts(layout, config, weights)
-    tensors = _with_shared_gates(tensors) if kind == "Qwen2Moe" else tensors
-    stored = {name: tensor.to(dtype) for name, tensor in tensors}
+def write_model(model: Model, dtype: torch.dtype, folder: Path, more: dict[str, Any]) -> None:
+    model_type, family = family_of(model[0])
+    config, weights = family.for_transformers(model)
+    stored = {name: tensor.to(dtype) for name, tensor in family.write_tensors(config, weights)}
     save_file(stored, folder / "model.safetensors", {"format": "pt"})
-    settings = _settings(kind, config) | {"torch_dtype": str(dtype).removeprefix("torch.")}
-    _write_json(folder / "config.json", settings | more | {TRAINED_LENGTH: config.trained_length})
-    return kind
+    content = {"model_type": model_type} | family.write_config(config)
+    content["torch_dtype"] = str(dtype).removeprefix("torch.")
+    write_json(folder / "config.json", content | more | {TRAINED_LENGTH: config.trained_length})
 
 
 def write_tokenizer(job: Job, folder: Path) -> None:
-    _write_json(folder / JSON_FILE, describe_tokenizer(job.tokenizer))
-    _write_json(folder / CONFIG_FILE, _tokenizer_settings(job))
+    write_json(folder / JSON_FILE, describe_tokenizer(job.tokenizer))
+    write_json(folder / CONFIG_FILE, _tokenizer_settings(job))
 
 
-def _write_json(path: Path, content: Any) -> None:
+def write_json(path: Path, content: Any) -> None:
     path.write_text(json.dumps(content, indent=1, ensure_ascii=False), "utf-8")
 
 
@@ -86,79 +75,6 @@ def load_model(job: Job, folder: Path) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32", **options)
 
 
-def _stock_form(model: Model) -> tuple[str, Model]:
-    config = model[0]
-    if config.positions == "learned":
-        return "GPT2", as_gpt2(model)
-    if config.use_moe and not config.qk_norm:
-        shared = max(1, config.shared_experts)
-        return "Qwen2Moe", with_zeros(model, qkv_bias=True, shared_experts=shared)
-    if config.qkv_bias or config.attention_bias:
-        model = with_zeros(model, qkv_bias=True, attention_bias=True)
-    return "Qwen3Moe" if config.use_moe else "Qwen3" if config.qk_norm else "Llama", model
-
-
-def _with_shared_gates(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """Qwen2-MoE weighs its shared expert by a sigmoid. At zero that is exactly a half."""
-    for name, tensor in tensors:
-        if name.endswith("shared_expert.down_proj.weight"):
-            yield name.replace(".down_proj", "_gate"), torch.zeros(1, len(tensor))
-            tensor = 2 * tensor
-        yield name, tensor
-
-
-def _settings(kind: str, config: ModelConfig) -> dict[str, Any]:
-    settings: dict[str, Any] = {
-        "architectures": ["GPT2LMHeadModel" if kind == "GPT2" else f"{kind}ForCausalLM"],
-        "model_type": kind.replace("Moe", "_moe").lower(),
-        "vocab_size": config.vocab_size,
-        "tie_word_embeddings": config.tie_head,
-    }
-    if kind == "GPT2":
-        return settings | {
-            "n_embd": config.hidden_size,
-            "n_layer": config.num_layers,
-            "n_head": config.num_heads,
-            "n_inner": config.ffn_width,
-            "n_positions": config.max_positions,
-            "activation_function": "gelu_new" if config.activation == "gelu" else "relu",
-            "layer_norm_epsilon": config.norm_eps,
-            "attn_pdrop": 0.0,
-            **dict.fromkeys(("resid_pdrop", "embd_pdrop"), config.dropout),
-        }
-    # RoPE's keys have the older spelling, which every version and engine reads.
-    settings |= {
-        "hidden_size": config.hidden_size,
-        "intermediate_size": config.ffn_width,
-        "num_hidden_layers": config.num_layers,
-        "num_attention_heads": config.num_heads,
-        "num_key_value_heads": config.kv_heads,
-        "head_dim": config.head_width,
-        "hidden_act": "silu",
-        "rms_norm_eps": config.norm_eps,
-        "max_position_embeddings": config.max_positions,
-        "rope_theta": config.rope_base,
-        "attention_bias": config.attention_bias,
-        "mlp_bias": config.ffn_bias,
-    }
-    if config.rope_scaling:
-        settings["rope_scaling"] = {
-            "rope_type": "yarn",
-            "factor": config.rope_scaling,
-            "original_max_position_embeddings": config.rope_original_length,
-        }
-    if config.use_moe:
-        settings |= {
-            "num_experts": config.num_experts,
-            "num_experts_per_tok": config.experts_per_token,
-            "moe_intermediate_size": config.ffn_width,
-            "norm_topk_prob": config.routing_is_normalized,
-        }
-    if kind == "Qwen2Moe":
-        settings["shared_expert_intermediate_size"] = config.shared_experts * config.ffn_width
-    return settings
-
-
 def _tokenizer_settings(job: Job) -> dict[str, Any]:
     own, end = job.tokenizer.settings, job.tokenizer.spelling(job.tokenizer.eos_id)
     return {
@@ -174,8 +90,8 @@ def _tokenizer_settings(job: Job) -> dict[str, Any]:
     }
 
 
-def _model_card(job: Job, kind: str) -> str:
-    config = job.config
+def _model_card(job: Job) -> str:
+    config, kind = job.config, type(family_of(job.config)[1]).__name__
     use = (
         "It comes with its own chat template."
         if job.tokenizer.chat_template

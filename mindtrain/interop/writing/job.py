@@ -20,7 +20,7 @@ SAMPLE = "The 12 ships'  crews sailed in 1492.\n\tx = f(y)\n很久以前，有�
 class Job:
     source: ModelSource
     tokenizer: Tokenizer
-    precision: str | None  # None: the format's usual one
+    precision: str | None  # None means the format's usual precision.
     title: str
 
     @property

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from mindtrain.backends.devices import DTYPES
 from mindtrain.errors import ConfigError
-from mindtrain.interop.layouts import llama_layout, split_into_parts
+from mindtrain.interop.families.llama import llama_layout
+from mindtrain.interop.layouts import split_into_parts
 from mindtrain.interop.reading.foreign import ForeignModel
 from mindtrain.interop.reading.state_files import MINIMIND_SHARED, minimind_config
 from mindtrain.interop.writing.job import Job
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.weights import WeightSource
 
-FILE_ENDING = ".pth"
 _FIXED = {"positions": "rope", "norm": "rms", "activation": "swiglu", "num_heads": 8}
 _FIXED |= dict.fromkeys(("qkv_bias", "attention_bias", "ffn_bias", "head_bias"), False)
 _FIXED |= {"tie_head": True, "rope_scaling": None}
@@ -63,7 +63,7 @@ def check(job: Job, path: Path) -> str:
 
 def _file(job: Job, path: Path) -> Path:
     stage = "full_sft" if job.tokenizer.chat_template else "pretrain"
-    name = f"{stage}_{job.config.hidden_size}{'_moe' * job.config.use_moe}.pth"
+    name = f"{stage}_{job.config.hidden_size}{'_moe' if job.config.use_moe else ''}.pth"
     return path / name if path.is_dir() else path
 
 

@@ -1,7 +1,6 @@
 """A LoRA run's adapters alone, as PEFT loads them onto the base model."""
 
 import importlib.util
-import json
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -14,12 +13,10 @@ from torch import Tensor
 from mindtrain.checkpoint import manifest
 from mindtrain.checkpoint.reading import Checkpoint
 from mindtrain.console import say
-from mindtrain.interop.layouts import gpt2_layout, llama_layout
+from mindtrain.interop.families import family_of
 from mindtrain.interop.writing import hugging_face
 from mindtrain.interop.writing.job import Job
 from mindtrain.model.lora import joint_factors
-
-FILE_ENDING = None
 
 
 def obstacle(job: Job) -> str | None:
@@ -29,13 +26,13 @@ def obstacle(job: Job) -> str | None:
 
 
 def write(job: Job, folder: Path) -> None:
-    source, gpt2 = job.source, job.config.positions == "learned"
+    source, (_, family) = job.source, family_of(job.config)
     assert isinstance(source, Checkpoint)
-    layout = (gpt2_layout if gpt2 else llama_layout)(replace(job.config, head_bias=False))
+    layout = family.layout(replace(job.config, head_bias=False))
     factors: dict[str, tuple[Tensor, Tensor]] = {}
     for name, parts in source.adapted.items():
         read, theirs = source.factors_of(name), [part.name for part in layout[name]]
-        if len(theirs) < len(parts):  # GPT-2's one matrix for queries, keys and values
+        if len(theirs) < len(parts):  # GPT-2 has one matrix for queries, keys and values.
             factors[theirs[0]] = joint_factors(parts, read)
             continue
         for part, target in zip(parts, theirs, strict=True):
@@ -48,8 +45,9 @@ def write(job: Job, folder: Path) -> None:
     }
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
     ranks = {".".join(name.split(".")[-3:-1]): len(a) for name, (a, _) in factors.items()}
-    settings = json.dumps(_settings(source, ranks) | {"fan_in_fan_out": gpt2}, indent=1)
-    (folder / "adapter_config.json").write_text(settings, "utf-8")
+    is_transposed = any(part.transposed for parts in layout.values() for part in parts)
+    settings = _settings(source, ranks) | {"fan_in_fan_out": is_transposed}
+    hugging_face.write_json(folder / "adapter_config.json", settings)
     hugging_face.write_tokenizer(job, folder)
     base = Path(source.manifest.settings["checkpoint"]["init_from"] or "")
     if base.is_file() or (base / manifest.FILE_NAME).exists():

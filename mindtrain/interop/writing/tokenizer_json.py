@@ -13,7 +13,7 @@ from mindtrain.tokenizer.files import JSON_FILE
 
 
 def describe_tokenizer(tokenizer: Tokenizer) -> dict[str, Any] | None:
-    """None for SentencePiece's word and character models."""
+    """Returns None for SentencePiece's word and character models."""
     if tokenizer.file_name == JSON_FILE:
         return json.loads(tokenizer.model_bytes) | {"truncation": None, "padding": None}
     schema = importlib.import_module("sentencepiece.sentencepiece_model_pb2")

@@ -1,0 +1,138 @@
+"""What a model family says about itself, and the tools to say it with."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Collection, MutableMapping
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mindtrain.errors import ConfigError
+from mindtrain.interop.layouts import Layout, NamedTensors, split_into_parts
+from mindtrain.model.config import ModelConfig
+from mindtrain.model.weights import WeightSource, parameter_shapes
+
+Model = tuple[ModelConfig, WeightSource]
+TRAINED_LENGTH = "mindtrain_trained_length"  # Our own exports have this key in config.json.
+# These are labels, generation defaults, and keys that only transformers' own training reads.
+_IGNORED_KEYS = re.compile(
+    r"_.*|architectures|(torch_)?dtype|transformers(_version|\.js_config)|use_cache|.*_token_ids?"
+    r"|initializer_range|.*dropout|.*_pdrop|summary_.*|task_specific_params|n_ctx|id2label|label2id"
+    r"|output_.*|return_dict|gradient_checkpointing|pretraining_tp|is_llama_config|unsloth_.*"
+    r"|max_window_layers|reorder_and_upcast_attn|do_sample|max_length|temperature|top_[kp]"
+    r"|n_special|predict_special_tokens|num_labels|max_sequence_length|min_length|.*_penalty"
+    r"|num_(beams|beam_groups|return_sequences)|.*no_repeat_ngram_size|typical_p|chunk_size_.*"
+)
+# These fields of ModelConfig may be None, so an export writes the property that resolves them.
+_RESOLVED = {
+    "ffn_size": "ffn_width",
+    "num_kv_heads": "kv_heads",
+    "head_size": "head_width",
+    "normalize_routing": "routing_is_normalized",
+}
+
+
+class Key(NamedTuple):
+    """A key of config.json that means the same as one field of ModelConfig."""
+
+    field: str
+    kind: type
+    default: Any = ...  # A key without a default is required.
+
+
+class ConfigReader:
+    """Hands out each key of config.json once, so that unknown ones can be refused by name."""
+
+    def __init__(self, content: dict[str, Any], prefix: str = "") -> None:
+        self._left = {key: value for key, value in content.items() if value is not None}
+        self._prefix = prefix
+
+    def take(self, key: str, kind: type, default: Any = ...) -> Any:
+        value = self._left.pop(key, default)
+        if value is ...:
+            raise ConfigError(f"{self._prefix}{key} is missing. Add it.")
+        if value is not None and type(value) not in ((int, float) if kind is float else (kind,)):
+            raise ConfigError(f"{self._prefix}{key} must be {kind.__name__}, not {value!r:.60}.")
+        return float(value) if kind is float and value is not None else value
+
+    def require(self, key: str, *implemented: Any) -> Any:
+        """The first of `implemented` is the default."""
+        if (value := self._left.pop(key, implemented[0])) not in implemented:
+            raise ConfigError(
+                f"mindtrain does not implement {self._prefix}{key} = {value!r:.60}, only "
+                f"{', '.join(map(repr, implemented))}."
+            )
+        return value
+
+    def refuse_unknown(self) -> None:
+        for key, value in self._left.items():
+            if not (value is False or value in ([], {}) or _IGNORED_KEYS.fullmatch(key)):
+                raise ConfigError(
+                    f"mindtrain does not implement {self._prefix}{key} = {value!r:.60}. If it does "
+                    "not change the model, remove it from a copy of the folder."
+                )
+
+
+class Family(ABC):
+    """One of transformers' architectures. The class has its name, such as Qwen3Moe."""
+
+    traits: ClassVar[dict[str, Any]]  # These fields of ModelConfig tell it from other families.
+    keys: ClassVar[dict[str, Key]]  # These keys of config.json are both read and written.
+
+    @abstractmethod
+    def layout(self, config: ModelConfig, stored: Collection[str] = ()) -> Layout:
+        """Names the tensors. `stored` has a file's own names, for a family with several forms."""
+
+    @abstractmethod
+    def obstacle(self, config: ModelConfig) -> str | None:
+        """Says why a model with this family's traits is still not one of the family."""
+
+    def transformers_obstacle(self, config: ModelConfig) -> str | None:
+        """Says why transformers cannot hold a model that llama.cpp may."""
+        return None
+
+    def read_config(self, reader: ConfigReader) -> dict[str, Any]:
+        """Returns fields of ModelConfig."""
+        return self.traits | {
+            key.field: reader.take(name, key.kind, key.default) for name, key in self.keys.items()
+        }
+
+    def write_config(self, config: ModelConfig) -> dict[str, Any]:
+        """Returns keys of config.json."""
+        return {"architectures": [f"{type(self).__name__}ForCausalLM"]} | {
+            name: getattr(config, _RESOLVED.get(key.field, key.field))
+            for name, key in self.keys.items()
+        }
+
+    def read_tensors(self, tensors: MutableMapping[str, Tensor], source: str) -> None:
+        """Undoes, in place, whatever `write_tensors` does beyond the layout."""
+        return None
+
+    def write_tensors(self, config: ModelConfig, weights: WeightSource) -> NamedTensors:
+        return split_into_parts(self.layout(config), config, weights)
+
+    def for_transformers(self, model: Model) -> Model:
+        """Returns the same function with exactly the parameters that transformers expects."""
+        return model
+
+    def gguf_architecture(self, config: ModelConfig) -> str | None:
+        """Returns llama.cpp's name for this model's architecture, if it has one."""
+        return None
+
+
+def with_zeros(model: Model, **changes: Any) -> Model:
+    """Adds biases or a shared expert of zeros, for an architecture that cannot do without them."""
+    config, weights = model
+    present = parameter_shapes(config)
+    return (
+        replace(config, **changes),
+        lambda name, shape: weights(name, shape) if name in present else torch.zeros(shape),
+    )
+
+
+def unsupported(family: str, features: dict[str, bool]) -> str | None:
+    """Words an obstacle from the features that the family lacks, and whether the model has each."""
+    present = [feature for feature, is_present in features.items() if is_present]
+    return f"{family}, without {' or '.join(present)}" if present else None

@@ -1,0 +1,104 @@
+"""Qwen3 is Llama with QK-norm. Qwen3-MoE adds experts, and Qwen2-MoE has them without QK-norm."""
+
+from collections.abc import MutableMapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from mindtrain.errors import CheckpointError, ConfigError
+from mindtrain.interop.families.family import ConfigReader, Key, Model, with_zeros
+from mindtrain.interop.families.llama import Llama
+from mindtrain.interop.layouts import NamedTensors
+from mindtrain.model.config import ModelConfig
+from mindtrain.model.weights import WeightSource
+
+_SHARED_GATE, _SHARED_DOWN = ".shared_expert_gate.weight", ".shared_expert.down_proj.weight"
+_SHARED_WIDTH = "shared_expert_intermediate_size"
+
+
+class _Qwen(Llama):
+    keys: ClassVar = Llama.keys | {"max_position_embeddings": Key("max_positions", int, 32768)}
+
+    def read_config(self, reader: ConfigReader) -> dict[str, Any]:
+        reader.require("use_sliding_window", False)
+        reader.take("sliding_window", int, None)
+        return super().read_config(reader)
+
+
+class Qwen3(_Qwen):
+    traits: ClassVar = Llama.traits | {"qk_norm": True}
+    keys: ClassVar = _Qwen.keys | {"head_dim": Key("head_size", int, 128)}
+
+    def gguf_architecture(self, config: ModelConfig) -> str | None:
+        return "qwen3"
+
+
+class _QwenMoe(_Qwen):
+    keys: ClassVar = _Qwen.keys | {
+        "intermediate_size": Key("ffn_size", int, None),  # The experts' own size replaces it.
+        "num_experts": Key("num_experts", int, None),
+        "num_experts_per_tok": Key("experts_per_token", int),
+        "moe_intermediate_size": Key("ffn_size", int),
+        "norm_topk_prob": Key("normalize_routing", bool, False),
+    }
+
+    def read_config(self, reader: ConfigReader) -> dict[str, Any]:
+        reader.require("decoder_sparse_step", 1)
+        settings, experts = super().read_config(reader), reader.take("num_local_experts", int, 128)
+        if settings["num_experts"] is None:
+            settings["num_experts"] = experts
+        balance_weight = reader.take("router_aux_loss_coef", float, 0.001)
+        return settings | {"shared_experts": 0, "balance_weight": balance_weight}
+
+    def gguf_architecture(self, config: ModelConfig) -> str | None:
+        if config.routing_is_normalized and not config.shared_experts:
+            return "qwen3moe" if config.qk_norm else "llama"
+        return "glm4moe"  # Only there are QK-norm and renormalisation both optional.
+
+
+class Qwen3Moe(_QwenMoe):
+    traits: ClassVar = Qwen3.traits | {"use_moe": True}
+
+    def transformers_obstacle(self, config: ModelConfig) -> str | None:
+        reason = "Qwen3-MoE has no shared expert, and Qwen2-MoE no QK-norm"
+        return reason if config.shared_experts else None
+
+
+class Qwen2Moe(_QwenMoe):
+    """It weighs its shared expert by a sigmoid gate. A gate of zeros gives exactly a half."""
+
+    traits: ClassVar = Llama.traits | {"use_moe": True}
+
+    def transformers_obstacle(self, config: ModelConfig) -> str | None:
+        return "Qwen2-MoE has no bias on the attention output" if config.attention_bias else None
+
+    def read_config(self, reader: ConfigReader) -> dict[str, Any]:
+        settings, shared = super().read_config(reader), reader.take(_SHARED_WIDTH, int)
+        if (width := settings["ffn_size"]) < 1 or shared % width:
+            raise ConfigError(f"{_SHARED_WIDTH} is no multiple of moe_intermediate_size.")
+        qkv_bias = reader.take("qkv_bias", bool, True)
+        return settings | {"shared_experts": shared // width, "qkv_bias": qkv_bias}
+
+    def write_config(self, config: ModelConfig) -> dict[str, Any]:
+        shared = config.shared_experts * config.ffn_width
+        return super().write_config(config) | {_SHARED_WIDTH: shared}
+
+    def read_tensors(self, tensors: MutableMapping[str, Tensor], source: str) -> None:
+        for gate in [name for name in tensors if name.endswith(_SHARED_GATE)]:
+            if tensors.pop(gate).any():
+                raise CheckpointError(
+                    f"{source} has {gate}: mindtrain has no gate on a shared expert."
+                )
+            if (down := gate.replace(_SHARED_GATE, _SHARED_DOWN)) in tensors:
+                tensors[down] = tensors[down] / 2
+
+    def write_tensors(self, config: ModelConfig, weights: WeightSource) -> NamedTensors:
+        for name, tensor in super().write_tensors(config, weights):
+            if name.endswith(_SHARED_DOWN):
+                yield name.replace(_SHARED_DOWN, _SHARED_GATE), torch.zeros(1, len(tensor))
+                tensor = 2 * tensor
+            yield name, tensor
+
+    def for_transformers(self, model: Model) -> Model:
+        return with_zeros(model, qkv_bias=True, shared_experts=max(1, model[0].shared_experts))
