@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mindtrain.backends.launcher import (
@@ -25,13 +24,10 @@ def fit(config: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
     """
     with restoring_variables(*ALLOCATOR_VARIABLES):
         prefer_expandable_segments()
-        from mindtrain.config.layer import entries_of, make_layer
-        from mindtrain.config.resolve import resolve
+        from mindtrain.config.resolve import load_config
         from mindtrain.training import fit as training
 
-        settings = dict(config) if isinstance(config, Mapping) else {"config": Path(config)}
-        file = settings.pop("config", None)
-        return training.fit(resolve(file, make_layer(entries_of(settings))))
+        return training.fit(load_config(config))
 
 
 def load(

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 from mindtrain.errors import ConfigError, did_you_mean
 
 T = TypeVar("T")
+Field = dataclasses.Field[Any]
 
 _BOUNDS = {
     "at_least": operator.ge,
@@ -23,10 +24,20 @@ def setting(default: T, help: str, *, path: bool = False, **bounds: float) -> T:
     return dataclasses.field(default=default, metadata=metadata)
 
 
-def complaint(field: dataclasses.Field[Any], value: Any) -> str | None:
-    """What is wrong with this value for this field, if anything."""
-    if get_origin(field.type) is Literal and value not in (choices := get_args(field.type)):
-        names = [str(choice) for choice in choices]
+def item_type(field: Field) -> Any:
+    """Returns X for a field of type X, `X | None` or `tuple[X, ...]`."""
+    arguments = get_args(field.type)
+    return arguments[0] if type(None) in arguments or ... in arguments else field.type
+
+
+def choices(field: Field) -> tuple[Any, ...]:
+    return get_args(item_type(field)) if get_origin(item_type(field)) is Literal else ()
+
+
+def describe_problem(field: Field, value: Any) -> str | None:
+    """Says what is wrong with this value for this field, if anything is."""
+    if choices(field) and value not in (*choices(field), field.default):
+        names = [str(choice) for choice in choices(field)]
         hint = did_you_mean(str(value), names)
         return f"must be one of {', '.join(names)}, not {value!r}.{hint}"
     if isinstance(value, float) and not math.isfinite(value):
@@ -39,5 +50,5 @@ def complaint(field: dataclasses.Field[Any], value: Any) -> str | None:
 
 def check_fields(config: Any, section: str) -> None:
     for field in dataclasses.fields(config):
-        if problem := complaint(field, getattr(config, field.name)):
+        if problem := describe_problem(field, getattr(config, field.name)):
             raise ConfigError(f"{section}.{field.name} {problem}")

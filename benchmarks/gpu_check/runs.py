@@ -16,8 +16,7 @@ from mindtrain.backends.config import BackendConfig
 from mindtrain.backends.devices import adapt_to_device, choose_device
 from mindtrain.backends.launcher import Launch
 from mindtrain.backends.registry import open_backend
-from mindtrain.config.layer import entries_of, make_layer
-from mindtrain.config.resolve import resolve
+from mindtrain.config.resolve import load_config
 from mindtrain.config.schema import Config
 from mindtrain.training.run import Run, assemble
 
@@ -36,8 +35,7 @@ def new_folder() -> Path:
 
 
 def config_of(settings: dict) -> Config:
-    flags = {name: value for name, value in settings.items() if name != "config"}
-    return resolve(settings.get("config"), make_layer(entries_of(flags)))
+    return load_config(settings)
 
 
 def require_package(name: str) -> None:

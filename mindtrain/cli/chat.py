@@ -64,9 +64,9 @@ def _lines() -> Iterator[str]:
     is_terminal = sys.stdin.isatty()
     if is_terminal:
         with suppress(ImportError):
-            import readline  # noqa: F401  # lets a line be edited, Chinese too
+            import readline  # noqa: F401  # It lets the user edit a line.
         say("/clear forgets the conversation, Ctrl-C stops an answer, and Ctrl-D or /exit leaves.")
     with suppress(EOFError):
-        while (line := input("> " * is_terminal).strip()) not in ("/exit", "/quit"):
+        while (line := input("> " if is_terminal else "").strip()) not in ("/exit", "/quit"):
             if line:
                 yield line

@@ -6,9 +6,7 @@ The launch scripts run it first, as torchrun would start a rank for each core on
 import sys
 
 from mindtrain.backends import nvidia
-from mindtrain.cli import fit
-from mindtrain.cli.flags import Flags
-from mindtrain.cli.main import COMMANDS
+from mindtrain.cli.main import flags_of
 from mindtrain.errors import MindtrainError
 
 
@@ -18,8 +16,7 @@ def main(words: list[str]) -> int:
     from mindtrain.backends.devices import choose_device
 
     try:
-        arguments = Flags("fit", COMMANDS["fit"], fit.Options, fit.SETTINGS).parse(words)
-        choose_device(arguments.config().backend.device)
+        choose_device(flags_of("fit").parse(words).config().backend.device)
     except MindtrainError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

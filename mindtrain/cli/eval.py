@@ -5,7 +5,6 @@ from typing import Any, Literal
 
 from mindtrain.cli.flags import Arguments
 from mindtrain.cli.options import RunningModel
-from mindtrain.config.layer import make_layer
 from mindtrain.config.resolve import section
 from mindtrain.config.schema import Config
 from mindtrain.console import say
@@ -40,7 +39,7 @@ class Options(RunningModel):
 
 def run(arguments: Arguments) -> dict[str, Any]:
     options: Options = arguments.options
-    given = section(make_layer(arguments.settings), "data")
+    given = section(arguments.settings, "data")
     if not given.get("paths"):
         raise ConfigError("Name the text or the exam to score: --data FILE.")
     if options.task == "text" and options.shots:
@@ -91,7 +90,7 @@ def _sit_exam(options: Options, given: dict[str, Any]) -> dict[str, Any]:
     if limit > reach and (count := sum(length > reach for length in lengths)):
         say(
             f"{count:,} prompt(s) are past the {reach:,} tokens that the model is made for, which "
-            f"costs it marks. --max-seq-len {reach} cuts their start."
+            f"lowers its score. --max-seq-len {reach} cuts their start."
         )
     with torch.no_grad():
         scores = log_likelihoods(

@@ -1,4 +1,4 @@
-"""Choosing the command, printing its result, and turning errors into messages."""
+"""Chooses the command, prints its result, and turns errors into messages."""
 
 import errno
 import importlib
@@ -10,10 +10,12 @@ import time
 import traceback
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from typing import Any
 
 from mindtrain import __version__
 from mindtrain.backends.launcher import Launch, prefer_expandable_segments
-from mindtrain.cli.flags import Flags
+from mindtrain.cli.flags import Arguments, Flags, completion_script
+from mindtrain.config.schema import dump_yaml
 from mindtrain.errors import ConfigError, MindtrainError, did_you_mean
 from mindtrain.redaction import redact
 from mindtrain.tracking.metrics_file import json_line
@@ -44,11 +46,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         status = _reporting_errors(words, launch)
     except Exception:
-        _complain(f"failed:\n{traceback.format_exc()}", launch)
+        _print_error(f"failed:\n{traceback.format_exc()}", launch)
         status = 1
-    if status:  # a normal exit could wait for ranks that are gone
+    if status:  # A normal exit could wait for ranks that are gone.
         sys.stdout.flush()
-        time.sleep(2 if launch.rank else 0)  # a launcher ends all when one exits: let rank 0 speak
+        # A launcher ends every rank when one exits, so rank 0 gets time to print its error.
+        time.sleep(2 if launch.rank else 0)
         os._exit(status)
     return status
 
@@ -60,7 +63,7 @@ def _reporting_errors(words: list[str], launch: Launch) -> int:
         # The ranks of a node have the same settings, and so the same mistakes in them.
         repeated = launch.local_rank > 0 and isinstance(error, ConfigError)
         if launch.rank == 0 or not (error.on_every_rank or repeated):
-            _complain(f"error: {error}", launch)
+            _print_error(f"error: {error}", launch)
         return 2 if isinstance(error, ConfigError) else 1
     except BrokenPipeError:
         return 141
@@ -68,16 +71,16 @@ def _reporting_errors(words: list[str], launch: Launch) -> int:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         if error.filename is None and not full:
             raise
-        cure = " Checkpoints are intact: make room, then run again with --resume." * full
-        _complain(f"error: {error.filename or 'writing'}: {error.strerror}.{cure}", launch)
+        cure = " Checkpoints are intact: make room, then run again with --resume." if full else ""
+        _print_error(f"error: {error.filename or 'writing'}: {error.strerror}.{cure}", launch)
         return 1
     except KeyboardInterrupt:
-        _complain("Interrupted.", launch)
+        _print_error("Interrupted.", launch)
         return 130
 
 
-def _complain(text: str, launch: Launch) -> None:
-    sys.stderr.write(f"rank {launch.rank}: " * (launch.size > 1) + redact(text) + "\n")
+def _print_error(text: str, launch: Launch) -> None:
+    sys.stderr.write((f"rank {launch.rank}: " if launch.size > 1 else "") + redact(text) + "\n")
     sys.stderr.flush()
 
 
@@ -86,22 +89,43 @@ def _dispatch(words: list[str], launch: Launch) -> int:
     if name in ("-h", "--help", "--version"):
         print(__version__ if name == "--version" else _overview())
         return 0
+    if name.replace("_", "-").partition("=")[0] == "--print-completion":
+        shell = name.partition("=")[2] or " ".join(words[1:])
+        print(completion_script({command: flags_of(command) for command in COMMANDS}, shell))
+        return 0
     if name not in COMMANDS:
         raise ConfigError(
             f"There is no command {name}.{did_you_mean(name, COMMANDS)} "
             f"The commands are {', '.join(COMMANDS)}."
         )
-    command = importlib.import_module(f"mindtrain.cli.{name}")
-    arguments = Flags(name, COMMANDS[name], command.Options, command.SETTINGS).parse(words[1:])
+    arguments = flags_of(name).parse(words[1:])
+    run = importlib.import_module(f"mindtrain.cli.{name}").run
+    if getattr(arguments.options, "print_config", False):
+        run = _print_config
     as_json = arguments.options.json
     prose = io.StringIO() if launch.rank else sys.stderr if as_json else sys.stdout
     with redirect_stdout(prose):
-        result = command.run(arguments)
+        result = run(arguments)
     if as_json and launch.rank == 0:
         sys.stdout.write(json_line(result))
     return 0 if result.get("ok", True) else 1
 
 
+def flags_of(name: str) -> Flags:
+    command = importlib.import_module(f"mindtrain.cli.{name}")
+    return Flags(name, COMMANDS[name], command.Options, command.SETTINGS)
+
+
+def _print_config(arguments: Arguments) -> dict[str, Any]:
+    content = arguments.config().file_content()
+    if not arguments.options.json:
+        print(dump_yaml(content), end="")
+    return content
+
+
 def _overview() -> str:
     commands = "\n".join(f"  {name:<11}{summary}" for name, summary in COMMANDS.items())
-    return f"usage: mindtrain COMMAND [flags]\n\n{commands}\n\nEach command has its own --help."
+    return (
+        f"usage: mindtrain COMMAND [flags]\n\n{commands}\n\nEach command has its own --help. "
+        "`mindtrain --print-completion bash` prints a script for tab completion."
+    )

@@ -22,6 +22,7 @@ class FromConfig(Output):
     config: str | None = setting(
         None, "a YAML file, or the name of a shipped one; flags win over it", path=True
     )
+    print_config: bool = setting(False, "print the resolved config as YAML, and do nothing else")
 
 
 @dataclass(frozen=True)

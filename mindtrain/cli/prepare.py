@@ -65,12 +65,12 @@ def _describe(rows: "RowSet", index: int, tokenizer: "Tokenizer") -> str:
         return f"  text    {tokenizer.decode(ids)!r}\n{_tokens(ids, mask, tokenizer)}"
     lines = []
     for number, stored in rows.sequences(index).items():
-        ids, marks = (stored % LEARNED).tolist(), (stored // LEARNED).tolist()
+        ids, mask = (stored % LEARNED).tolist(), (stored // LEARNED).tolist()
         lines.append(f" sequence {number}")
-        for learned, group in itertools.groupby(zip(ids, marks, strict=True), lambda pair: pair[1]):
+        for learned, group in itertools.groupby(zip(ids, mask, strict=True), lambda pair: pair[1]):
             text = _with_control_tokens([token for token, _ in group], tokenizer)
             lines.append(f"  {'learned' if learned else 'given':<8}{text!r}")
-        lines.append(_tokens(ids, "".join(map(str, marks)), tokenizer))
+        lines.append(_tokens(ids, "".join(map(str, mask)), tokenizer))
     return "\n".join(lines)
 
 

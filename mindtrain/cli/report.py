@@ -9,7 +9,7 @@ from typing import Any
 from mindtrain.checkpoint.folders import CONFIG, NATIVE_OPTIONS
 from mindtrain.cli.flags import Arguments
 from mindtrain.cli.options import Output
-from mindtrain.config.files import read_config
+from mindtrain.config.layers import read_config
 from mindtrain.errors import CheckpointError, ConfigError
 from mindtrain.fields import setting
 from mindtrain.paths import suggest_path
@@ -56,6 +56,8 @@ def _read(folder: Path, name: str) -> History:
     if not folder.exists():
         raise CheckpointError(f"{folder} does not exist.{suggest_path(folder)}")
     settings = read_config(folder / CONFIG) if (folder / CONFIG).is_file() else {}
+    if callbacks := settings.get("callbacks"):
+        settings["callbacks"] = [callback.class_path for callback in callbacks]
     with suppress(OSError, ValueError, KeyError):
         in_effect = json.loads((folder / NATIVE_OPTIONS).read_bytes())["in_effect"]
         settings |= {f"in_effect.{name}": value for name, value in in_effect.items()}

@@ -1,14 +1,42 @@
-"""Every setting's dotted key, and the short names that users may write instead."""
+"""Every setting's dotted key, and the aliases that users may write instead."""
 
-import dataclasses
-from typing import Any
+import re
+from dataclasses import dataclass, fields
+from typing import Literal
 
-from mindtrain.config.schema import Config
+from mindtrain.config.schema import COMPONENT_SECTIONS, SECTIONS
+from mindtrain.fields import Field, setting
 
-FIELDS: dict[str, dataclasses.Field[Any]] = {
-    f"{section.name}.{field.name}": field
-    for section in dataclasses.fields(Config)
-    for field in dataclasses.fields(section.type)  # type: ignore[arg-type]
+
+@dataclass(frozen=True)
+class _InputOnly:
+    """Users can write these, but no section of a Config has such a field."""
+
+    class_path: str | None = setting(None, "your own class, function or object, as module.Name")
+    init_args: tuple[str, ...] = setting((), "its arguments: a mapping, or .init_args.NAME VALUE")
+    callbacks: tuple[str, ...] = setting(
+        (), "your own callbacks, each a class path or a mapping with class_path and init_args"
+    )
+    amp: Literal["on", "fp32", "bf16", "fp16", "fp8"] | None = setting(
+        None, "mixed precision, in the type that --amp-dtype chooses, or else in bf16"
+    )
+    use_wandb: Literal["mlflow", "tensorboard", "wandb", "none"] | None = setting(
+        None, "the same as --tracker wandb"
+    )
+
+
+COMPONENT_KEYS = (
+    *(
+        f"{section}.{name}"
+        for section in COMPONENT_SECTIONS
+        for name in ("class_path", "init_args")
+    ),
+    "callbacks",
+)
+CONFIG_FIELDS = {f"{name}.{f.name}": f for name, kind in SECTIONS.items() for f in fields(kind)}
+FIELDS: dict[str, Field] = CONFIG_FIELDS | {
+    key: _InputOnly.__dataclass_fields__[key.rpartition(".")[2]]
+    for key in ("backend.amp", "tracking.use_wandb", *COMPONENT_KEYS)
 }
 
 # Users' scripts rely on these: add freely, rename none.
@@ -60,7 +88,8 @@ SHORT_NAMES = {
     "backend.hybrid_shard": ("hybrid_shard",),
     "backend.deepspeed_config": ("deepspeed_config",),
     "backend.device": ("device",),
-    "backend.precision": ("precision", "amp", "amp_dtype", "dtype"),
+    "backend.precision": ("precision", "amp_dtype", "dtype"),
+    "backend.amp": ("amp",),
     "backend.force_precision": ("force_precision",),
     "backend.compile": ("compile", "use_compile"),
     "backend.cuda_graphs": ("cuda_graphs",),
@@ -76,7 +105,8 @@ SHORT_NAMES = {
     "checkpoint.resume": ("resume", "from_resume"),
     "checkpoint.init_from": ("init_from",),
     "tracking.log_every": ("log_every", "log_interval"),
-    "tracking.tracker": ("tracker", "use_wandb"),
+    "tracking.tracker": ("tracker",),
+    "tracking.use_wandb": ("use_wandb",),
 }
 
 KEYS = {key: key for key in FIELDS} | {
@@ -85,9 +115,17 @@ KEYS = {key: key for key in FIELDS} | {
 
 
 def normalise(name: str) -> str:
-    return name.strip().lstrip("-").replace("-", "_").lower()
+    name = name.strip().lstrip("-").replace("-", "_").lower()
+    return re.sub(r"^optimizer\.", "optim.", name)
 
 
-def is_json(name: str) -> bool:
+def split_argument(name: str) -> tuple[str, str]:
+    """Splits `model.init_args.width` into the setting and the argument, which keeps its case."""
+    match = re.fullmatch(r"(.+?\.init[-_]args)\.(.+)", name)
+    return (match[1], match[2].replace("-", "_")) if match else (name, "")
+
+
+def takes_mapping(name: str) -> bool:
     """Whether a mapping under this name is its value, and not more settings."""
-    return KEYS.get(normalise(name)) == "backend.deepspeed_config"
+    key = KEYS.get(normalise(split_argument(name)[0]), "")
+    return key.endswith(("deepspeed_config", "init_args", "callbacks"))

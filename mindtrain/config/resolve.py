@@ -1,8 +1,11 @@
-"""Stacking the sources of settings: a resumed run's, then the config file's, then the flags."""
+"""Stacks the sources of settings: a resumed run's, then the config file's, then the flags."""
 
 import dataclasses
+import os
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from mindtrain.backends.config import SHARDING_SWITCHES
 from mindtrain.checkpoint.config import LATEST, CheckpointConfig
@@ -15,10 +18,10 @@ from mindtrain.checkpoint.folders import (
     saved_steps,
 )
 from mindtrain.checkpoint.manifest import DamagedCheckpointError, Manifest, refuse_unknown_settings
-from mindtrain.config.files import find_config, read_config
-from mindtrain.config.layer import Layer
-from mindtrain.config.names import FIELDS
-from mindtrain.config.schema import Config, flatten
+from mindtrain.config.components import Component, Components
+from mindtrain.config.layers import Layer, entries_of, find_config, make_layer, merge, read_config
+from mindtrain.config.names import COMPONENT_KEYS, CONFIG_FIELDS
+from mindtrain.config.schema import COMPONENT_SECTIONS, SECTIONS, Config, flatten
 from mindtrain.console import say
 from mindtrain.data.config import DataConfig
 from mindtrain.errors import ConfigError
@@ -27,7 +30,7 @@ from mindtrain.model.presets import from_preset
 from mindtrain.optim.config import OptimConfig
 from mindtrain.optim.defaults import default_lr
 
-# Setting the first sets aside what a lower layer said of the others.
+# A layer that sets one of these keys discards what lower layers said of the related keys.
 _REPLACES = {
     "data.paths": ("data.weights",),
     "train.steps": ("train.epochs",),
@@ -35,11 +38,32 @@ _REPLACES = {
     "train.grad_accum": ("train.global_batch",),
     "backend.grad_checkpointing": ("backend.recompute_layers", "backend.recompute_segments"),
     "train.global_batch": ("train.grad_accum",),
+    "backend.precision": ("backend.amp",),
     "memory.budget": ("memory.raise_batch_size",),
 }
-_NAME_A_RUN = ("checkpoint.out_dir", "checkpoint.run_name", "model.preset", "data.paths")
-_FREE_KEYS = {f"model.{name}" for name in (*FREE_SETTINGS, *LORA_SETTINGS)}
-_FREE_KEYS -= {"model.preset", "model.trained_length"}
+# A flag that chooses one of our own parts wins over the class that the config file names.
+_BUILT_IN_CHOICE = {
+    "model": "model.preset",
+    "data": "data.paths",
+    "objective": "objective.name",
+    "optim": "optim.name",
+}
+_COMPONENT_PARTS = ("class_path", "init_args")
+_KEYS_THAT_NAME_A_RUN = ("checkpoint.out_dir", "checkpoint.run_name", "model.preset", "data.paths")
+_KEYS_OUTSIDE_ARCHITECTURE = {f"model.{name}" for name in (*FREE_SETTINGS, *LORA_SETTINGS)}
+_KEYS_OUTSIDE_ARCHITECTURE -= {"model.preset", "model.trained_length"}
+
+
+def load_config(source: str | os.PathLike[str] | Mapping[str, Any] | Config) -> Config:
+    """Takes a YAML file, the name of a shipped one, or a mapping with the same keys.
+
+    In a mapping, the key `config` names a file whose settings the other keys override.
+    """
+    if isinstance(source, Config):
+        return source
+    settings = dict(source) if isinstance(source, Mapping) else {"config": Path(source)}
+    file = settings.pop("config", None)
+    return resolve(file, make_layer(entries_of(settings)))
 
 
 def resolve(config_file: str | Path | None, flags: Layer) -> Config:
@@ -48,12 +72,41 @@ def resolve(config_file: str | Path | None, flags: Layer) -> Config:
         path = find_config(config_file)
         name = {} if path.stem == "config" else {"checkpoint.run_name": path.stem}
         file = name | read_config(path)
+    # Only what the user gave this time can name code. A resumed run's files cannot.
+    components = _components(file, flags)
+    layer = _with_inherited(_settings_only(file), _settings_only(flags), config_file)
+    return _build(layer, components)
+
+
+def _components(file: Layer, flags: Layer) -> Components:
+    found = {}
+    for prefix, name in COMPONENT_SECTIONS.items():
+        lower, higher = (
+            {key: value for key, value in section(layer, prefix).items() if key in _COMPONENT_PARTS}
+            for layer in (file, flags)
+        )
+        given = (
+            higher if flags.get(_BUILT_IN_CHOICE[prefix]) and not higher else merge(lower, higher)
+        )
+        if given.get("class_path"):
+            found[name] = Component(**given)
+        elif given.get("init_args"):
+            raise ConfigError(f"{prefix}.init_args needs a class. Add {prefix}.class_path.")
+    return Components(**found, callbacks=(file | flags).get("callbacks", ()))
+
+
+def _settings_only(layer: Layer) -> Layer:
+    return {key: value for key, value in layer.items() if key not in COMPONENT_KEYS}
+
+
+def _with_inherited(file: Layer, flags: Layer, config_file: str | Path | None) -> Layer:
+    """Stacks the file and the flags with the settings that --resume or --init-from brings."""
     given = _stack(file, flags)
     if resumed := _resumed_settings(given):
-        resumed.pop("backend.device", None)  # it may be another machine now
-        if resumed.get("backend.name") == "single":  # so that a launcher is all that it takes
+        resumed.pop("backend.device", None)  # This may be another machine.
+        if resumed.get("backend.name") == "single":  # A launcher alone can then add devices.
             del resumed["backend.name"]
-        return _build(_stack(resumed, _without_other_model(file, flags), flags))
+        return _stack(resumed, _without_other_model(file, flags), flags)
     if source := given.get("checkpoint.init_from"):
         from mindtrain.interop.sources import open_source
 
@@ -62,8 +115,8 @@ def resolve(config_file: str | Path | None, flags: Layer) -> Config:
         if any(architecture.get(key, value) != value for key, value in file.items()):
             say(f"The model is that of {source}, not that of {config_file}.")
         inherited = {"model.balance_weight": model["balance_weight"]}
-        return _build(_stack(inherited, file, architecture, flags))
-    return _build(given)
+        return _stack(inherited, file, architecture, flags)
+    return given
 
 
 def _stack(*layers: Layer) -> Layer:
@@ -71,12 +124,13 @@ def _stack(*layers: Layer) -> Layer:
     for layer in layers:
         stacked = _without_other_backend(_without_other_model(stacked, layer), layer)
         for key, value in layer.items():
+            # The same number of paths means that the data has moved, so its weights still apply.
             moved = key == "data.paths" and len(value) == len(stacked.get(key, ()))
             for replaced in _REPLACES.get(key, ()) if value is not None and not moved else ():
                 stacked.pop(replaced, None)
         names_batch = layer.get("train.batch_size") or layer.get("train.grad_accum")
         if names_batch and stacked.get("memory.budget") and "memory.budget" not in layer:
-            stacked["memory.raise_batch_size"] = False  # the flag wins over the config's budget
+            stacked["memory.raise_batch_size"] = False  # The flag wins over the file's budget.
         stacked |= layer
     return stacked
 
@@ -97,7 +151,11 @@ def _without_other_backend(lower: Layer, higher: Layer) -> Layer:
 
 
 def _architecture(layer: Layer) -> Layer:
-    return {k: v for k, v in layer.items() if k.startswith("model.") and k not in _FREE_KEYS}
+    return {
+        k: v
+        for k, v in layer.items()
+        if k.startswith("model.") and k not in _KEYS_OUTSIDE_ARCHITECTURE
+    }
 
 
 def _resumed_settings(given: Layer) -> Layer:
@@ -107,9 +165,9 @@ def _resumed_settings(given: Layer) -> Layer:
     run = choose_run_folder(checkpoint, given.get("model.preset", ModelConfig.preset))
     if saved_steps(run):
         return _saved_settings(run) | {"checkpoint.out_dir": str(run)}
-    if has_saved_config(run):  # stopped before its first checkpoint
-        return read_config(run / CONFIG) | {"checkpoint.out_dir": str(run)}
-    if given.keys().isdisjoint(_NAME_A_RUN) and (runs := resumable_runs()):
+    if has_saved_config(run):  # The run stopped before its first checkpoint.
+        return _settings_only(read_config(run / CONFIG)) | {"checkpoint.out_dir": str(run)}
+    if given.keys().isdisjoint(_KEYS_THAT_NAME_A_RUN) and (runs := resumable_runs()):
         raise ConfigError(f"Say which run: --resume {' or '.join(map(str, runs[-5:]))}.")
     return {}
 
@@ -117,15 +175,15 @@ def _resumed_settings(given: Layer) -> Layer:
 def _saved_settings(path: Path) -> Layer:
     *newer, oldest = candidates(path)
     for folder in newer:
-        with suppress(DamagedCheckpointError):  # it is named when the run opens it
+        with suppress(DamagedCheckpointError):  # The run reports it when it opens it.
             return _as_layer(folder)
     return _as_layer(oldest)
 
 
 def _as_layer(folder: Path) -> Layer:
     saved = flatten(Manifest.read(folder).settings)
-    refuse_unknown_settings(folder, saved, FIELDS)
-    saved.setdefault("memory.raise_batch_size", False)  # as before this setting existed
+    refuse_unknown_settings(folder, saved, CONFIG_FIELDS)
+    saved.setdefault("memory.raise_batch_size", False)  # Older runs never raised it.
     return {key: tuple(value) if isinstance(value, list) else value for key, value in saved.items()}
 
 
@@ -133,7 +191,12 @@ def section(layer: Layer, name: str) -> Layer:
     return {key.split(".")[1]: value for key, value in layer.items() if key.startswith(f"{name}.")}
 
 
-def _build(layer: Layer) -> Config:
+def _build(layer: Layer, components: Components) -> Config:
+    amp = layer.pop("backend.amp", None)
+    if amp == "fp32":
+        layer["backend.precision"] = "fp32"
+    elif amp and layer.get("backend.precision", "fp32") == "fp32":
+        layer["backend.precision"] = "bf16"
     model = from_preset(**section(layer, "model"))
     rate = default_lr(
         layer.get("optim.name", OptimConfig.name),
@@ -145,5 +208,7 @@ def _build(layer: Layer) -> Config:
     rate = max(rate, layer.get("optim.min_lr") or 0)
     length = min(DataConfig.max_seq_len, model.max_positions)
     layer = {"optim.lr": rate, "data.max_seq_len": length} | layer
-    parts = {part.name: part.type for part in dataclasses.fields(Config) if part.name != "model"}
-    return Config(model, **{name: kind(**section(layer, name)) for name, kind in parts.items()})  # type: ignore[operator]
+    parts = {
+        name: kind(**section(layer, name)) for name, kind in SECTIONS.items() if name != "model"
+    }
+    return Config(model, **parts, components=components)

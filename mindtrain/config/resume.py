@@ -1,4 +1,4 @@
-"""Holding a config against the checkpoint that it starts from."""
+"""Compares a config with the checkpoint that it starts from."""
 
 import dataclasses
 
@@ -36,7 +36,7 @@ def check_initialisation(config: Config, source: ModelSource | None) -> None:
 
 
 def check_resume(config: Config, source: Checkpoint) -> None:
-    """Refuses what cannot go on from here, and announces what changes the run."""
+    """Refuses changes that a resume cannot take, and announces those that alter the result."""
     changes = _changes(config, source)
     refused = [t for key, t in changes.items() if _is_architecture(key) or key in _FIXED_ON_RESUME]
     if (source.manifest.settings["optim"]["name"] == "muon") != (config.optim.name == "muon"):

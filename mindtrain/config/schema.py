@@ -10,6 +10,7 @@ import yaml
 from mindtrain.backends.config import BackendConfig
 from mindtrain.checkpoint.config import CheckpointConfig
 from mindtrain.checkpoint.folders import SAVED_CONFIG_HEADER
+from mindtrain.config.components import Components
 from mindtrain.data.config import DataConfig
 from mindtrain.errors import ConfigError
 from mindtrain.evaluation.config import parse_task
@@ -24,7 +25,14 @@ from mindtrain.tracking.config import TrackingConfig
 CONFIG_VERSION = 1
 _DURATION = r"(\d+(?:\.\d+)?) ?(d|h|min|m|s) ?"
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-# They say what to do with a run this time, and are no part of it.
+# These sections can name a class of the user's, which this field of Components then holds.
+COMPONENT_SECTIONS = {
+    "model": "model",
+    "data": "data",
+    "objective": "objective",
+    "optim": "optimizer",
+}
+# These say what to do with a run this time, so they are not saved with it.
 _NOT_SAVED = ("checkpoint.out_dir", "checkpoint.resume", "train.stop_after", "train.time_limit")
 
 
@@ -83,6 +91,7 @@ class Config:
     memory: MemoryConfig = field(default_factory=MemoryConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     tracking: TrackingConfig = field(default_factory=TrackingConfig)
+    components: Components = field(default_factory=Components)
 
     def __post_init__(self) -> None:
         if self.data.max_seq_len > self.model.max_positions:
@@ -109,24 +118,47 @@ class Config:
         part = dataclasses.replace(getattr(self, section), **values)
         return dataclasses.replace(self, **{section: part})
 
-    def saved_settings(self) -> dict[str, dict[str, Any]]:
-        """By section, in JSON's types."""
+    def saved_settings(self, omit: tuple[str, ...] = _NOT_SAVED) -> dict[str, dict[str, Any]]:
+        """Returns the settings by section, in JSON's types.
+
+        The components are left out, so that a checkpoint never names code for us to import.
+        """
         return {
             section: {
                 name: _storable(value)
-                for name, value in values.items()
-                if f"{section}.{name}" not in _NOT_SAVED
+                for name, value in dataclasses.asdict(getattr(self, section)).items()
+                if f"{section}.{name}" not in omit
             }
-            for section, values in dataclasses.asdict(self).items()
+            for section in SECTIONS
         }
 
+    def file_content(self, omit: tuple[str, ...] = ()) -> dict[str, Any]:
+        """Returns what a config file holds to give this config, with secrets redacted."""
+        content: dict[str, Any] = {"version": CONFIG_VERSION, **self.saved_settings(omit)}
+        components = _storable(dataclasses.asdict(self.components))
+        for section, name in COMPONENT_SECTIONS.items():
+            content[section] = (components[name] or {}) | content[section]
+        if components["callbacks"]:
+            content["callbacks"] = components["callbacks"]
+        return content
+
     def to_yaml(self) -> str:
-        content = {"version": CONFIG_VERSION, **self.saved_settings()}
-        return SAVED_CONFIG_HEADER + yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+        return SAVED_CONFIG_HEADER + dump_yaml(self.file_content(_NOT_SAVED))
+
+
+SECTIONS: dict[str, Any] = {
+    part.name: part.type for part in dataclasses.fields(Config) if part.name != "components"
+}
+
+
+def dump_yaml(content: dict[str, Any]) -> str:
+    return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
 
 
 def _storable(value: Any) -> Any:
-    if isinstance(value, tuple):
+    if isinstance(value, dict):
+        return {name: _storable(item) for name, item in value.items()}
+    if isinstance(value, tuple | list):
         return list(map(_storable, value))
     return redact_address(value) if isinstance(value, str) else value
 

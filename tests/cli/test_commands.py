@@ -6,7 +6,8 @@ import sys
 import pytest
 import sentencepiece
 
-from mindtrain.cli.main import COMMANDS
+from mindtrain.cli.main import COMMANDS, flags_of
+from mindtrain.config.resolve import load_config
 from tests.support import ROOT, SMALL, command, flags, records, series, write_records
 
 CONFIGS = sorted(path.name for path in (ROOT / "configs").glob("*.yaml"))
@@ -141,3 +142,31 @@ def test_the_loss_falls_on_real_text(language, shared, capsys):
     settings = flags(data=shared / "data/pretrain" / language, train_steps=60, tracker="none")
     assert command(capsys, "fit", "--config", "quickstart", *settings)[0] == 0
     assert series("runs/quickstart", "val_loss")[-1] < series("runs/quickstart", "loss")[0] - 1
+
+
+def test_the_printed_config_is_taken_back(capsys, tmp_path):
+    words = ["--config", "quickstart", "--out-dir", "out", "--lr", "1e-5", "--callbacks", "a.B"]
+    status, out, _ = command(capsys, "fit", "--print_config", *words)
+    assert (status, list(tmp_path.iterdir())) == (0, [])
+    (tmp_path / "printed.yaml").write_text(out)
+    assert load_config("printed.yaml") == flags_of("fit").parse(words).config()
+
+    words = ["--data", "https://a.test/a.txt?key=secret", "--print-config", "--json"]
+    printed = json.loads(command(capsys, "prepare", *words)[1])
+    assert printed["data"]["paths"] == ["https://a.test/a.txt?key=REDACTED"]
+
+
+@pytest.mark.parametrize("text", ["a: [b", "null", "--json", "-1", "{class_path: a.B}", ""])
+def test_a_prompt_stays_text(text):
+    assert flags_of("generate").parse(["--prompt", text]).options.prompt == (text,)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [("exp", "export"), ("fit --grad-acc", "--grad-accum"), ("fit --backend fs", "fsdp")],
+)
+def test_bash_completes_commands_flags_and_choices(line, expected, capsys, tmp_path):
+    (tmp_path / "script").write_text(command(capsys, "--print-completion", "bash")[1])
+    script = f"source ./script; COMP_WORDS=(mindtrain {line}); COMP_CWORD={len(line.split())}; "
+    script += '_shtab_mindtrain; echo "${COMPREPLY[@]}"'
+    assert subprocess.check_output(["bash", "-c", script], text=True).strip() == expected

@@ -83,3 +83,21 @@ def test_a_bad_config_is_named_with_its_line(tmp_path, text, message):
     (tmp_path / "c.yaml").write_text(text)
     with pytest.raises(ConfigError, match=message):
         settings(f"--config {tmp_path}/c.yaml")
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "expected"),
+    [
+        ("amp_dtype: fp16", "--amp", "fp16"),
+        ("amp: false\namp_dtype: fp16", "--amp", "fp16"),
+        ("amp: false\namp_dtype: fp16", "", "fp32"),
+        ("amp_dtype: fp16", "--amp bf16", "bf16"),
+        ("amp_dtype: fp16", "--amp false", "fp32"),
+        ("precision: fp32", "--amp", "bf16"),
+        ("amp: true", "--precision fp32", "fp32"),
+        ("amp: false", "--amp-dtype fp16", "fp16"),
+    ],
+)
+def test_amp_switches_and_amp_dtype_chooses_across_sources(tmp_path, text, line, expected):
+    (tmp_path / "c.yaml").write_text(text)
+    assert settings(f"{line} --config {tmp_path}/c.yaml")["backend.precision"] == expected

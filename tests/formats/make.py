@@ -12,8 +12,7 @@ from pathlib import Path
 import torch
 
 import mindtrain
-from mindtrain.config.layer import entries_of, make_layer
-from mindtrain.config.resolve import resolve
+from mindtrain.config.resolve import load_config
 from mindtrain.training.fit import fit
 from tests.support import series, write_corpus, write_records
 
@@ -40,9 +39,7 @@ def main(folder):
     write_records(Path("pairs.jsonl"), pairs)
     expected = {}
     for name, (settings, file) in RUNS.items():
-        config = resolve(
-            None, make_layer(entries_of(COMMON | settings | {"tracking.picture": False}))
-        )
+        config = load_config(COMMON | settings | {"tracking.picture": False})
         config = config.changed("data", paths=(file,))  # relative, so that the folder can move
         fit(config.changed("checkpoint", out_dir="whole"))
         fit(config.changed("checkpoint", out_dir=name).changed("train", stop_after=2))

@@ -7,7 +7,7 @@ import torch
 
 import mindtrain
 from mindtrain.checkpoint import manifest
-from mindtrain.config.resolve import resolve
+from mindtrain.config.resolve import load_config
 from mindtrain.config.schema import CONFIG_VERSION
 from mindtrain.data.chat import examples
 from mindtrain.data.storage import shards
@@ -47,7 +47,7 @@ def test_a_stored_run_opens_resumes_and_repeats(stored, run, capsys):
 def test_a_run_from_before_budgets_raised_the_batch_size_keeps_its_own(stored):
     saved = manifest.Manifest.read(next(Path("pretrain/checkpoints").iterdir())).settings
     expected = saved["memory"].get("raise_batch_size", False)
-    assert resolve(None, {"checkpoint.resume": "pretrain"}).memory.raise_batch_size == expected
+    assert load_config({"resume": "pretrain"}).memory.raise_batch_size == expected
 
 
 @pytest.mark.parametrize("run", ["pretrain", "dpo"])

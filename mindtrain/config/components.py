@@ -1,0 +1,123 @@
+"""Users' own classes, which a config names by `class_path`. Only building them imports them."""
+
+import copy
+import inspect
+import pkgutil
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_origin, get_type_hints
+
+from jsonargparse import ArgumentError, ArgumentParser
+
+from mindtrain.errors import ConfigError, did_you_mean
+
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
+
+# The trainer sets these on each parameter group, which would silently override init_args.
+_SET_BY_TRAINER = {"lr": "--lr", "weight_decay": "--weight-decay"}
+
+
+@dataclass(frozen=True)
+class Component:
+    class_path: str
+    init_args: dict[str, Any] = field(default_factory=dict, hash=False)
+
+
+@dataclass(frozen=True)
+class Components:
+    model: Component | None = None
+    objective: Component | None = None
+    optimizer: Component | None = None
+    data: Component | None = None
+    callbacks: tuple[Component, ...] = ()
+
+
+def instantiate(component: Component, base: type) -> Any:
+    """Builds a subclass of `base`, calls a function that returns one, or finds an instance."""
+    target = _import(component.class_path)
+    if inspect.isclass(target) or inspect.isroutine(target):
+        if _produces(target, base):
+            return target(**_checked_arguments(target, component))
+    elif isinstance(target, base):
+        if component.init_args:
+            raise ConfigError(f"{component.class_path} is already built. Remove its init_args.")
+        return target
+    raise ConfigError(
+        f"{component.class_path} is no {base.__name__}. Name a subclass, an instance, or a "
+        f"function that is annotated `-> {base.__name__}`."
+    )
+
+
+def optimizer_factory(component: Component) -> "Callable[[Any], Optimizer]":
+    from torch.optim import Optimizer
+
+    for name, flag in _SET_BY_TRAINER.items():
+        if name in component.init_args:
+            raise ConfigError(f"Remove {name} from the optimizer's init_args, and use {flag}.")
+    target = _import(component.class_path)
+    if not (inspect.isclass(target) and issubclass(target, Optimizer)):
+        raise ConfigError(f"{component.class_path} is no subclass of torch.optim.Optimizer.")
+    arguments = _checked_arguments(target, component, skip_positional=1)
+    return lambda groups: target(groups, **arguments)
+
+
+def _import(path: str) -> Any:
+    # `python -m mindtrain` has the current folder on the path, but the console script does not.
+    if str(Path.cwd()) not in sys.path:
+        sys.path.insert(0, str(Path.cwd()))
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(
+            f"Cannot import {path}: {error}. Write it as module.Name, where the "
+            "module is installed or in the current folder."
+        ) from error
+
+
+def _produces(target: Any, base: type) -> bool:
+    try:
+        result = target if inspect.isclass(target) else get_type_hints(target).get("return")
+    except NameError as error:
+        raise ConfigError(f"Import what {target.__name__}'s annotations use: {error}.") from None
+    result = get_origin(result) or result
+    return inspect.isclass(result) and issubclass(result, base)
+
+
+def _checked_arguments(
+    target: Any, component: Component, skip_positional: int = 0
+) -> dict[str, Any]:
+    """jsonargparse converts each argument to its annotated type, and builds nested classes."""
+    functions = _function_arguments(target, component)
+    skip: set[Any] = {*functions, skip_positional} - {0}
+    parser = ArgumentParser(exit_on_error=False, add_help=False)
+    if inspect.isclass(target):
+        names = parser.add_class_arguments(target, skip=skip, fail_untyped=False, instantiate=False)
+    else:
+        names = parser.add_function_arguments(target, skip=skip, fail_untyped=False)
+    known = list(dict.fromkeys([*functions, *(name.partition(".")[0] for name in names)]))
+    for name in component.init_args:
+        if name not in known:
+            hint = did_you_mean(name, known) or f" It takes: {', '.join(known) or 'nothing'}."
+            raise ConfigError(f"{component.class_path} has no argument {name}.{hint}")
+    others = {name: value for name, value in component.init_args.items() if name not in functions}
+    try:
+        built = parser.instantiate(parser.parse_object(copy.deepcopy(others)))
+    except ArgumentError as error:
+        raise ConfigError(f"Correct the init_args of {component.class_path}: {error}") from None
+    return functions | {name: built[name] for name in others}
+
+
+def _function_arguments(target: Any, component: Component) -> dict[str, Any]:
+    """Imports the Callable arguments. jsonargparse refuses functions that lack a return type."""
+    functions = {}
+    for name, parameter in inspect.signature(target).parameters.items():
+        path = component.init_args.get(name)
+        if isinstance(path, str) and re.match(r"[\w.]*Callable\b", str(parameter.annotation)):
+            functions[name] = _import(path)
+            if not callable(functions[name]):
+                raise ConfigError(f"{component.class_path} needs a function as {name}, not {path}.")
+    return functions
