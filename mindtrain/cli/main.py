@@ -12,10 +12,11 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from typing import Any
 
+import yaml
+
 from mindtrain import __version__
 from mindtrain.backends.launcher import Launch, prefer_expandable_segments
 from mindtrain.cli.flags import Arguments, Flags, completion_script
-from mindtrain.config.schema import dump_yaml
 from mindtrain.errors import ConfigError, MindtrainError, did_you_mean
 from mindtrain.redaction import redact
 from mindtrain.tracking.metrics_file import json_line
@@ -119,7 +120,9 @@ def flags_of(name: str) -> Flags:
 def _print_config(arguments: Arguments) -> dict[str, Any]:
     content = arguments.config().file_content()
     if not arguments.options.json:
-        print(dump_yaml(content), end="")
+        # Config files are UTF-8, so output in another encoding uses YAML's escapes.
+        is_utf8 = sys.stdout.encoding == "utf-8"
+        yaml.safe_dump(content, sys.stdout, sort_keys=False, allow_unicode=is_utf8)
     return content
 
 

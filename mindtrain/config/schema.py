@@ -143,16 +143,13 @@ class Config:
         return content
 
     def to_yaml(self) -> str:
-        return SAVED_CONFIG_HEADER + dump_yaml(self.file_content(_NOT_SAVED))
+        content = self.file_content(_NOT_SAVED)
+        return SAVED_CONFIG_HEADER + yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
 
 
 SECTIONS: dict[str, Any] = {
     part.name: part.type for part in dataclasses.fields(Config) if part.name != "components"
 }
-
-
-def dump_yaml(content: dict[str, Any]) -> str:
-    return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
 
 
 def _storable(value: Any) -> Any:
