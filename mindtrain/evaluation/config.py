@@ -1,4 +1,4 @@
-"""The exams that can be sat."""
+"""The names of the multiple-choice tasks."""
 
 from mindtrain.errors import ConfigError, did_you_mean
 
@@ -8,8 +8,9 @@ TASKS = ("ceval", "cmmlu", "mmlu", "arc", "hellaswag", "piqa")
 def parse_task(entry: str) -> tuple[str, str]:
     task, _, path = entry.partition("=")
     if task.lower() not in TASKS or not path:
+        hint = "" if task in TASKS else did_you_mean(task, TASKS)
         raise ConfigError(
             f"--tasks takes NAME=PATH, such as ceval=exams/ceval, not {entry}."
-            f"{did_you_mean(task, TASKS) * (task not in TASKS)} The names are {', '.join(TASKS)}."
+            f"{hint} The names are {', '.join(TASKS)}."
         )
     return task.lower(), path

@@ -13,7 +13,7 @@ Scored = tuple[Question, list[float]]
 
 
 def grade(questions: Sequence[Question], scores: Sequence[list[float]]) -> dict[str, Any]:
-    """Overall, each question counts once."""
+    """The overall score is a mean over questions, not over subjects."""
     scored, subjects = list(zip(questions, scores, strict=True)), defaultdict(list)
     for pair in scored:
         subjects[pair[0].subject].append(pair)
@@ -35,13 +35,13 @@ def _summary(scored: list[Scored]) -> dict[str, Any]:
 
 
 def _choice(question: Question, scores: list[float], by_length: bool) -> int:
-    if by_length:  # in characters
+    if by_length:  # The length is in characters, as in lm-evaluation-harness.
         scores = [s / max(1, len(text)) for s, text in zip(scores, question.choices, strict=True)]
     return scores.index(max(scores))
 
 
 def wilson_interval(share: float, count: int) -> tuple[float, float]:
-    """At 95%. Unlike the usual ± two errors, it holds for a few questions too."""
+    """Returns the 95% interval. Unlike two standard errors, it also holds for few questions."""
     spread = _Z * math.sqrt(share * (1 - share) / count + (_Z / (2 * count)) ** 2)
     centre, scale = share + _Z**2 / (2 * count), 1 + _Z**2 / count
     return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)

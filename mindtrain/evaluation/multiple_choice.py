@@ -26,7 +26,7 @@ def log_likelihoods(
     max_length: int,
     batch_tokens: int,
 ) -> list[list[float]]:
-    """Of each question's choices. Collective; call without gradients."""
+    """Scores each question's choices. Every rank must call it, without gradients."""
     requests = _requests(tokenizer, questions, max_length)
     batches = list(_batches(sorted(requests, key=len, reverse=True), batch_tokens))
     totals = torch.zeros(sum(len(q.choices) for q in questions), dtype=torch.float64)
@@ -35,6 +35,7 @@ def log_likelihoods(
             # Each pass is collective, so a rank with nothing left runs one token.
             is_idle = start + world.rank >= len(batches)
             rows: list[Ids] = [(0,)] if is_idle else batches[start + world.rank]
+            # Each target token has a row, a position, its id and its choice's number.
             wanted = [
                 (row, len(ids) - len(targets) + offset, target, choice)
                 for row, ids in enumerate(rows)
@@ -55,7 +56,7 @@ def log_likelihoods(
 def _requests(
     tokenizer: Tokenizer, questions: Sequence[Question], max_length: int
 ) -> dict[Ids, list[tuple[int, Ids]]]:
-    """By the model's input: choices of one token share theirs, and so one pass."""
+    """Maps each model input to its choices' numbers and targets. One-token choices share one."""
     requests, numbers, cut = defaultdict(list), itertools.count(), 0
     for question in questions:
         texts = [question.prompt.rstrip(), *(f"{question.prompt} {c}" for c in question.choices)]
@@ -79,5 +80,6 @@ def _batches(longest_first: list[Ids], tokens: int) -> Iterator[list[Ids]]:
 
 
 def _losses_at(table: Tensor, inputs: HeadInputs) -> dict[str, Tensor]:
+    """This head scores only the given positions. `hidden` may already hold logits."""
     rows, places, targets = table
     return {"losses": token_losses(inputs._replace(hidden=inputs.hidden[rows, places]), targets)}

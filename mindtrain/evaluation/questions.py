@@ -8,7 +8,7 @@ from mindtrain.data.formats.document import RecordError
 from mindtrain.evaluation.subjects import CEVAL_SUBJECTS, CMMLU_SUBJECTS
 
 LETTERS = ("A", "B", "C", "D")
-Fields = dict[str, Any]  # with keys in lower case
+Fields = dict[str, Any]  # The keys are in lower case.
 
 
 class Question(NamedTuple):
@@ -39,10 +39,10 @@ def _lettered(fields: Fields, cue: str) -> Question:
 
 
 def _arc(fields: Fields) -> Question:
-    if "query" in fields:  # MosaicML's layout
+    if "query" in fields:  # This is MosaicML's layout.
         choices = tuple(fields["choices"])
         return Question(f"{fields['query']}\nAnswer:", choices, _index(fields.get("gold")))
-    if isinstance(question := fields["question"], dict):  # AI2's own
+    if isinstance(question := fields["question"], dict):  # This is AI2's own layout.
         options = question["choices"]
         question, labels = question["stem"], [option["label"] for option in options]
         choices = tuple(option["text"] for option in options)
@@ -53,17 +53,19 @@ def _arc(fields: Fields) -> Question:
 
 
 def _hellaswag(fields: Fields) -> Question:
-    def tidy(text: str) -> str:  # of WikiHow's markup
+    def strip_markup(text: str) -> str:  # The texts come from WikiHow.
         return re.sub(r"\[.*?\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
 
     if "ctx_a" in fields:
         context = f"{fields['ctx_a']} {fields['ctx_b'].capitalize()}"
-    else:  # the second part is the lower-case start of the last sentence
+    else:  # The second part is the lower-case start of the last sentence.
         context = re.sub(
             r"(?<=[.!?] )[a-z][^.!?\[\]]*$", lambda part: part[0].capitalize(), fields["ctx"]
         )
-    prompt = tidy(f"{fields['activity_label']}: {context}")
-    return Question(prompt, tuple(map(tidy, fields["endings"])), _index(fields.get("label")))
+    prompt = strip_markup(f"{fields['activity_label']}: {context}")
+    return Question(
+        prompt, tuple(map(strip_markup, fields["endings"])), _index(fields.get("label"))
+    )
 
 
 def _piqa(fields: Fields) -> Question:

@@ -29,20 +29,20 @@ class Chat:
         self._opening = [{"role": "system", "content": system}] if system else []
 
     def reply(self, text: str) -> Iterator[str]:
-        history, prompt = self._what_fits([*self.history, {"role": "user", "content": text}])
+        history, prompt = self._fit_to_context([*self.history, {"role": "user", "content": text}])
         room = min(self._sampling.max_new_tokens, self._context - len(prompt))
         sampling, ends = replace(self._sampling, max_new_tokens=room), self._template.stop_ids
         generation = Generation(self._model, self._tokenizer, [prompt], sampling, ends)
         answer = generation.continuations[0]
         try:
             yield from (piece for _, piece in generation.pieces())
-        finally:  # an interrupted answer was seen too
+        finally:  # The user has seen an interrupted answer too, so it joins the history.
             self.history = [*history, {"role": "assistant", "content": answer.text}]
         if not answer.stopped:
             say(f"\n(Cut off after {room:,} tokens. See --max-new-tokens and --context.)")
 
-    def _what_fits(self, history: list[Message]) -> tuple[list[Message], list[int]]:
-        """The oldest exchanges go, until an answer has room."""
+    def _fit_to_context(self, history: list[Message]) -> tuple[list[Message], list[int]]:
+        """Drops the oldest exchanges until an answer has room. Returns the rest, and its prompt."""
         wanted = min(self._sampling.max_new_tokens, self._context // 3)
         for first in range(0, len(history), 2):
             prompt = self._template.prompt(self._opening + history[first:], self._think)

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +20,15 @@ _LABELS = {
     "tokens_per_s": "tokens/s, median",
     "peak_memory_bytes": "peak memory",
 }
-_NAMING = ("checkpoint.run_name",)
+# The other metrics are summed up by their last value.
+_SUMMARIES: dict[str, Any] = {"tokens_per_s": statistics.median, "peak_memory_bytes": max}
+_NOT_COMPARED = ("checkpoint.run_name",)
 
 
 @dataclass(frozen=True)
 class History:
     name: str
-    settings: dict[str, Any]  # by dotted key
+    settings: dict[str, Any]  # The keys are dotted.
     records: list[Record]
 
     @classmethod
@@ -33,27 +36,24 @@ class History:
         return cls(name, settings, list(read_metrics(folder)))
 
     def series(self, key: str) -> dict[int, Any]:
-        """By step. A value that was not finite is missing."""
+        """Returns a metric by step. A value that was not finite is missing."""
         values = {
             r["step"]: r[key] for r in self.records if isinstance(r.get(key), int | float | list)
         }
         if key == "tokens_per_s" and len(values) > 1:
-            del values[min(values)]  # the first step also compiles, and warms up
+            del values[min(values)]  # The first step also compiles and warms up.
         return values
 
     def results(self) -> dict[str, float | None]:
-        def summary(key: str) -> float | None:
-            values = list(self.series(key).values())
-            if not values:
-                return None
-            how = {"tokens_per_s": statistics.median, "peak_memory_bytes": max}.get(key)
-            return how(values) if how else values[-1]  # type: ignore[operator]
-
-        return {key: summary(key) for key in _LABELS}
+        series = {key: list(self.series(key).values()) for key in _LABELS}
+        return {
+            key: _SUMMARIES.get(key, itemgetter(-1))(values) if values else None
+            for key, values in series.items()
+        }
 
 
 def compare(runs: Sequence[History]) -> dict[str, Any]:
-    keys = dict.fromkeys(key for run in runs for key in run.settings if key not in _NAMING)
+    keys = dict.fromkeys(key for run in runs for key in run.settings if key not in _NOT_COMPARED)
     settings = {key: [run.settings.get(key) for run in runs] for key in keys}
     differing = {
         key: values for key, values in settings.items() if values.count(values[0]) < len(runs)
@@ -64,7 +64,7 @@ def compare(runs: Sequence[History]) -> dict[str, Any]:
             {"name": run.name, **run.results(), "largest_loss_gap": _largest_gap(runs[0], run)}
             for run in runs
         ],
-        # What was in effect is news only where no setting says the same.
+        # A value in effect is left out where it only repeats a setting.
         "differences": {
             key: values
             for key, values in differing.items()

@@ -11,7 +11,7 @@ Record = dict[str, Any]
 
 
 def json_line(value: Any) -> str:
-    """Strict JSON: a number that is not finite becomes null."""
+    """Returns strict JSON, in which a number that is not finite becomes null."""
 
     def finite(item: Any) -> Any:
         if isinstance(item, dict):
@@ -35,7 +35,7 @@ def read_metrics(run: Path) -> Iterator[Record]:
         for line in file:
             try:
                 record = json.loads(line)
-            except ValueError:  # a kill can cut the last line short
+            except ValueError:  # A kill can cut the last line short.
                 continue
             if isinstance(record, dict) and isinstance(record.get("step"), int):
                 yield record

@@ -20,7 +20,7 @@ _PANELS = {
     "kl": "KL from the teacher",
 }
 _FROM_ZERO = ("grad_norm", "lr", "tokens_per_s", "peak_memory_bytes", "expert_load", "accuracy")
-_STYLES = ("-", "--", ":", "-.")  # runs that agree must both stay visible
+_STYLES = ("-", "--", ":", "-.")  # Runs whose curves coincide must both stay visible.
 _CHINESE_FONTS = ("Noto Sans CJK SC", "Microsoft YaHei", "PingFang SC", "WenQuanYi Zen Hei")
 _COLUMNS, _PANEL_INCHES, _ROW_INCHES = 3, 2.7, 0.24
 

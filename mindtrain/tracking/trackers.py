@@ -20,9 +20,9 @@ _HINTS = {"wandb": " It needs `wandb login`, or WANDB_MODE=offline."}
 
 
 class Tracker:
-    """Tracks nothing."""
+    """This base class discards everything, as `--tracker none` asks."""
 
-    status = "FAILED"  # or FINISHED, or KILLED: stopped early, and resumable
+    status = "FAILED"  # It becomes FINISHED, or KILLED when a run stops early and can resume.
 
     def log(self, record: Record) -> None:
         self._send({"record": record, "time": time.time()})
@@ -47,7 +47,7 @@ class _WorkerTracker(Tracker):
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            start_new_session=True,  # Ctrl-C is for the trainer, which then reports the status
+            start_new_session=True,  # Ctrl-C reaches only the trainer, which sends the status.
             text=True,
         )
         self._kind, self._failed = start["tracker"], False
@@ -82,7 +82,7 @@ class _WorkerTracker(Tracker):
         assert self._worker.stdout
         if not self._failed and (status := self._worker.poll()):
             self._failed = True
-            # Only a failure that it caught has left a line; waiting for another could block.
+            # The worker prints a cause only when it exits with 1. Otherwise a read could block.
             cause = self._worker.stdout.readline().strip() if status == 1 else ""
             say(
                 f"{_NAMES[self._kind]} has not recorded everything ({cause or 'no answer'}). "

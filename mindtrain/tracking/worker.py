@@ -21,7 +21,7 @@ _SECONDS_BETWEEN_RETRIES = 30
 
 
 class Point(NamedTuple):
-    values: dict[str, float]  # with its step
+    values: dict[str, float]  # They include the step.
     time: float
 
     @property
@@ -43,7 +43,7 @@ class Mlflow:
 
         server = os.environ.get("MLFLOW_TRACKING_URI")
         if not server:
-            os.chdir(folder)  # a relative URI needs no quoting, whatever the folder is called
+            os.chdir(folder)  # A relative URI needs no quoting, whatever the folder is called.
         mlflow.set_tracking_uri(server or "sqlite:///mlflow.db")
         self._client = mlflow.MlflowClient()
         run = self._open_run(folder, experiment, local=not server)
@@ -56,7 +56,7 @@ class Mlflow:
             self._id, params=[mlflow.entities.Param(k, str(v)) for k, v in new.items()]
         )
         self._monitor = SystemMetricsMonitor(self._id, resume_logging=True)
-        self._monitor.collect_metrics()  # at once, as its own first comes after ten seconds
+        self._monitor.collect_metrics()  # Its own first sample comes only after ten seconds.
         self._monitor.publish_metrics(self._monitor.aggregate_metrics())
         self._monitor.start()
 
@@ -76,13 +76,14 @@ class Mlflow:
             experiment_id = experiment.experiment_id
         else:
             artifacts = (folder / "mlartifacts").as_uri() if local else None
-            kind = {"mlflow.experimentKind": "custom_model_development"}  # its view for training
+            # This tag opens MLflow's view for training.
+            kind = {"mlflow.experimentKind": "custom_model_development"}
             experiment_id = client.create_experiment(name, artifacts, kind)
         run = client.create_run(experiment_id, run_name=folder.name)
         id_file.write_text(run.info.run_id)
         return run
 
-    def numbers(self, points: list[Point]) -> None:
+    def log_metrics(self, points: list[Point]) -> None:
         from mlflow.entities import Metric
 
         metrics = [
@@ -90,13 +91,13 @@ class Mlflow:
         ]
         self._client.log_batch(self._id, metrics)
 
-    def text(self, name: str, content: str, step: int) -> None:
+    def log_text(self, name: str, content: str, step: int) -> None:
         if self._local is None:
             return self._client.log_text(self._id, content, name)
         (self._local / name).parent.mkdir(parents=True, exist_ok=True)
         (self._local / name).write_text(content, encoding="utf-8")
 
-    def picture(self, path: str) -> None:
+    def log_picture(self, path: str) -> None:
         if self._local is None:
             return self._client.log_artifact(self._id, path)
         shutil.copy(path, self._local)
@@ -112,19 +113,19 @@ class Tensorboard:
 
         self._writer = SummaryWriter(folder / "tensorboard", purge_step=step + 1 if step else None)
 
-    def numbers(self, points: list[Point]) -> None:
+    def log_metrics(self, points: list[Point]) -> None:
         for point in points:
             for key, value in point.metrics():
                 self._writer.add_scalar(key, value, point.step, point.time)
         self._writer.flush()
 
-    def text(self, name: str, content: str, step: int) -> None:
-        # Indented, or it would be read as Markdown.
+    def log_text(self, name: str, content: str, step: int) -> None:
+        # Text that is not indented would be read as Markdown.
         block = textwrap.indent(content.replace("\r", "\n"), "    ")
         self._writer.add_text(name.partition("/")[0], block, step)
 
-    def picture(self, path: str) -> None:
-        """It draws the same curves itself."""
+    def log_picture(self, path: str) -> None:
+        """The library draws the same curves itself."""
 
     def close(self, status: str) -> None:
         self._writer.close()
@@ -146,17 +147,17 @@ class Wandb:
             config=params,
             allow_val_change=True,
         )
-        self._run.define_metric("*", step_metric="step")  # its own step cannot go back on resume
+        self._run.define_metric("*", step_metric="step")  # Its own step cannot go back.
 
-    def numbers(self, points: list[Point]) -> None:
+    def log_metrics(self, points: list[Point]) -> None:
         for point in points:
             self._run.log(point.values)
 
-    def text(self, name: str, content: str, step: int) -> None:
+    def log_text(self, name: str, content: str, step: int) -> None:
         self._run.summary[name.partition("/")[0]] = content
 
-    def picture(self, path: str) -> None:
-        """It draws the same curves itself."""
+    def log_picture(self, path: str) -> None:
+        """The library draws the same curves itself."""
 
     def close(self, status: str) -> None:
         self._run.finish(int(status == "FAILED"))
@@ -165,7 +166,7 @@ class Wandb:
 LIBRARIES: dict[str, Any] = {"mlflow": Mlflow, "tensorboard": Tensorboard, "wandb": Wandb}
 
 
-class Courier:
+class Outbox:
     """Holds what could not be delivered, so that a server that comes back gets it."""
 
     def __init__(self, start: dict[str, Any]) -> None:
@@ -173,43 +174,43 @@ class Courier:
         self._start, self._sink = start, None
         self.waiting: list[dict[str, Any]] = []
 
-    def deliver(self) -> Any:
-        """Numbers first: a store that refuses files must not hold them up."""
+    def deliver_metrics(self) -> Any:
+        """Metrics go first, so that a store that refuses files does not hold them up."""
         sink = self._sink = self._sink or self._library(self._folder, **self._start)
         if records := [message for message in self.waiting if "record" in message]:
-            sink.numbers([Point(dict(_numbers(m["record"])), m["time"]) for m in records])
+            sink.log_metrics([Point(dict(_numbers(m["record"])), m["time"]) for m in records])
         self.waiting = [message for message in self.waiting if "record" not in message]
         return sink
 
     def deliver_files(self, sink: Any) -> None:
         while self.waiting:
             if "text" in (message := self.waiting[0]):
-                sink.text(message["name"], message["text"], message["step"])
+                sink.log_text(message["name"], message["text"], message["step"])
             else:
-                sink.picture(message["picture"])
+                sink.log_picture(message["picture"])
             del self.waiting[0]
 
 
 def main() -> None:
-    courier, status = Courier(json.loads(sys.stdin.readline())), "FAILED"
+    outbox, status = Outbox(json.loads(sys.stdin.readline())), "FAILED"
     next_try = next_try_of_files = 0.0
     for message in map(json.loads, sys.stdin):
         if "status" in message:
             status = message["status"]
             break
-        courier.waiting.append(message)
+        outbox.waiting.append(message)
         if (now := time.monotonic()) < next_try:
             continue
         with suppress(Exception):
             next_try = now + _SECONDS_BETWEEN_RETRIES
-            sink, next_try = courier.deliver(), 0.0
+            sink, next_try = outbox.deliver_metrics(), 0.0
             if now >= next_try_of_files:
                 next_try_of_files = now + _SECONDS_BETWEEN_RETRIES
-                courier.deliver_files(sink)
+                outbox.deliver_files(sink)
                 next_try_of_files = 0.0
-    sink = courier.deliver()
+    sink = outbox.deliver_metrics()
     try:
-        courier.deliver_files(sink)
+        outbox.deliver_files(sink)
     finally:
         sink.close(status)
 
@@ -223,9 +224,10 @@ def _numbers(record: dict[str, Any]) -> Iterator[tuple[str, float]]:
 
 
 if __name__ == "__main__":
-    verdict, sys.stdout = sys.stdout, sys.stderr  # nobody reads what a library prints
+    to_trainer, sys.stdout = sys.stdout, sys.stderr  # What a library prints is discarded.
     try:
         main()
     except Exception as failure:
-        print(type(failure).__name__, file=verdict, flush=True)  # its text could quote a password
-        os._exit(1)  # a library's threads may still be waiting for a server
+        # Only the type is reported, because the message could quote a password.
+        print(type(failure).__name__, file=to_trainer, flush=True)
+        os._exit(1)  # A library's threads may still be waiting for a server.

@@ -5,8 +5,9 @@ import torch
 
 import mindtrain
 from mindtrain.generation.config import SamplingConfig
-from mindtrain.generation.sampling import choose_token
-from mindtrain.generation.streaming import Continuation
+from mindtrain.generation.sampling import Continuation, choose_token, last_logits
+from mindtrain.kernels.choice import Kernels
+from mindtrain.kernels.loss import HeadInputs
 from tests.support import command
 
 
@@ -107,3 +108,9 @@ def test_the_limit_of_positions_is_said(fit, capsys):
     run = fit(**{"model.max_positions": 32})
     assert "limit of 32 positions" in generated(capsys, run, "--prompt", "龘" * 10, "--seed", 0)[1]
     assert "33 tokens; this model takes 32" in generated(capsys, run, "--prompt", "龘" * 11)[1]
+
+
+@torch.inference_mode()
+def test_the_last_logits_of_a_model_that_gives_only_logits():
+    logits = torch.randn(2, 5, 7)
+    assert last_logits(HeadInputs(logits, None, None, Kernels()))["logits"].equal(logits[:, -1])
