@@ -11,7 +11,7 @@ def expand_home(path: str | Path) -> Path:
 
 
 def suggest_path(missing: Path) -> str:
-    """A "did you mean" sentence for the first part of the path that is not there, or nothing."""
+    """Returns a "did you mean" sentence for the first missing part of the path, or nothing."""
     wrong = missing
     try:
         while wrong != wrong.parent and not wrong.parent.exists():

@@ -56,9 +56,9 @@ def run(arguments: Arguments) -> dict[str, Any]:
 def _read_prompts(file: str | None) -> list[str]:
     if file is None:
         return []
-    from mindtrain.data.formats.lines import chunks
+    from mindtrain.data.formats.decoding import read_chunks
 
-    prompts = [line for line in "".join(chunks(Path(file), None)).split("\n") if line.strip()]
+    prompts = [line for line in "".join(read_chunks(Path(file), None)).split("\n") if line.strip()]
     if not prompts:
         raise ConfigError(f"{file} holds no prompt. Write one on each line.")
     return prompts

@@ -1,36 +1,74 @@
 """From a data config to a tokenizer and rows, doing only what the cache does not hold."""
 
 import itertools
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
 from mindtrain import console
-from mindtrain.data.chat.prepare import (
-    conversation_texts,
-    holds_conversations,
-    prepare_conversations,
-)
+from mindtrain.data.chat import conversations, examples
+from mindtrain.data.chat.packing import PackedRows
+from mindtrain.data.chat.template import ChatTemplate
 from mindtrain.data.config import DataConfig
-from mindtrain.data.formats.document import Document
-from mindtrain.data.formats.readers import holds_tokens, read_documents
-from mindtrain.data.inputs import PreparedData, built_from, held_out_files, training_sources
-from mindtrain.data.loading.mixing import MixedRows
-from mindtrain.data.loading.rows import Rows
-from mindtrain.data.loading.split import hold_out_tails
-from mindtrain.data.sources.files import find_sources, name_some
+from mindtrain.data.findings import report_conversations, report_findings
+from mindtrain.data.formats import readers
+from mindtrain.data.formats.document import Document, Record
+from mindtrain.data.loading.rows import (
+    MixedRows,
+    Rows,
+    RowSet,
+    default_val_fraction,
+    hold_out_tails,
+)
+from mindtrain.data.sources.files import Sources, find_sources, name_some
+from mindtrain.data.sources.sample import sample_files
 from mindtrain.data.storage import shards, tokenizing
-from mindtrain.data.storage.findings import report_findings
-from mindtrain.data.storage.shards import ShardSet, ShardWriter
-from mindtrain.errors import DataError
+from mindtrain.data.storage.cache import build_once, cache_root, file_sha256, hash_of
+from mindtrain.data.storage.shards import ShardSet, ShardWriter, SourceRecord
+from mindtrain.errors import ConfigError, DataError
 from mindtrain.tokenizer import training as tokenizer_training
 from mindtrain.tokenizer.base import CHAT_TOKENS, END_OF_TEXT, Tokenizer
 from mindtrain.tokenizer.files import local_tokenizer_file
 from mindtrain.tokenizer.loading import load_tokenizer
 
-_RESERVED = re.compile("|".join(map(re.escape, (END_OF_TEXT, *CHAT_TOKENS))))
 Kind = Literal["text", "conversations", "pairs"]
+_CONTROL_TOKEN = re.compile("|".join(map(re.escape, (END_OF_TEXT, *CHAT_TOKENS))))
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    """The counts and the hash are those of `config.paths`, before anything is held out."""
+
+    train: RowSet
+    val: RowSet
+    sources: list[SourceRecord]
+    sha256: str  # It hashes the tokens as little-endian uint32.
+    sequences: int = 0  # Packed rows number this many sequences, the held-out ones included.
+    details: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def documents(self) -> int:
+        return sum(source.documents for source in self.sources)
+
+    @property
+    def tokens(self) -> int:
+        """The end token after each document counts too."""
+        return sum(source.tokens for source in self.sources)
+
+    @property
+    def bytes(self) -> int:
+        return sum(source.bytes for source in self.sources)
+
+    @property
+    def skipped(self) -> int:
+        return sum(sum(source.skipped.values()) for source in self.sources)
 
 
 def check_sources(config: DataConfig) -> None:
@@ -42,121 +80,212 @@ def check_sources(config: DataConfig) -> None:
 
 
 class Corpus:
-    """The text that a data config names."""
+    """The data that a config names. Its files are found, fetched and announced once."""
 
     def __init__(self, config: DataConfig) -> None:
         self.config = config
+        self._cache = cache_root(config.cache_dir)
 
     def holds_conversations(self) -> bool:
-        return holds_conversations(self.config)
+        """The first record decides."""
+        config = self.config
+        if config.paths and readers.holds_records(self._files[0]) and not config.text_field:
+            with suppress(DataError):
+                first = next(readers.read_records(self._files[0], config, conversations.KEYS), None)
+                return isinstance(first, Record) and conversations.is_conversation(first.fields)
+        return False
 
     def tokenizer(self, vocab_size: int, kind: Kind = "text") -> Tokenizer:
-        return obtain_tokenizer(self.config, vocab_size, kind)
+        """Loads the tokenizer that the config names, or else trains one on the data."""
+        if self.config.tokenizer is not None:
+            return load_tokenizer(self.config.tokenizer)
+        if tokenized := next(filter(readers.holds_tokens, self._files), None):
+            raise DataError(
+                f"{tokenized} holds token ids. Name the tokenizer that made it: for "
+                "train-llm-from-scratch's files, --tokenizer openai-community/gpt2."
+            )
+
+        def train(folder: Path) -> None:
+            console.say(f"Training a tokenizer of {vocab_size:,} tokens.")
+            texts = self._texts() if kind == "text" else self._chat_texts(kind == "pairs")
+            tokenizer_training.train_tokenizer(texts, vocab_size).save(folder)
+
+        recipe = [tokenizer_training.RECIPE, vocab_size, kind]
+        tokenizer = load_tokenizer(self._cached("tokenizers", self._files, recipe, train))
+        if tokenizer.vocab_size < vocab_size:
+            console.say(
+                f"The text is too small for a vocabulary of {vocab_size:,}: "
+                f"the tokenizer has {tokenizer.vocab_size:,} tokens."
+            )
+        return tokenizer
 
     def prepare(
         self, tokenizer: Tokenizer, kind: Kind = "text", *, hold_out: bool = True
     ) -> PreparedData:
-        return prepare(self.config, tokenizer, kind, hold_out=hold_out)
+        """Tokenizes the data into rows. Only plain text can go without a held-out part."""
+        if kind == "text":
+            return self._prepare_text(tokenizer, hold_out)
+        return self._prepare_conversations(tokenizer, pairs=kind == "pairs")
 
-
-def obtain_tokenizer(config: DataConfig, vocab_size: int, kind: Kind = "text") -> Tokenizer:
-    if config.tokenizer is not None:
-        return load_tokenizer(config.tokenizer)
-    files = training_sources(config).files
-    if tokenized := [file for file in files if holds_tokens(file)]:
-        raise DataError(
-            f"{tokenized[0]} holds token ids. Name the tokenizer that made it: for "
-            "train-llm-from-scratch's files, --tokenizer openai-community/gpt2."
-        )
-
-    def train(folder: Path) -> None:
-        console.say(f"Training a tokenizer of {vocab_size:,} tokens.")
-        is_text = kind == "text"
-        texts = (
-            _texts(files, config) if is_text else conversation_texts(files, config, kind == "pairs")
-        )
-        tokenizer_training.train_tokenizer(texts, vocab_size).save(folder)
-
-    recipe = [tokenizer_training.RECIPE, vocab_size, kind]
-    tokenizer = load_tokenizer(built_from(files, config, "tokenizers", recipe, train))
-    if tokenizer.vocab_size < vocab_size:
+    @cached_property
+    def _sources(self) -> Sources:
+        if self.config.paths:
+            return self._find(self.config.paths)
         console.say(
-            f"The text is too small for a vocabulary of {vocab_size:,}: "
-            f"the tokenizer has {tokenizer.vocab_size:,} tokens."
+            "No --data given: using the built-in sample, Python's help topics and standard "
+            "library source."
         )
-    return tokenizer
+        return Sources(sample_files(self._cache))
+
+    @property
+    def _files(self) -> list[Path]:
+        return self._sources.files
+
+    @cached_property
+    def _val_files(self) -> list[Path]:
+        files = self._find(self.config.val_paths).files
+        if self.config.val_fraction is not None:
+            console.say("data.val_fraction is not used, because --val-data is given.")
+        trained_on = {file.resolve() for file in self._files}
+        if both := [file for file in files if file.resolve() in trained_on]:
+            console.say(
+                "The held-out loss will be too good, because --val-data is also trained on: "
+                f"{name_some(both, len(both))}."
+            )
+        return files
+
+    def _find(self, patterns: tuple[str, ...]) -> Sources:
+        sources = find_sources(patterns, self._cache)
+        for note in sources.notes():
+            console.say(note)
+        return sources
+
+    def _cached(
+        self, section: str, files: list[Path], recipe: object, build: Callable[[Path], None]
+    ) -> Path:
+        """Returns the cache folder that `build` makes from the content of these files."""
+
+        def content_key() -> str:
+            contents = [
+                [file_sha256(file, self._cache), *readers.reading_options(file, self.config)]
+                for file in files
+            ]
+            return hash_of(tokenizing.RECIPE, recipe, contents)
+
+        def build_and_check(folder: Path) -> None:
+            build(folder)
+            if content_key() != key:
+                raise DataError(
+                    "The data changed while it was read. Run again once it is complete."
+                )
+
+        key = content_key()
+        return build_once(self._cache / section, key, build_and_check, section == "shards")
+
+    def _texts(self) -> Iterator[str]:
+        total, done = sum(file.stat().st_size for file in self._files), 0
+        parse = self.config.parse_control_tokens
+        with console.progress("Sampling text", total) as report:
+            for file in self._files:
+                for item in readers.read_documents(file, self.config):
+                    for piece in item.pieces() if isinstance(item, Document) else ():
+                        done += len(piece.encode())
+                        report(min(done, total))
+                        yield from _CONTROL_TOKEN.split(piece) if parse else [piece]
+        if not done:
+            raise _no_text_error(self._files)
+
+    def _chat_texts(self, pairs: bool) -> Iterator[str]:
+        for file in self._files:
+            for _, example in examples.read_examples(file, self.config, pairs, SourceRecord()):
+                for messages, tools, _ in example:
+                    yield json.dumps(tools, ensure_ascii=False) if tools else ""
+                    for message in messages:
+                        yield f"{message['role']}\n{message['content']}"
+                        yield message.get("reasoning_content", "")
+
+    def _prepare_text(self, tokenizer: Tokenizer, hold_out: bool) -> PreparedData:
+        config = self.config
+        stream = val_stream = self._shards(self._files, tokenizer)
+        bounds = [0, *itertools.accumulate(source.tokens for source in stream.sources)]
+        file_spans = [range(*pair) for pair in itertools.pairwise(bounds)]
+        spans = file_spans if config.weights else [range(len(stream))]
+        val_spans: list[range] = []
+        if hold_out and config.val_paths:
+            val_stream = self._shards(self._val_files, tokenizer)
+            val_spans = [range(len(val_stream))]
+        elif hold_out:
+            spans, val_spans = hold_out_tails(stream, config.val_fraction)
+        if len(config.weights) < 2:
+            train = Rows(stream, spans, config.max_seq_len)
+        else:
+            by_path = self._spans_by_path(spans, bounds)
+            train = MixedRows(stream, by_path, config.max_seq_len, config.weights)
+        val = Rows(val_stream, val_spans, config.max_seq_len)
+        return PreparedData(train, val, stream.sources, stream.sha256)
+
+    def _spans_by_path(self, spans: list[range], file_bounds: list[int]) -> list[list[range]]:
+        bounds = [file_bounds[n] for n in itertools.accumulate(self._sources.counts, initial=0)]
+        parts = [
+            [s for s in spans if s and a <= s.start < b] for a, b in itertools.pairwise(bounds)
+        ]
+        for path, part in zip(self.config.paths, parts, strict=True):
+            if not part:
+                raise DataError(f"{path} has a weight but no text of its own. Leave it out.")
+        return parts
+
+    def _shards(self, files: list[Path], tokenizer: Tokenizer) -> ShardSet:
+        def write(folder: Path) -> None:
+            writer = ShardWriter(folder, tokenizer, shards.SHARD_TOKENS)
+            tokenizing.tokenize_files(files, self.config, tokenizer, writer)
+
+        recipe = [shards.FORMAT_VERSION, tokenizer.sha256, tokenizer.eos_id]
+        stream = ShardSet(self._cached("shards", files, recipe, write), tokenizer)
+        if len(stream) < 2:
+            raise _no_text_error(files)
+        report_findings(files, stream, self.config)
+        return stream
+
+    def _prepare_conversations(self, tokenizer: Tokenizer, pairs: bool) -> PreparedData:
+        config = self.config
+        if config.weights:
+            raise ConfigError("--data-weights is for plain text. Leave it out for conversations.")
+        stored = self._examples(self._files, tokenizer, pairs)
+        length = stored.group * config.max_seq_len
+        rows = partial(PackedRows, length=length, eos_id=tokenizer.eos_id, packing=config.packing)
+        everything, sequences = np.arange(len(stored)), stored.group * len(stored)
+        if config.val_paths:
+            others = self._examples(self._val_files, tokenizer, pairs)
+            train = rows(stored, everything)
+            val = rows(others, np.arange(len(others)), first_number=sequences)
+            sequences += others.group * len(others)
+        else:
+            held_out = _evenly_spaced_share(stored, config.val_fraction)
+            train, val = rows(stored, np.delete(everything, held_out)), rows(stored, held_out)
+        if pairs:  # A checkpoint keeps the reference model's scores for the held-out pairs too.
+            train.fingerprint = hash_of(train.fingerprint, val.fingerprint)
+        details = {"targets": stored.targets, "truncated": stored.truncated}
+        return PreparedData(train, val, stored.sources, stored.sha256, sequences, details)
+
+    def _examples(self, files: list[Path], tokenizer: Tokenizer, pairs: bool) -> examples.Examples:
+        def write(folder: Path) -> None:
+            examples.write_examples(folder, files, self.config, tokenizer, pairs)
+
+        template, length = ChatTemplate(tokenizer).source, self.config.max_seq_len
+        version = examples.FORMAT_VERSION
+        recipe = [version, tokenizer.sha256, tokenizer.settings, template, length, pairs]
+        stored = examples.Examples(self._cached("conversations", files, recipe, write), pairs)
+        report_conversations(files, stored, self.config)
+        return stored
 
 
-def prepare(
-    config: DataConfig, tokenizer: Tokenizer, kind: Kind = "text", *, hold_out: bool = True
-) -> PreparedData:
-    if kind != "text":
-        return prepare_conversations(config, tokenizer, pairs=kind == "pairs")
-    sources = training_sources(config)
-    files = sources.files
-    stream = val_stream = _tokenized(files, config, tokenizer)
-    bounds = [0, *itertools.accumulate(source.tokens for source in stream.sources)]
-    train_spans = (
-        [range(*pair) for pair in itertools.pairwise(bounds)]
-        if config.weights
-        else [range(len(stream))]
-    )
-    val_spans: list[range] = []
-    if hold_out and config.val_paths:
-        val_stream = _tokenized(held_out_files(config, files), config, tokenizer)
-        val_spans = [range(len(val_stream))]
-    elif hold_out:
-        train_spans, val_spans = hold_out_tails(stream, config.val_fraction)
-    return PreparedData(
-        train=_training_rows(
-            stream, train_spans, [bounds[n] for n in itertools.accumulate(sources.counts)], config
-        ),
-        val=Rows(val_stream, val_spans, config.max_seq_len),
-        sources=stream.sources,
-        sha256=stream.sha256,
-    )
+def _evenly_spaced_share(stored: examples.Examples, fraction: float | None) -> np.ndarray:
+    if len(stored) < 2:
+        raise DataError("One conversation leaves none to hold out. Add more, or give --val-data.")
+    fraction = fraction or default_val_fraction(int(stored.sizes.sum()))
+    count = min(max(1, round(fraction * len(stored))), len(stored) - 1)
+    return np.arange(1, count + 1) * len(stored) // count - 1
 
 
-def _training_rows(
-    stream: ShardSet, spans: list[range], ends: list[int], config: DataConfig
-) -> Rows:
-    """`ends`: where in the stream the files of each path end."""
-    if len(config.weights) < 2:
-        return Rows(stream, spans, config.max_seq_len)
-    parts = [
-        [s for s in spans if s and a <= s.start < b] for a, b in itertools.pairwise([0, *ends])
-    ]
-    for path, part in zip(config.paths, parts, strict=True):
-        if not part:
-            raise DataError(f"{path} has a weight but no text of its own. Leave it out.")
-    return MixedRows(stream, parts, config.max_seq_len, config.weights)
-
-
-def _texts(files: list[Path], config: DataConfig) -> Iterator[str]:
-    total, done = sum(file.stat().st_size for file in files), 0
-    with console.progress("Sampling text", total) as report:
-        for file in files:
-            for document in read_documents(file, config):
-                for piece in document.pieces() if isinstance(document, Document) else ():
-                    done += len(piece.encode())
-                    report(min(done, total))
-                    yield from _RESERVED.split(piece) if config.parse_control_tokens else [piece]
-    if not done:
-        raise _no_text(files)
-
-
-def _tokenized(files: list[Path], config: DataConfig, tokenizer: Tokenizer) -> ShardSet:
-    def write(folder: Path) -> None:
-        writer = ShardWriter(folder, tokenizer, shards.SHARD_TOKENS)
-        tokenizing.tokenize_files(files, config, tokenizer, writer)
-
-    recipe = [shards.FORMAT_VERSION, tokenizer.sha256, tokenizer.eos_id]
-    stream = ShardSet(built_from(files, config, "shards", recipe, write), tokenizer)
-    if len(stream) < 2:
-        raise _no_text(files)
-    report_findings(files, stream, config)
-    return stream
-
-
-def _no_text(files: list[Path]) -> DataError:
+def _no_text_error(files: list[Path]) -> DataError:
     return DataError(f"There is no text in {name_some(files, len(files))}. Name files with text.")

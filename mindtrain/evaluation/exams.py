@@ -7,10 +7,9 @@ from pathlib import Path
 
 from mindtrain.console import say
 from mindtrain.data.config import DataConfig
-from mindtrain.data.formats.archives import format_ending
+from mindtrain.data.formats.decoding import format_ending, read_chunks
 from mindtrain.data.formats.document import BadRecord, Record, RecordError
-from mindtrain.data.formats.lines import chunks
-from mindtrain.data.formats.readers import RECORD_ENDINGS, read_records
+from mindtrain.data.formats.readers import holds_records, read_records
 from mindtrain.data.sources.files import find_sources
 from mindtrain.data.storage.cache import cache_root
 from mindtrain.errors import DataError
@@ -19,7 +18,7 @@ from mindtrain.evaluation.subjects import CEVAL_SUBJECTS, CMMLU_SUBJECTS
 
 _SPLITS = {"val": "val", "valid": "val", "validation": "val", "tests": "test"}
 _SPLITS |= {split: split for split in ("test", "dev", "train")}
-# The splits to score, best first. Of some exams, the test split's answers are not published.
+# The first of these splits is scored, as some exams do not publish the test split's answers.
 _SCORED = {"ceval": ("val", "test"), "hellaswag": ("val",), "piqa": ("val", "dev")}
 _BY_SUBJECT = ("ceval", "cmmlu", "mmlu")
 _MMLU_COLUMNS = ("question", "A", "B", "C", "D", "answer")
@@ -28,7 +27,7 @@ _MMLU_COLUMNS = ("question", "A", "B", "C", "D", "answer")
 def read_exam(
     task: str, config: DataConfig, shots: int = 0, limit: int | None = None
 ) -> list[Question]:
-    """With each prompt whole: its introduction, its solved examples, and the question."""
+    """Each prompt holds its introduction, its solved examples and the question."""
     questions: list[Question] = []
     for file in _scored_files(task, config):
         if limit is None or len(questions) < limit:
@@ -46,8 +45,8 @@ def _scored_files(task: str, config: DataConfig) -> list[Path]:
     for path in config.paths:
         found = find_sources([path], cache_root(config.cache_dir)).files
         if len(found) > 1:
-            found = [f for f in found if format_ending(f) in RECORD_ENDINGS]
-            found = _each_once([f for f in found if f.name.lower() != "subject_mapping.json"])
+            found = [f for f in found if holds_records(f)]
+            found = _without_copies([f for f in found if f.name.lower() != "subject_mapping.json"])
             for split in _SCORED.get(task, ("test", "val")):
                 if chosen := [file for file in found if _split_of(file) == split]:
                     say(f"Scoring the {split} split: {len(chosen)} of {len(found)} file(s).")
@@ -57,7 +56,7 @@ def _scored_files(task: str, config: DataConfig) -> list[Path]:
     return files
 
 
-def _each_once(files: list[Path]) -> list[Path]:
+def _without_copies(files: list[Path]) -> list[Path]:
     """AI2 gives each file as a table too, and the hub's MMLU all subjects again under all/."""
     best = sorted(files, key=lambda file: format_ending(file) in (".csv", ".tsv"), reverse=True)
     by_stem = {(file.parent, file.name.partition(".")[0]): file for file in best}
@@ -76,7 +75,7 @@ def _split_of(file: Path) -> str | None:
 
 def _subject_of(file: Path) -> str:
     words = _words(file.name.partition(".")[0])
-    if words[0] in _SPLITS:  # as on the hub: SUBJECT/test-00000-of-00001.parquet
+    if words[0] in _SPLITS:  # The hub has SUBJECT/test-00000-of-00001.parquet.
         return file.absolute().parent.name.lower()
     return "_".join(itertools.takewhile(lambda word: word not in _SPLITS, words))
 
@@ -86,7 +85,7 @@ def _read_file(task: str, file: Path, config: DataConfig) -> Iterator[Question]:
     if task == "arc":
         subject = next((s for s in ("easy", "challenge") if s in _words(_subject_of(file))), "")
     keys = ("goal",) if task == "piqa" else ("question",)
-    records = list(read_records(file, config, keys, _MMLU_COLUMNS * (task == "mmlu")))
+    records = list(read_records(file, config, keys, _MMLU_COLUMNS if task == "mmlu" else ()))
     if labels and len(labels) != len(records):
         raise DataError(
             f"{file} has {len(records):,} questions, and its labels file {len(labels):,} answers. "
@@ -111,7 +110,7 @@ def _labels_beside(file: Path) -> list[str]:
     """PIQA keeps its answers in a file of their own."""
     name = f"{file.name.partition('.')[0]}-labels.lst".lower()
     found = [path for path in file.parent.iterdir() if path.name.lower() == name]
-    return "".join(chunks(found[0], None)).split() if found else []
+    return "".join(read_chunks(found[0], None)).split() if found else []
 
 
 def _parse(task: str, record: Record, file: Path) -> Question:
@@ -135,14 +134,13 @@ def _parse(task: str, record: Record, file: Path) -> Question:
 
 
 def _examples(task: str, file: Path, config: DataConfig, shots: int) -> list[Question]:
-    """From the subject's dev split, or the exam's train split, beside the file or its folder."""
+    """Reads the subject's dev split or the exam's train split, beside the file or its folder."""
     if not shots:
         return []
     split, folder = "dev" if task in _BY_SUBJECT else "train", file.absolute().parent
-    for other in _each_once(
-        [*sorted(folder.iterdir()), *sorted((folder.parent / split).glob("*"))]
-    ):
-        alike = _subject_of(other) == _subject_of(file) and format_ending(other) in RECORD_ENDINGS
+    nearby = [*sorted(folder.iterdir()), *sorted((folder.parent / split).glob("*"))]
+    for other in _without_copies(nearby):
+        alike = _subject_of(other) == _subject_of(file) and holds_records(other)
         if alike and _split_of(other) == split and not other.samefile(file):
             return list(_read_file(task, other, config))
     say(f"There is no {split} split for {file.name}: its own first questions are the examples.")

@@ -1,10 +1,11 @@
-"""What every tokenizer does."""
+"""What every tokenizer does, and where long text may be cut for it."""
 
 import copy
 import hashlib
 import json
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, SupportsInt
@@ -13,23 +14,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mindtrain.errors import DataError
-from mindtrain.tokenizer.files import (
-    CONFIG_FILE,
-    JSON_FILE,
-)
+from mindtrain.tokenizer.files import CONFIG_FILE, JSON_FILE
 
 END_OF_TEXT = "<|endoftext|>"
 CHAT_TOKENS = ("<|im_start|>", "<|im_end|>")
-SPACE_MARK = "\u2581"  # how SentencePiece writes a space
-_USUAL_END_TOKENS = (
-    END_OF_TEXT,
-    "<|end_of_text|>",
-    "</s>",
-    "<eos>",
-    "[EOS]",
-    "<|im_end|>",
-    "[SEP]",
-)
+SPACE_MARK = "\u2581"  # SentencePiece writes a space as this character.
+PIECE_CHARS = 16_384
+_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|im_end|>", "[SEP]")
+# A piece ends before its last lone space or, failing that, at the start of its last line.
+_CUTS = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\n(?=\S)", re.DOTALL))
 
 
 class Tokenizer(ABC):
@@ -37,13 +30,13 @@ class Tokenizer(ABC):
 
     file_name: ClassVar[str]
     vocab_size: int
-    eos_id: int  # ends a document
+    eos_id: int  # It ends each document.
     unk_id: int | None
 
     def __init__(self, model: bytes, config: bytes | None) -> None:
         self.model_bytes = model
-        self.settings = _parse_settings(config)  # its tokenizer_config.json
-        self.start_ids: list[int] = []  # what its model expects before a text, such as Llama's <s>
+        self.settings = _parse_settings(config)  # This is its tokenizer_config.json.
+        self.start_ids: list[int] = []  # Its model expects these before a text, as Llama does <s>.
 
     @cached_property
     def sha256(self) -> str:
@@ -64,13 +57,13 @@ class Tokenizer(ABC):
         return self._encode(texts) if texts else []
 
     def encode_within(self, text: str, first: bool) -> list[int]:
-        """A stretch between control tokens, as the whole text would have it."""
+        """Encodes a stretch between control tokens as it would be within the whole text."""
         return self.encode(text)
 
     @property
     def chat_template(self) -> str | None:
         template = self.settings.get("chat_template")
-        if isinstance(template, list):  # several, by name
+        if isinstance(template, list):  # It has several templates, each with a name.
             named = (t for t in template if isinstance(t, dict) and t.get("name") == "default")
             template = next(named, {}).get("template")
         return template if isinstance(template, str) else None
@@ -81,10 +74,8 @@ class Tokenizer(ABC):
         return changed
 
     def has_tokens_of(self, other: "Tokenizer") -> bool:
-        def tokens(tokenizer: Tokenizer) -> list[str]:
-            return [
-                tokenizer.spelling(i).replace(SPACE_MARK, " ") for i in range(tokenizer.vocab_size)
-            ]
+        def tokens(of: Tokenizer) -> list[str]:
+            return [of.spelling(i).replace(SPACE_MARK, " ") for i in range(of.vocab_size)]
 
         return self.sha256 == other.sha256 or tokens(self) == tokens(other)
 
@@ -93,11 +84,11 @@ class Tokenizer(ABC):
         return self._decode([i for i in map(int, ids) if 0 <= i < self.vocab_size])
 
     def token_bytes(self) -> NDArray[np.int64]:
-        """How many UTF-8 bytes each id stands for; 0 for control tokens."""
+        """Returns how many UTF-8 bytes each id stands for, which is 0 for control tokens."""
         return np.array([self._byte_count(i) for i in range(self.vocab_size)], dtype=np.int64)
 
     def control_tokens(self) -> dict[str, int]:
-        """By spelling. The unknown token is none: corpora use its spelling as a word."""
+        """Maps spellings to ids. The unknown token is left out, as corpora use it as a word."""
         ids = [i for i in range(self.vocab_size) if self._is_control(i) and i != self.unk_id]
         return {self.spelling(i): i for i in (*ids, self.eos_id)}
 
@@ -147,7 +138,7 @@ class Tokenizer(ABC):
         named = self.settings.get("eos_token")
         if isinstance(named, dict):
             named = named.get("content")
-        for spelling in [str(named)] if named else [*model_choice, *_USUAL_END_TOKENS]:
+        for spelling in [str(named)] if named else [*model_choice, *_END_TOKENS]:
             if (found := self.token_id(spelling)) is not None:
                 return found
         raise DataError(
@@ -161,3 +152,27 @@ def _parse_settings(config: bytes | None) -> dict[str, Any]:
         return dict(json.loads(config or "{}").items())
     except (ValueError, AttributeError, RecursionError) as error:
         raise DataError(f"its {CONFIG_FILE} is not a JSON object ({error})") from None
+
+
+def split_into_pieces(chunks: Iterable[str], limit: int = PIECE_CHARS) -> Iterator[str]:
+    """Cuts the text into pieces of at most `limit` characters, where tokenizers cut it anyway."""
+    text = ""
+    for chunk in chunks:
+        text += chunk
+        start = 0
+        while len(text) - start > limit:
+            end = _last_cut(text, start, start + limit)
+            yield text[start:end]
+            start = end
+        text = text[start:]
+    if text:
+        yield text
+
+
+def _last_cut(text: str, start: int, stop: int) -> int:
+    for pattern in _CUTS:
+        if match := pattern.match(text, start, stop):
+            return match.end()
+    # The cut must not fall inside the spelling of a control token.
+    opening = text.rfind("<", max(start + 1, stop - 32), stop)
+    return opening if opening > 0 and ">" not in text[opening:stop] else stop

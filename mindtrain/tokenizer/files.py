@@ -20,7 +20,7 @@ def find_tokenizer_file(source: str | Path) -> Path:
 
 
 def local_tokenizer_file(source: str | Path) -> Path | None:
-    """The file that `source` means, or None for a hub name. Never uses the network."""
+    """Returns the file that `source` means, or None for a hub name. It never uses the network."""
     path = expand_home(source)
     if path.is_file():
         return path
@@ -44,14 +44,14 @@ def _download(name: str) -> Path:
     import huggingface_hub
 
     try:
-        # From its list of files: a mirror may refuse, where the hub says that one does not exist.
+        # A snapshot asks only for files that exist, and some mirrors refuse a request for others.
         wanted = [*_PREFERENCE, CONFIG_FILE, TEMPLATE_FILE]
         folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
         for file in _PREFERENCE:
             if (folder / file).is_file():
                 return folder / file
         reason = f"it has no {JSON_FILE} and no {MODEL_FILE}"
-    except Exception as error:  # which HTTP library's errors come through depends on the version
+    except Exception as error:  # The type of the error depends on the library's version.
         reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
     hint = suggest_path(Path(name)) or " Check the name and the connection, or give a local copy."
     raise DataError(

@@ -10,12 +10,10 @@ import tokenizers
 
 from mindtrain.errors import DataError
 from mindtrain.tokenizer.base import Tokenizer
-from mindtrain.tokenizer.files import (
-    JSON_FILE,
-)
+from mindtrain.tokenizer.files import JSON_FILE
 
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
-# In format 1.0 of the file, and in format 2.0, which tokenizers 1.x saves.
+# This matches format 1.0 of the file and format 2.0, which tokenizers 1.x saves.
 _PREPEND_FIRST = re.compile(rb'("prepend(?:_scheme)?":\s*)"first"')
 
 
@@ -32,7 +30,7 @@ class JsonTokenizer(Tokenizer):
             if "dropout" in description["model"]:
                 description["model"]["dropout"] = None
             self._backend, self._encode_batch = _compile(description)
-        except Exception as error:  # the library raises plain Exception
+        except Exception as error:  # The library raises a plain Exception.
             if "Unknown tokenizer version" in str(error):
                 raise DataError(
                     f"its format is newer than tokenizers {tokenizers.__version__} reads. "
@@ -66,7 +64,7 @@ class JsonTokenizer(Tokenizer):
             self.model_bytes = json.dumps(description, ensure_ascii=False).encode()
 
     def _find_start(self) -> list[int]:
-        """What the post-processor puts before a text."""
+        """Returns what the post-processor puts before a text."""
         whole, (bare,) = self._backend.encode("a").ids, self._encode_plainly(["a"])
         return next(whole[:i] for i in range(len(whole) + 1) if whole[i : i + len(bare)] == bare)
 
@@ -118,9 +116,9 @@ class JsonTokenizer(Tokenizer):
 
 
 def _compile(description: dict[str, Any]) -> tuple[Any, Callable[..., list[Any]]]:
-    """The library's tokenizer, and its batch encoder that reads control tokens as text."""
+    """Returns the library's tokenizer, and its batch encoder that reads control tokens as text."""
     backend: Any = tokenizers.Tokenizer.from_str(json.dumps(description))
-    if hasattr(backend, "compile"):  # from tokenizers 1.0
+    if hasattr(backend, "compile"):  # This is new in tokenizers 1.0.
         backend = backend.compile()
         return backend, partial(backend.encode_batch, encode_special_tokens=True)
     backend.encode_special_tokens = True
@@ -128,6 +126,6 @@ def _compile(description: dict[str, Any]) -> tuple[Any, Callable[..., list[Any]]
 
 
 def _added_tokens(backend: Any) -> dict[int, Any]:
-    if hasattr(backend, "added_tokens"):  # from tokenizers 1.0
+    if hasattr(backend, "added_tokens"):  # This is new in tokenizers 1.0.
         return backend.added_tokens
     return backend.get_added_tokens_decoder()

@@ -1,20 +1,16 @@
-"""From what the user names to a tokenizer."""
+"""Loading the tokenizer that the user names."""
 
 from pathlib import Path
 
 from mindtrain.errors import DataError
 from mindtrain.tokenizer.base import Tokenizer
-from mindtrain.tokenizer.files import (
-    CONFIG_FILE,
-    TEMPLATE_FILE,
-    find_tokenizer_file,
-)
+from mindtrain.tokenizer.files import CONFIG_FILE, TEMPLATE_FILE, find_tokenizer_file
 from mindtrain.tokenizer.hugging_face import JsonTokenizer
 from mindtrain.tokenizer.sentencepiece import SentencePieceTokenizer
 
 
 def load_tokenizer(source: str | Path) -> Tokenizer:
-    """From a SentencePiece model, a tokenizer.json, a folder with either, or a hub name."""
+    """Loads a SentencePiece model, a tokenizer.json, a folder with either, or a hub name."""
     path = find_tokenizer_file(source)
     config_path = path.with_name(CONFIG_FILE)
     try:

@@ -4,10 +4,7 @@ import sentencepiece
 
 from mindtrain.errors import DataError
 from mindtrain.tokenizer.base import SPACE_MARK, Tokenizer
-from mindtrain.tokenizer.files import (
-    JSON_FILE,
-    MODEL_FILE,
-)
+from mindtrain.tokenizer.files import JSON_FILE, MODEL_FILE
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -36,7 +33,7 @@ class SentencePieceTokenizer(Tokenizer):
         return self._processor.IdToPiece(token_id)
 
     def _spell_space_mark(self) -> list[int]:
-        """The byte tokens of a real U+2581, which SentencePiece would take for a space."""
+        """Returns the byte tokens of a real U+2581, which SentencePiece would take for a space."""
         ids = [self.token_id(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()]
         # With a dummy prefix, encoding the parts around the mark would put spaces in.
         if None in ids or self._processor.Encode("a", out_type=str)[0].startswith(SPACE_MARK):

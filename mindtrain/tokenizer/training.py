@@ -10,26 +10,31 @@ from collections.abc import Iterable
 import sentencepiece
 
 from mindtrain.errors import DataError
-from mindtrain.tokenizer.base import CHAT_TOKENS, END_OF_TEXT, SPACE_MARK, Tokenizer
-from mindtrain.tokenizer.pieces import split_into_pieces
+from mindtrain.tokenizer.base import (
+    CHAT_TOKENS,
+    END_OF_TEXT,
+    SPACE_MARK,
+    Tokenizer,
+    split_into_pieces,
+)
 from mindtrain.tokenizer.sentencepiece import SentencePieceTokenizer
 
-# Part of the cache key: raise the number when the same text would give another tokenizer.
+# This is part of the cache key. Raise the number when the same text would give another tokenizer.
 RECIPE = f"1, sentencepiece {sentencepiece.__version__}"
-MIN_VOCAB_SIZE = 280  # 256 bytes, the control and tab tokens, and a few characters
+MIN_VOCAB_SIZE = 280  # It fits 256 bytes, the control and tab tokens, and a few characters.
 SAMPLE_BYTES = 16 * 2**20
 _SENTENCE_CHARS = 1024
 # SentencePiece never learns tabs: to its trainer a tab is a gap that no token may cross.
 _GAP = "\t"
 _TAB_TOKENS = ["\t", "\t\t", "\t\t\t\t"]
-# Characters that the trainer drops, or gives a meaning of its own.
+# The trainer drops these characters, or gives them a meaning of its own.
 _UNLEARNABLE = {"\0", _GAP, SPACE_MARK, "\u2585"}
 
 
 def train_tokenizer(
     texts: Iterable[str], vocab_size: int, sample_bytes: int = SAMPLE_BYTES
 ) -> Tokenizer:
-    """At most `vocab_size` tokens: fewer if the text has no more to teach."""
+    """The tokenizer has fewer than `vocab_size` tokens if the text is too small for them."""
     if vocab_size < MIN_VOCAB_SIZE:
         raise DataError(
             f"A vocabulary of {vocab_size} has no room for the 256 bytes and the control tokens. "
@@ -60,14 +65,14 @@ def train_tokenizer(
         unk_id=1 + len(CHAT_TOKENS),
         unk_surface="",
         max_sentence_length=4 * _SENTENCE_CHARS,
-        num_threads=4,  # stored in the model, so it must not follow the machine
+        num_threads=4,  # The model stores this, so it must not follow the machine.
         minloglevel=2,
     )
     return SentencePieceTokenizer(model.getvalue())
 
 
 def draw_sample(texts: Iterable[str], budget: int) -> list[str]:
-    """The distinct sentences with the lowest hashes: an even draw, whatever their order."""
+    """Keeps the distinct sentences with the lowest hashes, which is an even draw in any order."""
     kept: dict[int, bytes] = {}
     highest_first: list[int] = []
     size, ceiling = 0, 2**64

@@ -4,11 +4,12 @@ import csv
 import gzip
 import io
 import json
+import lzma
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mindtrain.data.formats.archives import zstd
+from mindtrain.data.formats.decoding import zstd
 
 TEXTS = [
     "Plain words, with a comma; and a semicolon.",
@@ -79,6 +80,8 @@ FORMS = {
     "rows.parquet": parquet(records(n=1), row_group_size=3),
     "content.PARQUET": parquet(records("Content", url="a"), compression="zstd"),
     "a.jsonl.gz": gzip.compress(jsonl().encode()),
+    "a.jsonl.xz": lzma.compress(jsonl().encode()),
+    "lenient.json": json.dumps(records(score=float("nan"))).replace("\\t", "\t")[:-1] + ",]",
     "unpacked already.jsonl.gz": jsonl(),
     "a.csv.GZ": gzip.compress(table().encode("utf-16")),
     "a.json.zst": zstd.compress(ARRAY.encode()),

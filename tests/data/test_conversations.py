@@ -11,7 +11,7 @@ from mindtrain.data.chat.conversations import read_conversation, read_pair
 from mindtrain.data.chat.packing import pack
 from mindtrain.data.chat.template import ChatTemplate
 from mindtrain.data.config import DataConfig
-from mindtrain.data.prepare import prepare
+from mindtrain.data.prepare import Corpus
 from mindtrain.tokenizer.loading import load_tokenizer
 from tests.support import command, write_records
 
@@ -223,5 +223,8 @@ def test_every_file_format_gives_the_same_tokens(own, tmp_path):
     pq.write_table(pa.Table.from_pylist(records), tmp_path / "a.parquet")
     with (tmp_path / "a.csv").open("w", encoding="utf-8-sig", newline="") as stream:
         csv.writer(stream, delimiter=";").writerows([records[0], *(r.values() for r in records)])
-    found = [prepare(DataConfig(paths=(str(f),)), own, "conversations") for f in tmp_path.iterdir()]
+    found = [
+        Corpus(DataConfig(paths=(str(f),))).prepare(own, "conversations")
+        for f in tmp_path.iterdir()
+    ]
     assert [(data.documents, data.sha256) for data in found] == [(4, found[0].sha256)] * 4

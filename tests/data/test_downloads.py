@@ -1,26 +1,32 @@
 import hashlib
 import json
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
 import pytest
 
 from mindtrain.data.config import DataConfig
-from mindtrain.data.prepare import check_sources, prepare
+from mindtrain.data.prepare import Corpus, check_sources
 from mindtrain.data.sources import downloads
 from mindtrain.errors import DataError
 from tests.data import forms
 
 REPOSITORY = "/datasets/some/corpus/resolve/main/"
+RENAMED = "/datasets/some/old-name/resolve/main/"
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server, path = self.server, unquote(self.path.partition("?")[0])
         server.requests.append((path, self.headers["Range"], self.headers["Authorization"]))
-        if path.startswith(REPOSITORY):  # as the hub does, to its content network
-            return self.answer(302, b"", Location=self.path.replace(REPOSITORY, "/"))
+        if server.refusals:
+            return self.answer(server.refusals.pop(0), b"", **{"Retry-After": 1})
+        if path.startswith(RENAMED):
+            return self.answer(307, b"", Location=self.path.replace(RENAMED, REPOSITORY))
+        if path.startswith(REPOSITORY):  # The hub redirects to its content network.
+            return self.answer(302, b"", Location=self.path.replace(REPOSITORY, server.content_url))
         if path.startswith("/api/datasets/some/corpus/tree/main"):
             tree = [
                 {"type": "file", "path": name[1:], "size": 1, "oid": "0"} for name in server.files
@@ -46,7 +52,12 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with (
+        ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server,
+        ThreadingHTTPServer(("127.0.0.1", 0), lambda *a: Handler(*a[:2], server)) as content,
+    ):
+        server.content_url, server.refusals = f"http://127.0.0.1:{content.server_port}/", []
+        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
         server.files = {"/语料 a.jsonl": forms.FORMS["clean.jsonl"]}
         server.requests, server.cuts, server.ranges, server.down = [], [], True, False
         server.url = f"http://127.0.0.1:{server.server_port}"
@@ -54,15 +65,19 @@ def server(monkeypatch):
         monkeypatch.setenv("HF_TOKEN", "a-test-token")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(downloads, "_FIRST_PAUSE_SECONDS", 0)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        for each in (server, content):
+            threading.Thread(target=each.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
+        content.shutdown()
 
 
 @pytest.fixture
 def fetch(server, tokenizer, tmp_path):
     def tokens(address=f"{server.url}/语料 a.jsonl?download=true"):
-        data = prepare(DataConfig((address,), cache_dir=str(tmp_path)), tokenizer, hold_out=False)
+        data = Corpus(DataConfig((address,), cache_dir=str(tmp_path))).prepare(
+            tokenizer, hold_out=False
+        )
         return [token for row in data.train for token in row.targets.tolist()]
 
     return tokens
@@ -112,6 +127,35 @@ def test_hub_files_folders_and_globs(server, fetch, reference_stream, pattern, c
     assert fetch(f"hf://datasets/some/corpus{pattern}") == reference_stream(forms.TEXTS) * copies
     for path, _, token in server.requests:  # it goes to the hub, and not where that redirects
         assert (token == "Bearer a-test-token") == ("datasets" in path)
+
+
+def test_the_token_follows_a_redirect_on_the_same_host(server, fetch):
+    fetch("hf://datasets/some/old-name/语料 a.jsonl")
+    assert [token for *_, token in server.requests] == [*["Bearer a-test-token"] * 2, None]
+
+
+def test_a_busy_server_is_given_the_time_that_it_asks_for(server, fetch, reference_stream, capsys):
+    server.refusals, start = [429], time.monotonic()
+    assert fetch() == reference_stream(forms.TEXTS)
+    assert time.monotonic() - start >= 1
+    assert "asks to wait 1 s" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("pattern", ["*.jsonl", "语料 a.jsonl"])
+def test_the_cache_serves_offline_and_after_a_refusal(server, fetch, monkeypatch, capsys, pattern):
+    address = f"hf://datasets/some/corpus/{pattern}"
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with pytest.raises(DataError, match="Unset HF_HUB_OFFLINE"):
+        fetch(address)
+    assert server.requests == []
+    monkeypatch.setenv("HF_HUB_OFFLINE", "0")
+    expected = fetch(address)
+    server.refusals = [403, 403]
+    assert fetch(address) == expected
+    assert "(HTTP 403): using the cached copy" in capsys.readouterr().err
+    server.requests.clear()
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert (fetch(address), server.requests) == (expected, [])
 
 
 def test_bad_addresses_are_named(server, fetch):

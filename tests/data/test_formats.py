@@ -2,17 +2,18 @@ import gzip
 import json
 import random
 import re
+from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
 
 from mindtrain.data.config import DataConfig
-from mindtrain.data.formats import document, lines
-from mindtrain.data.formats.archives import zstd
+from mindtrain.data.formats import decoding, document
+from mindtrain.data.formats.decoding import zstd
 from mindtrain.data.formats.document import Document
-from mindtrain.data.formats.readers import read_documents
-from mindtrain.data.prepare import obtain_tokenizer, prepare
+from mindtrain.data.formats.readers import read_documents, reading_options
+from mindtrain.data.prepare import Corpus
 from mindtrain.errors import DataError
 from tests.data import forms
 from tests.data.forms import FORMS, TEXTS
@@ -23,7 +24,7 @@ def prepared(tmp_path, tokenizer):
     def run(name, content, **settings):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         config = DataConfig((str(tmp_path / name),), cache_dir=str(tmp_path / "cache"), **settings)
-        return prepare(config, tokenizer, hold_out=False)
+        return Corpus(config).prepare(tokenizer, hold_out=False)
 
     return run
 
@@ -35,7 +36,7 @@ def stream(data):
 @pytest.mark.parametrize("chunk", [3, 2**20])
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_gives_the_clean_tokens(prepared, reference_stream, monkeypatch, name, chunk):
-    monkeypatch.setattr(lines, "CHUNK_CHARS", chunk)
+    monkeypatch.setattr(decoding, "CHUNK_CHARS", chunk)
     assert stream(prepared(name, FORMS[name])) == reference_stream(TEXTS)
 
 
@@ -65,6 +66,28 @@ def test_a_legacy_encoding_is_named_and_then_read(
     for saved_as in (encoding, "utf-8"):  # a UTF-8 file beside the others is not garbled
         data = prepared(f"a.{ending}", content.encode(saved_as), encoding=likely)
         assert stream(data) == reference_stream([text])
+
+
+@pytest.mark.parametrize(
+    ("text", "saved_as", "encoding"),
+    [
+        ("Android 平台 SDK", "gbk", "gbk"),  # These bytes are valid UTF-8 too.
+        ("The café’s doors open at nine.", "cp1252", "cp1252"),
+        ("A café in Zürich", "utf-8", "gbk"),  # These bytes are valid GBK too.
+        ("Привет, 3 × 4", "utf-8", "gbk"),
+    ],
+)
+def test_bytes_that_look_like_another_encoding(
+    prepared, reference_stream, text, saved_as, encoding
+):
+    data = prepared("a.txt", text.encode(saved_as), encoding=encoding)
+    assert stream(data) == reference_stream([text])
+
+
+def test_only_a_named_encoding_has_another_cache_key_than_version_1():
+    path, rest = Path("a.txt"), [False, False]
+    assert reading_options(path, DataConfig()) == [".txt", None, None, *rest]
+    assert reading_options(path, DataConfig(encoding="gbk")) != [".txt", None, "gbk", *rest]
 
 
 MANY = "".join(json.dumps({"text": f"line {n} {n**7}"}) + "\n" for n in range(30000)).encode()
@@ -141,14 +164,14 @@ def test_token_files_give_their_tokens(tmp_path, tokenizer, reference_stream):
         return DataConfig((str(tmp_path / "a.h5"),))
 
     expected = reference_stream(TEXTS)
-    data = prepare(config(np.array(expected, np.int32)), tokenizer, hold_out=False)
+    data = Corpus(config(np.array(expected, np.int32))).prepare(tokenizer, hold_out=False)
     assert (stream(data), data.documents) == (expected, 4)
     with pytest.raises(DataError, match="--tokenizer openai-community/gpt2"):
-        obtain_tokenizer(config([1, 2]), 300)
+        Corpus(config([1, 2])).tokenizer(300)
     with pytest.raises(DataError, match="token 1: id 50256"):
-        prepare(config([1, 50256]), tokenizer)
+        Corpus(config([1, 50256])).prepare(tokenizer)
     with pytest.raises(DataError, match="itself hold"):
-        prepare(config(h5py.ExternalLink("other.h5", "tokens")), tokenizer)
+        Corpus(config(h5py.ExternalLink("other.h5", "tokens"))).prepare(tokenizer)
 
 
 def mutate(data, rng):

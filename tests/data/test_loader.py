@@ -11,14 +11,14 @@ import torch
 from mindtrain.constants import IGNORED
 from mindtrain.data.config import DataConfig
 from mindtrain.data.loading.loader import evaluation_batches, prefetched, training_steps
-from mindtrain.data.loading.order import row_at
-from mindtrain.data.prepare import prepare
+from mindtrain.data.loading.rows import row_at
+from mindtrain.data.prepare import Corpus
 
 
 @pytest.fixture
 def rows(jsonl, documents, tokenizer):
     config = DataConfig(paths=(jsonl("a.jsonl", documents[:6]),), max_seq_len=23)
-    return prepare(config, tokenizer, hold_out=False).train
+    return Corpus(config).prepare(tokenizer, hold_out=False).train
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 
 from mindtrain.data.config import DataConfig
-from mindtrain.data.prepare import check_sources, obtain_tokenizer, prepare
+from mindtrain.data.prepare import Corpus, check_sources
 from mindtrain.data.sources.sample import sample_files
 from mindtrain.data.storage import shards, tokenizing
 from mindtrain.errors import DataError
@@ -34,7 +34,7 @@ def targets(rows):
 def test_rows_pack_every_token_once(jsonl, documents, tokenizer, reference_stream, monkeypatch):
     monkeypatch.setattr(shards, "SHARD_TOKENS", 1001)
     monkeypatch.setattr(tokenizing, "_BATCH_CHARS", 3000)
-    data = prepare(config(jsonl("a.jsonl", documents)), tokenizer, hold_out=False)
+    data = Corpus(config(jsonl("a.jsonl", documents))).prepare(tokenizer, hold_out=False)
     stream = reference_stream(documents)
     assert targets(data.train) == stream
     assert [i for row in data.train for i in row.input_ids] == [tokenizer.eos_id, *stream[:-1]]
@@ -49,8 +49,8 @@ def test_format_and_name_do_not_change_the_tokens(
 ):
     text = "\n".join(documents * 2)
     (tmp_path / "book.txt").write_text(text + "\n", encoding="utf-16", newline="\r\n")
-    from_text = prepare(config(tmp_path / "book.txt", val_fraction=0.1), tokenizer)
-    from_jsonl = prepare(config(jsonl("b.jsonl", [text]), val_fraction=0.1), tokenizer)
+    from_text = Corpus(config(tmp_path / "book.txt", val_fraction=0.1)).prepare(tokenizer)
+    from_jsonl = Corpus(config(jsonl("b.jsonl", [text]), val_fraction=0.1)).prepare(tokenizer)
     assert from_text.sha256 == from_jsonl.sha256
     assert from_text.train.fingerprint == from_jsonl.train.fingerprint
     assert targets(from_text.train) + targets(from_text.val) == reference_stream([text])
@@ -65,14 +65,14 @@ def test_fingerprints_follow_tokens_split_and_length(jsonl, documents, tokenizer
         config(path, max_seq_len=8),
         config(path, val_fraction=0.5),
     ]
-    prepared = [prepare(each, tokenizer) for each in configs]
+    prepared = [Corpus(each).prepare(tokenizer) for each in configs]
     assert len({rows.fingerprint for data in prepared for rows in (data.train, data.val)}) == 8
 
 
 def test_whole_documents_are_held_out_of_each_file(jsonl, documents, tokenizer, reference_stream):
     first, second = documents[:120], documents[120:]
     paths = jsonl("a.jsonl", first), jsonl("b.jsonl", second)
-    data = prepare(config(*paths, val_fraction=0.2), tokenizer)
+    data = Corpus(config(*paths, val_fraction=0.2)).prepare(tokenizer)
     held_out = tokenizer.decode(targets(data.val))
     train = [text for text in documents if text not in held_out]
     assert first[-1] not in train and second[-1] not in train
@@ -89,7 +89,7 @@ def test_neither_part_is_ever_empty(
     texts = ["a", *documents][:file_count]
     for index, text in enumerate(texts):
         (tmp_path / f"{index:02d}.txt").write_text(text, encoding="utf-8")
-    data = prepare(config(tmp_path, val_fraction=fraction), tokenizer)
+    data = Corpus(config(tmp_path, val_fraction=fraction)).prepare(tokenizer)
     assert data.train.tokens and data.val.tokens
     assert sorted(targets(data.train) + targets(data.val)) == sorted(reference_stream(texts))
     assert abs(data.val.tokens - (fraction or 0.01) * data.tokens) <= 64
@@ -97,11 +97,11 @@ def test_neither_part_is_ever_empty(
 
 def test_named_held_out_files(jsonl, documents, tokenizer, reference_stream, capsys):
     train, val = jsonl("a.jsonl", documents[:9]), jsonl("b.jsonl", documents[9:12])
-    data = prepare(config(train, val_paths=(val,)), tokenizer)
+    data = Corpus(config(train, val_paths=(val,))).prepare(tokenizer)
     assert targets(data.train) == reference_stream(documents[:9])
     assert targets(data.val) == reference_stream(documents[9:12])
-    assert data.sha256 == prepare(config(train), tokenizer).sha256
-    prepare(config(train, val, val_paths=(val,)), tokenizer)
+    assert data.sha256 == Corpus(config(train)).prepare(tokenizer).sha256
+    Corpus(config(train, val, val_paths=(val,))).prepare(tokenizer)
     assert "also trained on" in capsys.readouterr().err
 
 
@@ -113,8 +113,8 @@ def test_all_that_is_left_out_is_said_once(tmp_path, jsonl, capsys):
     (tmp_path / "photo.png").write_bytes(b"x")
     (tmp_path / "deep/loop").symlink_to(tmp_path / "deep")
     for pattern in (tmp_path, tmp_path / "*"):  # the second time from the cache
-        settings = config(pattern, path)
-        data = prepare(settings, obtain_tokenizer(settings, 5000))
+        corpus = Corpus(config(pattern, path))
+        data = corpus.prepare(corpus.tokenizer(5000))
         assert (data.documents, data.skipped) == (3, 3)
         said = capsys.readouterr().err
         for part in (
@@ -157,17 +157,17 @@ def test_a_missing_tokenizer_is_found_before_any_work(tmp_path):
 def test_files_without_text_are_refused(jsonl, tokenizer):
     settings = config(jsonl("a.jsonl", ["", " "]))
     with pytest.raises(DataError, match="no text"):
-        obtain_tokenizer(settings, 300)
+        Corpus(settings).tokenizer(300)
     with pytest.raises(DataError, match="no text"):
-        prepare(settings, tokenizer)
+        Corpus(settings).prepare(tokenizer)
 
 
 def test_the_cache_follows_content(jsonl, tokenizer, reference_stream, monkeypatch):
     for text in ("one", "two"):
-        data = prepare(config(jsonl("a.jsonl", [text])), tokenizer, hold_out=False)
+        data = Corpus(config(jsonl("a.jsonl", [text]))).prepare(tokenizer, hold_out=False)
         assert targets(data.train) == reference_stream([text])
     monkeypatch.setattr(tokenizing, "tokenize_files", lambda *_: pytest.fail("not cached"))
-    assert prepare(config(jsonl("renamed.jsonl", ["two"])), tokenizer).sha256 == data.sha256
+    assert Corpus(config(jsonl("renamed.jsonl", ["two"]))).prepare(tokenizer).sha256 == data.sha256
 
 
 def test_a_file_that_changes_while_read_leaves_nothing(jsonl, tokenizer, cache, monkeypatch):
@@ -179,7 +179,7 @@ def test_a_file_that_changes_while_read_leaves_nothing(jsonl, tokenizer, cache, 
 
     monkeypatch.setattr(tokenizer, "encode_batch", encode_and_edit)
     with pytest.raises(DataError, match="changed while it was read"):
-        prepare(config(jsonl("a.jsonl", ["one"])), tokenizer)
+        Corpus(config(jsonl("a.jsonl", ["one"]))).prepare(tokenizer)
     assert not [path for path in cache.glob("shards/*") if path.is_dir()]
 
 
@@ -193,11 +193,11 @@ def test_a_file_that_changes_while_read_leaves_nothing(jsonl, tokenizer, cache, 
 )
 def test_unfit_shards_are_refused(jsonl, tokenizer, cache, change, message):
     settings = config(jsonl("a.jsonl", ["one"]))
-    prepare(settings, tokenizer)
+    Corpus(settings).prepare(tokenizer)
     (manifest,) = cache.glob("shards/*/manifest.json")
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
     with pytest.raises(DataError, match=message):
-        prepare(settings, tokenizer)
+        Corpus(settings).prepare(tokenizer)
 
 
 def test_ids_above_65535(tmp_path, jsonl):
@@ -206,15 +206,15 @@ def test_ids_above_65535(tmp_path, jsonl):
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     backend.save(str(tmp_path / "tokenizer.json"))
     settings = config(jsonl("a.jsonl", ["w7 w69999"]))
-    data = prepare(settings, load_tokenizer(tmp_path), hold_out=False)
+    data = Corpus(settings).prepare(load_tokenizer(tmp_path), hold_out=False)
     assert targets(data.train) == [7, 69_999, 70_000]
 
 
 def test_processes_share_the_work_and_need_no_torch(jsonl, documents):
     script = (
         "import sys; from mindtrain.data.prepare import *\n"
-        "config = DataConfig(paths=(sys.argv[1],))\n"
-        "print(prepare(config, obtain_tokenizer(config, 600)).sha256, 'torch' in sys.modules)"
+        "corpus = Corpus(DataConfig(paths=(sys.argv[1],)))\n"
+        "print(corpus.prepare(corpus.tokenizer(600)).sha256, 'torch' in sys.modules)"
     )
     command = [sys.executable, "-c", script, jsonl("a.jsonl", documents)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -225,8 +225,8 @@ def test_processes_share_the_work_and_need_no_torch(jsonl, documents):
 
 
 def test_the_built_in_sample(cache, capsys):
-    settings = DataConfig()
-    data = prepare(settings, obtain_tokenizer(settings, 2048))
+    corpus = Corpus(DataConfig())
+    data = corpus.prepare(corpus.tokenizer(2048))
     assert 4e6 < data.bytes < 6e6
     assert data.bytes / data.tokens > 2.7
     assert capsys.readouterr().err.count("built-in sample") == 1
@@ -236,8 +236,8 @@ def test_the_built_in_sample(cache, capsys):
 def test_real_chinese_text_comes_back_whole(shared):
     path = shared / "data/pretrain/zh/luxun.jsonl"
     settings = config(path, max_seq_len=4096)
-    tokenizer = obtain_tokenizer(settings, 3000)
-    data = prepare(settings, tokenizer, hold_out=False)
+    tokenizer = Corpus(settings).tokenizer(3000)
+    data = Corpus(settings).prepare(tokenizer, hold_out=False)
     with path.open(encoding="utf-8") as lines:
         text = "".join(json.loads(line)["text"] for line in lines)
     assert tokenizer.decode(targets(data.train)) == text

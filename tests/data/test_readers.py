@@ -4,9 +4,9 @@ import random
 import pytest
 
 from mindtrain.data.config import DataConfig
-from mindtrain.data.formats import lines, readers
+from mindtrain.data.formats import decoding, readers
 from mindtrain.errors import DataError
-from mindtrain.tokenizer.pieces import split_into_pieces
+from mindtrain.tokenizer.base import split_into_pieces
 
 TEXTS = ["First line\n\n  第二行 😀", "a line\u2028separator"]
 CLEAN = {
@@ -35,7 +35,7 @@ def read(path, content, **settings):
 @pytest.mark.parametrize("form", SAVED_AS)
 @pytest.mark.parametrize("suffix", CLEAN)
 def test_ordinary_files_read_as_clean_ones(tmp_path, monkeypatch, suffix, form):
-    monkeypatch.setattr(lines, "CHUNK_CHARS", 1)
+    monkeypatch.setattr(decoding, "CHUNK_CHARS", 1)
     texts = read(tmp_path / f"语 料{suffix.upper()}", SAVED_AS[form](CLEAN[suffix]))
     assert texts == (TEXTS if suffix == ".jsonl" else TEXTS[:1])
 

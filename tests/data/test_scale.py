@@ -8,12 +8,12 @@ import pytest
 
 from mindtrain.data.config import DataConfig
 from mindtrain.data.loading.loader import training_steps
-from mindtrain.data.prepare import prepare
+from mindtrain.data.prepare import Corpus
 from mindtrain.data.storage import cache, shards, tokenizing
 
 KILLED_PREPARATION = """
 import itertools, os, sys
-from mindtrain.data import prepare
+from mindtrain.data.prepare import Corpus
 from mindtrain.data.storage import shards
 from mindtrain.data.storage import tokenizing
 from mindtrain.data.config import DataConfig
@@ -21,7 +21,7 @@ from mindtrain.tokenizer.loading import load_tokenizer
 shards.SHARD_TOKENS, tokenizing._BATCH_CHARS = 2000, 700
 write, calls = shards.ShardWriter.write, itertools.count()
 shards.ShardWriter.write = lambda *a: (write(*a), next(calls) == 30 and os.kill(os.getpid(), 9))
-prepare.prepare(DataConfig(tuple(sys.argv[2:]), cache_dir=sys.argv[1]), load_tokenizer(sys.argv[1]))
+Corpus(DataConfig(tuple(sys.argv[2:]), cache_dir=sys.argv[1])).prepare(load_tokenizer(sys.argv[1]))
 """
 
 
@@ -30,7 +30,7 @@ def test_a_killed_preparation_keeps_its_finished_shards(
     jsonl, documents, tokenizer, tmp_path, monkeypatch, damaged
 ):
     paths = (jsonl("a.jsonl", ["", *documents[:50]]), jsonl("b.jsonl", documents[50:]))
-    unbroken = prepare(DataConfig(paths, cache_dir=str(tmp_path / "other")), tokenizer)
+    unbroken = Corpus(DataConfig(paths, cache_dir=str(tmp_path / "other"))).prepare(tokenizer)
     tokenizer.save(tmp_path)
     assert (
         subprocess.run([sys.executable, "-c", KILLED_PREPARATION, tmp_path, *paths]).returncode
@@ -44,7 +44,7 @@ def test_a_killed_preparation_keeps_its_finished_shards(
     monkeypatch.setattr(
         tokenizer, "encode_batch", lambda texts: encoded.extend(texts) or encode(texts)
     )
-    data = prepare(DataConfig(paths, cache_dir=str(tmp_path)), tokenizer)
+    data = Corpus(DataConfig(paths, cache_dir=str(tmp_path))).prepare(tokenizer)
     assert (len(set(encoded) & set(documents)) < 120) != damaged
     for name in ("sha256", "documents", "bytes", "skipped"):
         assert getattr(data, name) == getattr(unbroken, name)
@@ -94,7 +94,7 @@ def test_packing_and_order_hold_for_random_corpora_and_divisions(
     corpora = [rng.sample(documents, rng.randint(2, 15)) for _ in range(rng.randint(1, 3))]
     paths = tuple(jsonl(f"{n}.jsonl", texts) for n, texts in enumerate(corpora))
     settings = {"max_seq_len": rng.randint(2, 70), "val_fraction": rng.uniform(0.01, 0.3)}
-    data = prepare(DataConfig(paths, **settings), tokenizer)
+    data = Corpus(DataConfig(paths, **settings)).prepare(tokenizer)
 
     held_out = Counter(token for row in data.val for token in row.targets.tolist())
     epoch = taken(data.train, seed, len(data.train) * rng.randint(0, 3), len(data.train))
@@ -104,7 +104,7 @@ def test_packing_and_order_hold_for_random_corpora_and_divisions(
     weights = tuple(rng.uniform(0.1, 3) for _ in paths)
     for rows in (
         data.train,
-        prepare(DataConfig(paths, weights=weights, **settings), tokenizer).train,
+        Corpus(DataConfig(paths, weights=weights, **settings)).prepare(tokenizer).train,
     ):
         size, resumed = rng.randint(1, 9), rng.randint(0, 5)
         whole = taken(rows, seed, 0, 9, size, size)
@@ -122,8 +122,8 @@ def test_sources_are_mixed_by_weight_each_with_its_own_epochs(jsonl, tokenizer, 
         jsonl("small.jsonl", ["".join(map(chr, range(0x4E00, 0x4E64)))]),
     )
     config = DataConfig(paths, weights=(1, 3), max_seq_len=16)
-    rows = prepare(config, tokenizer, hold_out=False).train
-    small = prepare(DataConfig(paths[1:], max_seq_len=16), tokenizer, hold_out=False).train
+    rows = Corpus(config).prepare(tokenizer, hold_out=False).train
+    small = Corpus(DataConfig(paths[1:], max_seq_len=16)).prepare(tokenizer, hold_out=False).train
     small_rows = [tuple(row.targets.tolist()) for row in small]
 
     drawn = [row for (row,) in taken(rows, 0, 0, 4 * len(small))]

@@ -12,7 +12,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from mindtrain.data.config import DataConfig
-from mindtrain.data.prepare import prepare
+from mindtrain.data.prepare import Corpus
 from mindtrain.errors import DataError
 from mindtrain.tokenizer.loading import load_tokenizer
 from mindtrain.tokenizer.sentencepiece import SentencePieceTokenizer
@@ -120,7 +120,7 @@ def test_long_documents_gain_no_spaces_from_a_dummy_prefix(documents, jsonl, cap
     )
     text = " ".join(text.split("\n")[0] for text in documents) * 3 + "😀"
     config = DataConfig(paths=(jsonl("long.jsonl", [text]),), max_seq_len=10**6)
-    data = prepare(config, SentencePieceTokenizer(model.getvalue()), hold_out=False)
+    data = Corpus(config).prepare(SentencePieceTokenizer(model.getvalue()), hold_out=False)
     reference = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
     assert data.train[0].targets.tolist() == [*reference.Encode(text), reference.eos_id()]
     assert "cannot spell all of this text: 1 of" in capsys.readouterr().err

@@ -1,6 +1,6 @@
 """The chat template of a tokenizer that has none."""
 
-# How tools, calls and reasoning are written. A template that lacks one of them is given it as text.
+# These write tools, calls and reasoning, also as plain text for a template that lacks them.
 MACROS = r"""
 {%- macro toolbox(tools) -%}
     {{- 'You can call these functions:\n<tools>\n' }}

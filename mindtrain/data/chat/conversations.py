@@ -1,14 +1,13 @@
-"""Every shape of record as the messages that chat templates take."""
+"""Turning every shape of record into the messages that chat templates take."""
 
 import json
 import re
 from typing import Any, NamedTuple
 
-from mindtrain.data.formats.document import RecordError
-from mindtrain.data.formats.text_field import whole_characters
+from mindtrain.data.formats.document import RecordError, valid_unicode
 
 Message = dict[str, Any]
-Fields = dict[str, Any]  # with keys in lower case
+Fields = dict[str, Any]  # Its keys are in lower case.
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -23,13 +22,13 @@ _MESSAGES_AS_JSON = re.compile(
     r'\[\s*\{\s*"(role|from|content)"\s*:.*"(role|from|content|value)"\s*:', re.S
 )
 _REASONING = ("reasoning_content", "reasoning", "thinking")
-KEYS = (*_TURNS, "chosen", *_PROMPTS)  # a record with none of these is no conversation
+KEYS = (*_TURNS, "chosen", *_PROMPTS)  # Every conversation has one of these.
 
 
 class Conversation(NamedTuple):
     messages: list[Message]
     tools: list[Any] | None
-    taught: list[int]  # the messages that are to be learned
+    taught: list[int]  # These are the indices of the messages that are learned.
 
 
 def is_conversation(fields: Fields) -> bool:
@@ -43,25 +42,26 @@ def is_undesirable(fields: Fields) -> bool:
 
 
 def read_conversation(fields: Fields) -> Conversation:
-    """Of a preference pair, the chosen side."""
+    """A preference pair gives its chosen side."""
     if "chosen" in fields:
         return read_pair(fields)[0]
     if not is_conversation(fields):
-        raise _not_this_kind(fields, "messages, conversations, or a prompt and a response")
+        raise _missing_keys_error(fields, "messages, conversations, or a prompt and a response")
     messages, reply = _context(fields), next((fields[k] for k in _REPLIES if k in fields), None)
     if reply is None or (messages and messages[-1]["role"] == "assistant"):
         return _conversation(fields, messages, 0)
-    first = 0 if "history" in fields else len(messages)  # turns given as a prompt are not learned
+    # Turns that are given as a prompt are not learned.
+    first = 0 if "history" in fields else len(messages)
     return _conversation(fields, messages + _turns(reply, "assistant"), first)
 
 
 def read_pair(fields: Fields) -> tuple[Conversation, Conversation]:
-    """Chosen, then rejected. Only what follows the turns that they share is learned."""
+    """Returns the chosen and the rejected side. Only what follows their shared turns is learned."""
     if "chosen" not in fields or "rejected" not in fields:
-        raise _not_this_kind(fields, "chosen and rejected")
+        raise _missing_keys_error(fields, "chosen and rejected")
     context = _context(fields)
     sides = [_turns(fields[key], "assistant") for key in ("chosen", "rejected")]
-    if context[-1:] == sides[0][-1:]:  # the turns are the chosen side, whole
+    if context[-1:] == sides[0][-1:]:  # The record's turns end with the chosen reply.
         context = context[:-1]
     # Some files give the prompt, and repeat it on each side.
     repeated = all(side and side[0]["role"] in ("system", "user") for side in sides)
@@ -73,7 +73,7 @@ def read_pair(fields: Fields) -> tuple[Conversation, Conversation]:
     return _conversation(fields, chosen, shared), _conversation(fields, rejected, shared)
 
 
-def _not_this_kind(fields: Fields, wanted: str) -> RecordError:
+def _missing_keys_error(fields: Fields, wanted: str) -> RecordError:
     keys = ", ".join(key[:40] for key in list(fields)[:8]) or "none"
     return RecordError(
         "textless", f"the record needs {wanted}, and its keys are {keys}. Check --objective."
@@ -84,7 +84,7 @@ def _context(fields: Fields) -> list[Message]:
     if key := next((key for key in _TURNS if key in fields), None):
         return _turns(fields[key], None)
     messages = []
-    for exchange in _unpacked(fields.get("history") or [], "history"):
+    for exchange in _as_list(fields.get("history") or [], "history"):
         if not (isinstance(exchange, list) and len(exchange) == 2):
             raise RecordError("broken", "history must be a list of [prompt, response]. Repair it.")
         messages += _turns(exchange[0], "user") + _turns(exchange[1], "assistant")
@@ -100,21 +100,17 @@ def _holds_messages(value: Any) -> bool:
 
 
 def _turns(value: Any, role: str | None) -> list[Message]:
-    """`role` is that of a bare text."""
+    """A bare text becomes one message with this `role`."""
     if role is None or _holds_messages(value):
-        return list(map(_message, _unpacked(value, "the list of messages")))
+        return list(map(_message, _as_list(value, "the list of messages")))
     return [{"role": role, "content": _text(value)}]
 
 
 def _message(item: Any) -> Message:
     fields = {str(k).strip().lower(): v for k, v in item.items()} if isinstance(item, dict) else {}
     name = str(fields.get("role") or fields.get("from")).strip().lower()
-    if name not in _ROLES or not fields.keys() & {
-        "content",
-        "value",
-        "tool_calls",
-        "function_call",
-    }:
+    has_content = fields.keys() & {"content", "value", "tool_calls", "function_call"}
+    if name not in _ROLES or not has_content:
         raise RecordError(
             "broken",
             "each message needs a role (system, user, assistant or tool) and its content, as "
@@ -129,7 +125,7 @@ def _message(item: Any) -> Message:
         calls, message["content"] = message["content"], ""
     extras = {
         "reasoning_content": _text(next(filter(None, map(fields.get, _REASONING)), None)),
-        "tool_calls": calls and [_call(call) for call in _unpacked(calls, "a tool call")],
+        "tool_calls": calls and [_call(call) for call in _as_list(calls, "a tool call")],
         **{key: _text(fields.get(key)) for key in ("name", "tool_call_id")},
         "tools": fields.get("tools") or fields.get("functions"),
         "unweighted": fields.get("weight") == 0,
@@ -151,14 +147,14 @@ def _text(value: Any) -> str:
         return "".join(_text(part["text"]) for part in value)
     if isinstance(value, list | dict):
         raise RecordError("textless", "a message's content is not text. Remove the record.")
-    return "" if value is None else whole_characters(str(value))
+    return "" if value is None else valid_unicode(str(value))
 
 
-def _unpacked(value: Any, name: str) -> list[Any]:
+def _as_list(value: Any, name: str) -> list[Any]:
     """Lists often come as JSON inside a string."""
     try:
         value = json.loads(value, strict=False) if isinstance(value, str) else value
-        whole_characters(json.dumps(value, ensure_ascii=False))
+        valid_unicode(json.dumps(value, ensure_ascii=False))
     except (ValueError, TypeError, RecursionError):
         raise RecordError("broken", f"{name} is not valid JSON. Repair it.") from None
     return value if isinstance(value, list) else [] if value is None else [value]
@@ -180,4 +176,4 @@ def _conversation(fields: Fields, messages: list[Message], first: int) -> Conver
         and "unweighted" not in message
         and (message["content"].strip() or message.keys() & {"tool_calls", "reasoning_content"})
     ]
-    return Conversation(messages, (_unpacked(tools, "tools") or None) if tools else None, taught)
+    return Conversation(messages, (_as_list(tools, "tools") or None) if tools else None, taught)

@@ -22,14 +22,14 @@ from mindtrain.errors import DataError
 from mindtrain.tokenizer.base import Tokenizer
 
 FORMAT_VERSION = 1
-LEARNED = 2**31  # the bit that marks a token as a target
+LEARNED = 2**31  # This bit is set in a token that is a target.
 _TOKENS, _ENDS = "tokens.bin", "ends.bin"
 
 
 def read_examples(
     file: Path, config: DataConfig, pairs: bool, seen: SourceRecord
 ) -> Iterator[tuple[int, tuple[Conversation, ...]]]:
-    """With their lines. What is left out is counted in `seen`."""
+    """Yields each example with its line. What is left out is counted in `seen`."""
     for record in read_records(file, config, conversations.KEYS):
         if isinstance(record, BadRecord):
             seen.skip(record.reason, record.line)
@@ -66,8 +66,8 @@ def write_examples(
                     seen.skip("broken", line)
                     continue
                 kept = [sequence[: config.max_seq_len + 1] for sequence in whole]
-                if not _teaches(kept):
-                    seen.skip("too long" if _teaches(whole) else "nothing to learn", line)
+                if not _has_targets(kept):
+                    seen.skip("too long" if _has_targets(whole) else "nothing to learn", line)
                     continue
                 seen.documents += 1
                 counts["truncated"] += max(map(len, whole)) > config.max_seq_len + 1
@@ -90,7 +90,7 @@ def _sequence(template: ChatTemplate, conversation: Conversation) -> NDArray[np.
     return (np.array(ids, np.int64) + LEARNED * np.array(learned, np.int64)).astype("<u4")
 
 
-def _teaches(example: list[NDArray[np.uint32]]) -> bool:
+def _has_targets(example: list[NDArray[np.uint32]]) -> bool:
     alike = len(example) == 2 and np.array_equal(example[0], example[1])
     return not alike and all((sequence[1:] >= LEARNED).any() for sequence in example)
 
@@ -120,7 +120,7 @@ class Examples:
 
     @property
     def sizes(self) -> NDArray[np.int64]:
-        """The places that each example takes in a row: its last tokens are no inputs."""
+        """Each example takes this many places in a row, as a sequence's last token is no input."""
         return np.diff(self._bounds[:: self.group]) - self.group
 
     def sequence(self, number: int) -> NDArray[np.int64]:

@@ -12,11 +12,11 @@ from mindtrain.data.loading.rows import PackedRow, RowSet
 from mindtrain.data.storage.cache import hash_of
 
 
-def pack(sizes: list[int], length: int, most: int) -> list[list[int]]:
-    """Best fit, longest first: the indices in each row, at most `most` of them."""
+def pack(sizes: list[int], length: int, max_per_row: int) -> list[list[int]]:
+    """Returns the indices in each row, packed by best fit with the longest first."""
     rows: list[list[int]] = []
     by_room: dict[int, list[list[int]]] = defaultdict(list)
-    rooms: list[int] = []  # those that some row has, in order
+    rooms: list[int] = []  # These are the sizes of free room that some row has, in order.
     for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
         place = bisect.bisect_left(rooms, sizes[index])
         if place == len(rooms):
@@ -27,7 +27,7 @@ def pack(sizes: list[int], length: int, most: int) -> list[list[int]]:
             if not by_room[room]:
                 del rooms[place]
         row.append(index)
-        if len(row) < most:
+        if len(row) < max_per_row:
             room -= sizes[index]
             if not by_room[room]:
                 bisect.insort(rooms, room)
@@ -36,7 +36,7 @@ def pack(sizes: list[int], length: int, most: int) -> list[list[int]]:
 
 
 class PackedRows(RowSet):
-    """Each chosen example once. Its sequences are numbered from `first_number` on."""
+    """Holds each chosen example once. The sequences are numbered from `first_number` on."""
 
     is_packed = True
 
@@ -59,7 +59,7 @@ class PackedRows(RowSet):
         return len(self._rows)
 
     def sequences(self, index: int) -> dict[int, NDArray[np.int64]]:
-        """The row's, by number and as stored."""
+        """Returns the row's sequences by number, as they are stored."""
         group = self._examples.group
         numbers = [
             int(self._chosen[i]) * group + n for i in self._rows[index] for n in range(group)

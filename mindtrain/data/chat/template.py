@@ -13,17 +13,17 @@ from mindtrain.data.chat.conversations import Conversation, Message
 from mindtrain.errors import DataError
 from mindtrain.tokenizer.base import Tokenizer
 
-# Unicode keeps these from ever being characters, for uses such as this one.
+# Unicode reserves these for a program's own use, so they can serve as placeholders.
 _NON_CHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
 _DOCUMENT_ENDS = ("<|endoftext|>", "<|end_of_text|>")
 
 
 class ChatTemplate:
-    """The tokenizer's own, else ChatML. Only the template can produce a control token."""
+    """The tokenizer's template, or else ChatML. Only the template can produce a control token."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._control = tokenizer, tokenizer.control_tokens()
-        # Where ChatML's end is mere text, a message could spell it.
+        # If <|im_end|> is no control token, a message could spell it, so turns end with eos.
         end = chatml.END if chatml.END in self._control else tokenizer.spelling(tokenizer.eos_id)
         self.source = tokenizer.chat_template or chatml.CHATML.replace(chatml.END, end)
         spellings = "|".join(map(re.escape, sorted(self._control, key=len, reverse=True)))
@@ -37,15 +37,14 @@ class ChatTemplate:
 
     @functools.cached_property
     def end_id(self) -> int:
-        """What ends the assistant's turn."""
-        mark = _NON_CHARACTERS[0]
+        """This token ends the assistant's turn."""
+        probe = _NON_CHARACTERS[0]
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": probe}]
         try:
-            text = self.render(
-                [{"role": "user", "content": "?"}, {"role": "assistant", "content": mark}]
-            )
+            text = self.render(turns)
         except DataError:
             return self._tokenizer.eos_id
-        end = self._turn_end.match(text.partition(mark)[2])
+        end = self._turn_end.match(text.partition(probe)[2])
         return self._control[end[1]] if end else self._tokenizer.eos_id
 
     @property
@@ -61,25 +60,34 @@ class ChatTemplate:
             return _compiled(self.source).render(
                 self._variables | more, messages=messages, tools=tools, add_generation_prompt=prompt
             )
-        except Exception as error:  # a template can raise anything
+        except Exception as error:  # A template can raise anything.
             raise DataError(f"The tokenizer's chat template fails: {error}.") from None
 
     def prompt(self, messages: list[Message], think: bool | None = None) -> list[int]:
-        """Up to where the assistant's next turn starts."""
-        messages, _, (guard, _) = self._prepared(messages, None)
+        """Returns the ids up to where the assistant's next turn starts."""
+        messages, _, (guard, _) = self._escape_control_tokens(messages, None)
         switches = {} if think is None else {"open_thinking": think, "enable_thinking": think}
         return self._encode(self.render(messages, None, True, **switches), guard, [])[0]
 
     def encode(self, conversation: Conversation) -> tuple[list[int], list[bool]]:
-        """The ids, and whether each is to be learned."""
-        messages, tools, (guard, mark) = self._prepared(conversation.messages, conversation.tools)
+        """Returns the ids, and whether each is learned."""
+        messages, tools, (guard, probe) = self._escape_control_tokens(
+            conversation.messages, conversation.tools
+        )
         text, added = self.render(messages, tools), len(messages) - len(conversation.messages)
-        spans = [self._span(text, messages, tools, i + added, mark) for i in conversation.taught]
+        spans = [
+            self._learned_span(text, messages, tools, i + added, probe) for i in conversation.taught
+        ]
         return self._encode(text, guard, spans)
 
-    def _prepared(self, messages: list[Message], tools: Any) -> tuple[Any, Any, list[str]]:
-        """With a guard inside each control token that they spell. Also gives a spare mark."""
-        written = json.dumps(self._with_what_it_lacks(messages, tools), ensure_ascii=False)
+    def _escape_control_tokens(
+        self, messages: list[Message], tools: Any
+    ) -> tuple[Any, Any, list[str]]:
+        """Breaks up each control token that the text spells, by a guard between its characters.
+
+        Also returns two characters that the text lacks: that guard, and a placeholder.
+        """
+        written = json.dumps(self._inline_unsupported_parts(messages, tools), ensure_ascii=False)
         unused = [char for char in _NON_CHARACTERS if char not in written][:2]
         if len(unused) < 2:
             raise DataError("The text holds nearly all of Unicode's non-characters.")
@@ -96,7 +104,7 @@ class ChatTemplate:
         messages, tools = guarded(json.loads(written))
         return messages, tools, unused
 
-    def _with_what_it_lacks(self, messages: list[Message], tools: Any) -> tuple[Any, Any]:
+    def _inline_unsupported_parts(self, messages: list[Message], tools: Any) -> tuple[Any, Any]:
         """A template that knows no tools, calls or reasoning would drop them without a word."""
         write, messages = _compiled(chatml.MACROS).module, [dict(m) for m in messages]
         for message in messages:
@@ -119,22 +127,28 @@ class ChatTemplate:
 
     @functools.cached_property
     def _knows_tool_results(self) -> bool:
-        mark, roles = _NON_CHARACTERS[0], ("user", "assistant")
+        probe, roles = _NON_CHARACTERS[0], ("user", "assistant")
         turns = [{"role": role, "content": "?"} for role in roles]
         try:
-            return mark in self.render([*turns, {"role": "tool", "content": mark}])
+            return probe in self.render([*turns, {"role": "tool", "content": probe}])
         except DataError:
-            return "tool_calls" in self.source  # it may have missed the call
+            return "tool_calls" in self.source  # It may refuse a result that follows no call.
 
-    def _span(self, text: str, messages: list[Message], tools: Any, index: int, mark: str) -> range:
-        """What changes when this message does, and the end token after it."""
-        probe = [*messages[:index], {"role": "assistant", "content": mark}, *messages[index + 1 :]]
-        before, found, after = self.render(probe, tools).partition(mark)
-        start = _common_start(text, before)
+    def _learned_span(
+        self, text: str, messages: list[Message], tools: Any, index: int, probe: str
+    ) -> range:
+        """Finds this message in `text` by rendering a placeholder for it. Its end token counts."""
+        probed = [
+            *messages[:index],
+            {"role": "assistant", "content": probe},
+            *messages[index + 1 :],
+        ]
+        before, found, after = self.render(probed, tools).partition(probe)
+        start = _common_prefix_length(text, before)
         # Some templates add to a reply what the model must then write itself.
         if index and text.startswith(opening := self.render(messages[:index], tools, prompt=True)):
             start = min(start, len(opening))
-        stop = len(text) - _common_start(text[start:][::-1], after[::-1])
+        stop = len(text) - _common_prefix_length(text[start:][::-1], after[::-1])
         if not (found and (end := self._turn_end.match(text, stop))):
             raise DataError(
                 "The tokenizer's chat template does not end the assistant's turn with a control "
@@ -155,7 +169,11 @@ class ChatTemplate:
             piece = plain(start, stop) + ([self._control[control[0]]] if control else [])
             # A span ends with a control token, so only its start can fall inside a piece.
             span = next((span for span in spans if stop in span), None)
-            given = len(piece) if span is None else _common_start(piece, plain(start, span.start))
+            given = (
+                len(piece)
+                if span is None
+                else _common_prefix_length(piece, plain(start, span.start))
+            )
             ids += piece
             learned += [False] * given + [True] * (len(piece) - given)
             start = control.end() if control else stop
@@ -163,7 +181,7 @@ class ChatTemplate:
 
 
 def _with_parsed_arguments(call: Message) -> Message:
-    """OpenAI's are JSON in a string, which such a template would quote a second time."""
+    """OpenAI's arguments are JSON in a string, which a template might quote a second time."""
     try:
         arguments = json.loads(call["function"]["arguments"])
     except (TypeError, ValueError, RecursionError):
@@ -171,7 +189,7 @@ def _with_parsed_arguments(call: Message) -> Message:
     return call | {"function": call["function"] | {"arguments": arguments}}
 
 
-def _common_start(first: Sequence[Any], second: Sequence[Any]) -> int:
+def _common_prefix_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     if isinstance(first, str) and first.startswith(second):  # type: ignore[arg-type]
         return len(second)
     return len(os.path.commonprefix([first, second]))  # type: ignore[list-item] # noqa: RUF071
@@ -179,7 +197,7 @@ def _common_start(first: Sequence[Any], second: Sequence[Any]) -> int:
 
 @functools.lru_cache(maxsize=8)
 def _compiled(source: str) -> Any:
-    """As transformers sets Jinja up, so that a template renders as its author saw it."""
+    """Sets Jinja up as transformers does, so that a template renders as its author saw it."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     def refuse(message: str) -> NoReturn:
@@ -189,8 +207,8 @@ def _compiled(source: str) -> Any:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    # A fixed day, or the same files would give other tokens tomorrow.
+    # The day is fixed, or the same files would give other tokens tomorrow.
     environment.globals |= {"raise_exception": refuse, "strftime_now": date(2025, 1, 1).strftime}
-    # transformers' own tags for the assistant's text, which render as nothing.
+    # transformers has its own tags for the assistant's text, which render as nothing.
     source = re.sub(r"(\{%-?\s*(?:end)?)generation(\s*-?%\})", r"\1with\2", source)
     return environment.from_string(source)

@@ -1,114 +1,188 @@
-"""Opening text files however they were saved, without ever garbling them."""
+"""Reading a file as text, whatever its compression, encoding and line ends."""
 
 import codecs
+import gzip
 import io
+import lzma
 import re
+import sys
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
-from mindtrain.data.formats.archives import open_bytes
+from mindtrain.data.formats import document
+from mindtrain.data.formats.document import RecordError
 from mindtrain.errors import DataError
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+CHUNK_CHARS = 2**20
 DOS_END_OF_FILE = "\x1a"
-# UTF-32 first: its little-endian mark begins with that of UTF-16.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
+COMPRESSED_ENDINGS = (".gz", ".gzip", ".zst", ".zstd", ".xz")
+ARCHIVE_ERRORS = (EOFError, zlib.error, gzip.BadGzipFile, zstd.ZstdError, lzma.LZMAError)
+# The largest window allows for files that were made with `zstd --long=31`.
+_open_zstd = partial(zstd.open, options={zstd.DecompressionParameter.window_log_max: 31})
+_OPENERS: dict[bytes, Callable[[Path], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"\x28\xb5\x2f\xfd": _open_zstd,
+    b"\x50\x2a\x4d\x18": _open_zstd,  # pzstd starts with a frame of its own.
+    b"\xfd7zXZ\0": lzma.open,
 }
+
+_BYTE_ORDER_MARKS = {
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",  # It starts as UTF-16's mark does.
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
+    (codecs.BOM_UTF8,): "utf-8-sig",
+}
+_WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
+_EAST_ASIAN = ("gb18030", "cp950", "cp949", "cp932")
 # Files that go by these names often use characters of the larger set.
 _SUPERSETS = {"gbk": "gb18030", "gb2312": "gb18030", "big5": "cp950", "shift_jis": "cp932"}
-_COMMONEST = {
-    "gb18030": "的一是不了在人有我他这中大来上国个到说们为，。",
-    "big5": "的一是不了在人有我他這中大來上國個到說們為，。",
-    "cp949": "이다는의에을를가하고한지세요",
-    "shift_jis": "のにはをたがでてとしれるい、。",
-}
-_CONTROL = re.compile("[\0-\x08\x0e-\x1a\x1c-\x1f]")
+_CONTROL_BYTE = re.compile(b"[\0-\x08\x0e-\x1a\x1c-\x1f]")
 _SAMPLE_BYTES = 2**16
-# A decoder works ahead of its reader. Marking bad bytes in place lets us name their line.
-_MARK_BAD_BYTES = "mindtrain.mark"
-BAD_BYTES = "\udc80"
-codecs.register_error(_MARK_BAD_BYTES, lambda error: (BAD_BYTES, error.end))
+# A decoder works ahead of its reader, so bad bytes are flagged in place to learn their line.
+_BAD_BYTES, _FLAG_BAD_BYTES = "\udc80", "mindtrain.flag"
+codecs.register_error(_FLAG_BAD_BYTES, lambda error: (_BAD_BYTES, error.end))
+
+
+def format_ending(path: Path) -> str:
+    """Returns `.jsonl` for corpus.JSONL.gz."""
+    inner = Path(path.stem) if path.suffix.lower() in COMPRESSED_ENDINGS else path
+    return inner.suffix.lower()
+
+
+def open_bytes(path: Path) -> Any:
+    """The first bytes choose the decompressor, as browsers unpack a file and keep its name."""
+    with path.open("rb") as file:
+        head = file.read(8)
+    opener = next((opener for magic, opener in _OPENERS.items() if head.startswith(magic)), None)
+    return opener(path) if opener else path.open("rb")
 
 
 def open_text(path: Path, encoding: str | None) -> TextIO:
-    """Without byte-order mark, with plain line ends, and with BAD_BYTES for what is not text."""
-    return io.TextIOWrapper(open_bytes(path), _encoding(path, encoding), errors=_MARK_BAD_BYTES)
+    return io.TextIOWrapper(open_bytes(path), _codec(path, encoding), errors=_FLAG_BAD_BYTES)
 
 
-def explain_bad_bytes(path: Path, given: str | None) -> str:
-    sample, used = _first_non_ascii(path), _encoding(path, given)
-    problem = f"these bytes are not valid {used.removesuffix('-sig').upper()} text."
-    if used.startswith(("utf-16", "utf-32")) or _is_mostly_utf8(sample):
-        return f"{problem} The file is damaged here: repair or remove this line."
-    likely = _likely_encoding(sample)
-    if _SUPERSETS.get(likely or "", likely) == used:
-        return f"{problem} The file is damaged here: repair or remove this line."
-    return f"{problem} If the file is whole, add --encoding {likely or 'with its encoding'}."
+def read_chunks(path: Path, encoding: str | None) -> Iterator[str]:
+    line = 1
+    with open_text(path, encoding) as stream:
+        while chunk := stream.read(CHUNK_CHARS):
+            if (position := chunk.find(_BAD_BYTES)) >= 0:
+                line += chunk.count("\n", 0, position)
+                raise DataError(f"{path}, line {line}: {_bad_bytes_error(path, stream.encoding)}")
+            line += chunk.count("\n")
+            yield chunk
 
 
-def _encoding(path: Path, given: str | None) -> str:
+def read_lines(path: Path, encoding: str | None) -> Iterator[str | RecordError]:
+    """Yields each line with its end, or else what is wrong with that line."""
+    limit, error = document.MAX_RECORD_CHARS, None
+    with open_text(path, encoding) as stream:
+        while line := stream.readline(limit + 1):
+            if len(line) > limit and not line.endswith("\n"):
+                yield document.too_long()
+                while line and not line.endswith("\n"):
+                    line = stream.readline(CHUNK_CHARS)
+            elif _BAD_BYTES in line:
+                error = error or _bad_bytes_error(path, stream.encoding)
+                yield error.with_traceback(None)
+            else:
+                # Files that were joined end to end keep their byte-order marks.
+                yield line.lstrip("\ufeff").rstrip(DOS_END_OF_FILE)
+
+
+def archive_error(path: Path, error: BaseException) -> DataError:
+    """Reads the file again, to count the lines before the damage."""
+    line = 1
+    with suppress(*ARCHIVE_ERRORS), open_bytes(path) as stream:
+        while block := stream.read1(io.DEFAULT_BUFFER_SIZE):
+            line += block.count(b"\n")
+    cause = "cut off" if isinstance(error, EOFError) else f"damaged ({error})"
+    return DataError(f"{path}, line {line}: the archive is {cause}. Download or copy it again.")
+
+
+def _codec(path: Path, encoding: str | None) -> str:
+    """A Unicode file is read as it is, so that a folder may mix them with the named encoding."""
     with open_bytes(path) as stream:
         head = stream.read(4096)
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    name = codecs.lookup(given or "utf-8").name
-    if name.endswith(("-le", "-be")):
-        return name
-    if wide := _wide_encoding(head):
+    for marks, codec in _BYTE_ORDER_MARKS.items():
+        if head.startswith(marks):
+            return codec
+    named = _superset(encoding or "utf-8")
+    if wide := named if named in _WIDE else _wide_codec(head):
         return wide
-    if name.startswith(("utf-16", "utf-32")):
-        return f"{name}-le"
-    _refuse_what_is_not_text(path, head, given)
-    # A folder may mix the two, and UTF-8 read as GBK is garbage without an error.
-    if name == "utf-8" or _is_mostly_utf8(sample := _first_non_ascii(path)):
+    if named in ("utf-16", "utf-32"):
+        return f"{named}-le"
+    _check_is_text(path, head, encoding)
+    if named == "utf-8" or _is_utf8(sample := _non_ascii_sample(path), named):
         return "utf-8-sig"
-    scores = _scores(sample)
-    own = scores.get({"gbk": "gb18030", "gb2312": "gb18030", "cp950": "big5"}.get(name, name))
-    if own is not None and max(scores.values()) > 4 * max(own, 1):
-        raise DataError(
-            f"{path} looks like {_likely_encoding(sample)}, not {given}. Convert it to UTF-8, or "
-            "change --encoding."
-        )
+    if sample and named in _EAST_ASIAN:  # These read each other as garbage, without an error.
+        likely, confidence = _likeliest(sample, (named, *_EAST_ASIAN))
+        if _superset(likely) != named and confidence > 0.3:
+            raise DataError(
+                f"{path} looks like {likely}, not {encoding}. Convert it to UTF-8, or change "
+                "--encoding."
+            )
+    return named
+
+
+def _superset(encoding: str) -> str:
+    name = codecs.lookup(encoding).name
     return _SUPERSETS.get(name, name)
 
 
-def _wide_encoding(head: bytes) -> str | None:
-    """Without a mark, these show themselves by the zero bytes of spaces and line ends."""
-    if b"\0" not in head:
-        return None
-    try:
-        plain = codecs.getincrementaldecoder("utf-8")().decode(head)
-        if len(_CONTROL.findall(plain)) < len(plain) / 8:  # text with a stray NUL
-            return None
-    except UnicodeDecodeError:
-        pass
-    counts = {}
-    for name in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
+def _wide_codec(head: bytes) -> str | None:
+    """UTF-16 and UTF-32 without a byte-order mark show by the zero bytes of their ASCII.
+
+    chardet cannot decide this, as it misses Chinese text and takes one stray zero for UTF-16.
+    """
+
+    def decoded(codec: str) -> str:
         with suppress(UnicodeDecodeError):
-            text = codecs.getincrementaldecoder(name)().decode(head)
-            counts[name] = len(re.findall("[\n -~]", text)) - 2 * text.count("\0")
-    best = max(counts, key=counts.__getitem__, default=None)
-    return best if best and counts[best] > 0 else None
+            return codecs.getincrementaldecoder(codec)().decode(head)
+        return ""
+
+    def ascii_count(codec: str) -> int:
+        return len(re.findall("[\n -~]", text := decoded(codec))) - 2 * text.count("\0")
+
+    if b"\0" not in head or 8 * len(_CONTROL_BYTE.findall(head)) < len(decoded("utf-8")):
+        return None
+    return best if ascii_count(best := max(_WIDE, key=ascii_count)) > 0 else None
 
 
-def _refuse_what_is_not_text(path: Path, head: bytes, given: str | None) -> None:
+def _likeliest(sample: bytes, candidates: tuple[str, ...]) -> tuple[str, float]:
+    """Returns an encoding and its confidence from 0 to 1. The first candidate wins a tie."""
+    import chardet
+
+    first = candidates[0]
+    guesses = chardet.detect_all(
+        sample, ignore_threshold=True, include_encodings=candidates, no_match_encoding=first
+    )
+    found = {
+        codecs.lookup(guess["encoding"] or first).name: guess["confidence"] for guess in guesses
+    }
+    return max(found.items(), key=lambda item: (item[1], item[0] == first))
+
+
+def _check_is_text(path: Path, head: bytes, encoding: str | None) -> None:
+    """These files are valid UTF-8, so decoding alone would let them through."""
     if head.startswith(b"version https://git-lfs"):
         raise DataError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-    if b"\x1b$B" in head and not given:
+    if b"\x1b$B" in head and not encoding:
         raise DataError(f"{path}, line 1: this is not UTF-8 text. Add --encoding iso2022_jp.")
-    if len(_CONTROL.findall(head.decode("latin-1"))) > max(4, len(head) / 4):
+    if len(_CONTROL_BYTE.findall(head)) > max(4, len(head) / 4):
         raise DataError(
             f"{path}, line 1: this is not UTF-8 text. For UTF-16, add --encoding utf-16."
         )
 
 
-def _first_non_ascii(path: Path) -> bytes:
+def _non_ascii_sample(path: Path) -> bytes:
     with open_bytes(path) as stream:
         while block := stream.read(_SAMPLE_BYTES):
             if not block.isascii():
@@ -116,31 +190,31 @@ def _first_non_ascii(path: Path) -> bytes:
     return b""
 
 
-def _is_mostly_utf8(sample: bytes) -> bool:
-    text = sample.decode(errors=_MARK_BAD_BYTES)
-    if text.count(BAD_BYTES) == 1 and re.search(rb"[\xe0-\xef][\x80-\xbf][\0-\x7f]", sample):
-        return True  # one character, cut short
-    bad = text.count(BAD_BYTES)
-    return len(text) - len(text.encode("ascii", "ignore")) - bad > 4 * bad
+def _is_utf8(sample: bytes, named: str = "utf-8") -> bool:
+    """Says whether the sample is UTF-8, a little damage aside, and not in the `named` encoding."""
+    text = sample.decode(errors=_FLAG_BAD_BYTES)
+    non_ascii, bad = re.sub(f"[\0-\x7f{_BAD_BYTES}]+", "", text), text.count(_BAD_BYTES)
+    if named != "utf-8" and len(sample.decode(named, "replace")) == len(text):
+        # Some GBK is valid UTF-8 too, as 平台 is ƽ̨, but its letters then fit no one alphabet.
+        letters = re.sub("[\x80-\xff]", "", non_ascii)
+        fitting = max(len(letters.encode(f"cp{page}", "ignore")) for page in range(1250, 1259))
+        if fitting < 0.9 * len(letters):
+            return False
+    return len(non_ascii) > 4 * bad
 
 
-def _scores(sample: bytes) -> dict[str, int]:
-    texts = {name: sample.decode(name, _MARK_BAD_BYTES) for name in _COMMONEST}
-    return {
-        name: sum(map(text.count, _COMMONEST[name])) - text.count(BAD_BYTES)
-        for name, text in texts.items()
-    }
-
-
-def _likely_encoding(sample: bytes) -> str | None:
-    scores = _scores(sample)
-    best = max(scores, key=scores.__getitem__)
-    # Asian encodings and Cyrillic give runs of high bytes, Western ones single accents.
-    runs = re.findall(rb"[\x80-\xff]+", sample)
-    if sum(map(len, runs)) <= 1.5 * len(runs):
-        return "cp1252"
-    high = b"".join(runs)
-    if len(high) > 16 and sum(byte >= 0xE0 for byte in high) > 0.8 * len(high):  # its lower case
-        return "cp1251"
-    # In a few characters there may be no common one, and here GBK is by far the likeliest.
-    return best if scores[best] > 0 else "gb18030" if len(high) <= 16 else None
+def _bad_bytes_error(path: Path, codec: str) -> RecordError:
+    """Damage may be skipped. A wrong encoding may not, as the lines that remain are garbled."""
+    sample = _non_ascii_sample(path)
+    problem = f"these bytes are not valid {codec.removesuffix('-sig').upper()} text."
+    damaged = f"{problem} The file is damaged here: repair or remove this line."
+    if codec.startswith(("utf-16", "utf-32")) or not sample or _is_utf8(sample):
+        return RecordError("broken", damaged)
+    likely, _ = _likeliest(sample, ("cp1252", "cp1251", *_EAST_ASIAN))
+    if _superset(likely) == codec:
+        return RecordError("broken", damaged)
+    cure = f"If the file is whole, add --encoding {likely}, or the one that it was saved in."
+    is_one_cut_character = sample.decode(errors=_FLAG_BAD_BYTES).count(_BAD_BYTES) == 1
+    if is_one_cut_character and re.search(rb"[\xe0-\xef][\x80-\xbf][\0-\x7f]", sample):
+        return RecordError("broken", f"{problem} Repair or remove this line. {cure}")
+    return RecordError("miscoded", f"{problem} {cure}")

@@ -1,25 +1,34 @@
-"""What a reader yields."""
+"""What a reader yields, and how the text is found in a record."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mindtrain.tokenizer.pieces import split_into_pieces
+from mindtrain.errors import did_you_mean
+from mindtrain.tokenizer.base import split_into_pieces
 
 MAX_RECORD_CHARS = 2**25
 MAX_NESTING = 100
+_USUAL_FIELDS = ("text", "content", "raw_content", "body", "document", "article")
+_USUAL_CHINESE_FIELDS = ("文本", "正文", "内容")
+_LABEL = re.compile(
+    r"(^|[\W_])(u?u?id|url|source|version|title|name|label|type|category|lang|language|date|split)$",
+    re.IGNORECASE,
+)
+_LETTER = re.compile(r"[^\W\d_]")
 
 
 class Document(NamedTuple):
     line: int
-    chunks: Iterable[str]  # lazy, so that a document may be larger than memory
-    field: str | None = None  # where in its record the text was
+    chunks: Iterable[str]  # They may be lazy, so that a document can be larger than memory.
+    field: str | None = None  # This is the key or column that held the text.
 
     def pieces(self) -> Iterator[str]:
-        """The text in pieces to tokenize; none if it is all white space."""
+        """Returns the text in pieces to tokenize, or none if it is all white space."""
         pieces = split_into_pieces(self.chunks)
         opening = []
         for piece in pieces:
@@ -30,16 +39,10 @@ class Document(NamedTuple):
 
 
 class Record(NamedTuple):
-    """A whole record, for conversations and exams."""
+    """A whole record, for conversations and exams. Its keys are in lower case, without nulls."""
 
     line: int
-    fields: dict[str, Any]  # with keys in lower case, and without the nulls
-
-
-def whole_record(value: Any, line: int) -> Record:
-    if not isinstance(value, dict):
-        raise RecordError("broken", "not a JSON object. Write each record as one.")
-    return Record(line, {k.strip().lower(): v for k, v in value.items() if v is not None})
+    fields: dict[str, Any]
 
 
 class Tokens(NamedTuple):
@@ -50,17 +53,20 @@ class Tokens(NamedTuple):
 
 
 class Title(NamedTuple):
-    """Lines above a table's header."""
+    """The number of lines above a table's header."""
 
     lines: int
 
 
 class BadRecord(NamedTuple):
-    """One that the reader can get past, if the user allows it."""
+    """A record that cannot be used. Skipped records are counted by their `reason`."""
 
     line: int
-    reason: str  # a word for the count of what was skipped
+    reason: str
     message: str
+
+
+Item = Document | Tokens | Title | BadRecord
 
 
 class RecordError(Exception):
@@ -80,4 +86,82 @@ def too_long() -> RecordError:
     )
 
 
-Item = Document | Tokens | Title | BadRecord
+def to_record(value: Any, line: int) -> Record:
+    if not isinstance(value, dict):
+        raise RecordError("broken", "not a JSON object. Write each record as one.")
+    return Record(line, {k.strip().lower(): v for k, v in value.items() if v is not None})
+
+
+def valid_unicode(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RecordError(
+            "broken",
+            f"\\u{ord(text[error.start]):04x} is a lone surrogate, half of a character that was "
+            "cut in two. Remove it or restore the other half.",
+        ) from None
+    return text
+
+
+def usual_field(keys: Iterable[str], named: str | None) -> str | None:
+    """Returns the named key or else a usual one, whatever its case and padding."""
+    keys = list(keys)
+    if named in keys:
+        return named
+    for wanted in [named.strip().casefold()] if named else _USUAL_FIELDS + _USUAL_CHINESE_FIELDS:
+        alike = [key for key in keys if key.strip().casefold() == wanted]
+        if wanted in alike or len(alike) == 1:
+            return wanted if wanted in alike else alike[0]
+    return None
+
+
+def find_field(record: Mapping[str, Any], named: str | None) -> str:
+    """Returns the usual key, or else the only one that holds words. It never picks from several."""
+    if (found := usual_field(record, named)) is not None:
+        return found
+    # With a list or a null beside it, the only string is more likely a label than the text.
+    if not named and all(isinstance(value, str | int | float) for value in record.values()):
+        wordy = [k for k, v in record.items() if isinstance(v, str) and _LETTER.search(v)]
+        if len(wordy := [key for key in wordy if not _LABEL.search(key.strip())]) == 1:
+            return wordy[0]
+    keys = [key[:40] for key in list(record)[:8]]
+    if not named and record.keys() & {"conversations", "messages", "instruction", "chosen"}:
+        objective = "dpo" if "chosen" in record else "sft"
+        raise RecordError(
+            "textless",
+            f"the record has no text (it has {', '.join(keys)}). Add --objective {objective}, or "
+            "name the key that holds the text with --text-field.",
+        )
+    raise RecordError(
+        "textless",
+        f'the record has no key "{named or "text"}" (it has {", ".join(keys) or "none"}). Name the '
+        f"one that holds the text with --text-field.{did_you_mean(named or 'text', keys)}",
+    )
+
+
+class TextField:
+    """A file's first record settles the key, so a later one that lacks it is an error."""
+
+    def __init__(self, named: str | None) -> None:
+        self._key, self._guessed = named, False
+
+    def document(self, record: Any, line: int) -> Document:
+        if not isinstance(record, dict):
+            raise RecordError("broken", 'not a JSON object. Write each record as {"text": "..."}.')
+        if self._guessed and (usual := usual_field(record, None)):
+            raise RecordError(
+                "mixed",
+                f'this record has "{usual}", but those before it only "{self._key}". Name the key '
+                "that holds the text with --text-field.",
+            )
+        key = self._key if self._key in record else find_field(record, self._key)
+        text = "" if record[key] is None else record[key]
+        if not isinstance(text, str):
+            raise RecordError(
+                "textless",
+                f'"{key}" is not a string. Make it one, or name another key with --text-field.',
+            )
+        if self._key is None:
+            self._key, self._guessed = key, usual_field(record, None) is None
+        return Document(line, [valid_unicode(text)], self._key)

@@ -7,10 +7,10 @@ from mindtrain.data.config import DataConfig
 from mindtrain.data.formats.document import Item, Tokens
 from mindtrain.errors import DataError, require_extra
 
-_STRETCH = 2**20
+_TOKENS_PER_READ = 2**20
 
 
-def read_hdf5(path: Path, config: DataConfig) -> Iterator[Item]:
+def read_documents(path: Path, config: DataConfig) -> Iterator[Item]:
     require_extra("h5py", f"Reading {path.name}", extra="hdf5")
     import h5py
 
@@ -25,8 +25,8 @@ def read_hdf5(path: Path, config: DataConfig) -> Iterator[Item]:
                 raise DataError(f"{path} must itself hold one flat integer array named `tokens`.")
             if len(tokens) > 2**12 * path.stat().st_size:
                 raise OSError("it declares far more tokens than it stores")
-            for start in range(0, len(tokens), _STRETCH):
-                yield Tokens(start, tokens[start : start + _STRETCH])
+            for start in range(0, len(tokens), _TOKENS_PER_READ):
+                yield Tokens(start, tokens[start : start + _TOKENS_PER_READ])
     except (OSError, KeyError, ValueError, RuntimeError, TypeError, OverflowError) as error:
         raise DataError(
             f"{path}, token {start}: not whole, uncompressed HDF5 ({error}). Copy it again."

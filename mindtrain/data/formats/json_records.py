@@ -1,4 +1,8 @@
-"""JSON Lines, and JSON arrays of any size. Content decides which, as endings get mixed up."""
+"""JSON Lines, and JSON arrays of any size. The content decides which, as endings get mixed up.
+
+Arrays go through the standard decoder one item at a time. Streaming parsers refuse the NaN, raw
+tabs or last comma that real files have, and cannot name a record's line or limit its size.
+"""
 
 import json
 import re
@@ -9,64 +13,68 @@ from typing import Any, TypeVar
 
 from mindtrain.data.config import DataConfig
 from mindtrain.data.formats import document
-from mindtrain.data.formats.decoding import DOS_END_OF_FILE, open_text
-from mindtrain.data.formats.document import MAX_NESTING, BadRecord, Document, Item, RecordError
-from mindtrain.data.formats.lines import chunks, lines
-from mindtrain.data.formats.text_field import TextField, usual_field, whole_characters
+from mindtrain.data.formats.decoding import DOS_END_OF_FILE, open_text, read_chunks, read_lines
+from mindtrain.data.formats.document import MAX_NESTING, BadRecord, Document, Record, RecordError
 from mindtrain.errors import DataError
 
 T = TypeVar("T")
-Interpret = Callable[[Any, int], T]  # from a value and its line
+Convert = Callable[[Any, int], T]  # It takes a value and its line.
 
-_DECODER = json.JSONDecoder(strict=False)  # a raw tab in a string is not ambiguous
+_DECODER = json.JSONDecoder(strict=False)  # A raw tab in a string is not ambiguous.
 _SPACE = re.compile(rf"[\s\ufeff{DOS_END_OF_FILE}]*")
-# An array, bare or as an object's first value, whose first item is a record or a string.
+# This matches the start of an array of records or strings, bare or as an object's first value.
 _ARRAY = re.compile(
     r'\s*(?:\{\s*"(?:data|rows|records|items|train)"\s*:\s*)?\[(?=\s*(?:[{"\]]|$))', re.I
 )
-_SPREAD_OBJECT = re.compile(r"\s*\{[ \t]*\n")
-_LONGEST_LITERAL = 32  # an error this near the end of the buffer may be only a cut
+_INDENTED_OBJECT = re.compile(r"\s*\{[ \t]*\n")
+_LONGEST_LITERAL = 32  # An error this near the end of the buffer may go away with more text.
 
 
-def read_json(path: Path, config: DataConfig) -> Iterator[Item]:
-    field = TextField(config.text_field)
+def read_documents(path: Path, config: DataConfig) -> Iterator[Document | BadRecord]:
+    field = document.TextField(config.text_field)
 
     def in_array(value: Any, line: int) -> Document:
-        is_text = isinstance(value, str)
-        return Document(line, [whole_characters(value)]) if is_text else field.document(value, line)
+        if isinstance(value, str):
+            return Document(line, [document.valid_unicode(value)])
+        return field.document(value, line)
 
-    return read_json_values(path, config, field.document, in_array)
+    return _read(path, config, field.document, in_array)
 
 
-def read_json_values(
-    path: Path, config: DataConfig, on_line: Interpret[T], in_array: Interpret[T]
+def read_records(path: Path, config: DataConfig, *_: object) -> Iterator[Record | BadRecord]:
+    return _read(path, config, document.to_record, document.to_record)
+
+
+def _read(
+    path: Path, config: DataConfig, on_line: Convert[T], in_array: Convert[T]
 ) -> Iterator[T | BadRecord]:
     with open_text(path, config.encoding) as stream:
         head = stream.read(4096)
     array = _ARRAY.match(head)
-    if array and "{" in array[0]:  # or is it a record's own list, with more records after it?
+    if array and "{" in array[0]:  # It may be the list of a record, with more records after it.
         with suppress(ValueError, RecursionError):
             first, end = _DECODER.raw_decode(head, head.index("{"))
-            array = None if usual_field(first, config.text_field) or head[end:].strip() else array
-    if array or _SPREAD_OBJECT.match(head):
+            if document.usual_field(first, config.text_field) or head[end:].strip():
+                array = None
+    if array or _INDENTED_OBJECT.match(head):
         return _read_values(path, config, array[0] if array else "", in_array)
     return _read_lines(path, config, on_line)
 
 
-def _read_lines(path: Path, config: DataConfig, interpret: Interpret[T]) -> Iterator[T | BadRecord]:
-    for number, line in enumerate(lines(path, config.encoding), 1):
+def _read_lines(path: Path, config: DataConfig, convert: Convert[T]) -> Iterator[T | BadRecord]:
+    for number, line in enumerate(read_lines(path, config.encoding), 1):
         try:
             if isinstance(line, RecordError):
                 raise line
             if line := line.strip():
-                yield interpret(_parse_line(line), number)
+                yield convert(_parse_line(line), number)
         except RecordError as error:
             yield error.at(number)
 
 
 def _parse_line(line: str) -> Any:
     try:
-        return _shallow(_DECODER.decode(line))
+        return _check_nesting(_DECODER.decode(line))
     except json.JSONDecodeError as error:
         cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
     except ValueError:
@@ -80,7 +88,7 @@ def _parse_line(line: str) -> Any:
     )
 
 
-def _shallow(value: Any) -> Any:
+def _check_nesting(value: Any) -> Any:
     level = [value]
     for _ in range(MAX_NESTING + 1):
         containers = [item for item in level if isinstance(item, dict | list)]
@@ -97,16 +105,16 @@ def _too_deep() -> RecordError:
 
 
 def _read_values(
-    path: Path, config: DataConfig, opening: str, interpret: Interpret[T]
+    path: Path, config: DataConfig, opening: str, convert: Convert[T]
 ) -> Iterator[T | BadRecord]:
-    """An array's items or, with no `opening`, objects that follow each other."""
+    """Reads an array's items or, with no `opening`, objects that follow each other."""
     scanner = _Scanner(path, config.encoding)
     for character in "".join(opening.split()):
         scanner.expect(character)
     while scanner.peek() != ("]" if opening else ""):
         line, value = scanner.line, scanner.value()
         try:
-            yield interpret(_shallow(value), line)
+            yield convert(_check_nesting(value), line)
         except RecordError as error:
             yield error.at(line)
         if opening and scanner.peek() != "]":
@@ -114,7 +122,7 @@ def _read_values(
     if opening:
         scanner.expect("]")
     if "{" in opening:
-        while scanner.peek() == ",":  # keys beside the array describe it
+        while scanner.peek() == ",":  # Keys beside the array only describe it.
             for separator in ",:":
                 scanner.expect(separator)
                 scanner.peek()
@@ -125,15 +133,15 @@ def _read_values(
 
 
 class _Scanner:
-    """JSON values from a stream, holding one at a time. It cannot get past a broken one."""
+    """Reads JSON values from a stream, one at a time. It cannot get past a broken one."""
 
     def __init__(self, path: Path, encoding: str | None) -> None:
         self.line = 1
-        self._path, self._chunks = path, chunks(path, encoding)
+        self._path, self._chunks = path, read_chunks(path, encoding)
         self._text, self._position = "", 0
 
     def peek(self) -> str:
-        """The next character that is not white space; empty at the end."""
+        """Returns the next character that is not white space, or nothing at the end."""
         while True:
             space = _SPACE.match(self._text, self._position)
             self._advance(space.end() if space else self._position)
@@ -154,16 +162,15 @@ class _Scanner:
                 may_be_cut = at_end or error.msg.startswith("Unterminated")
                 if not (may_be_cut and self._read_more()):
                     self._advance(error.pos)
-                    cut = " (is the file cut off?)" * may_be_cut
+                    cut = " (is the file cut off?)" if may_be_cut else ""
                     raise self.error(error.msg.removesuffix(" at") + cut) from None
             except (ValueError, RecursionError):
-                raise self.error(
-                    f"a number is too long, or nesting is past {MAX_NESTING}"
-                ) from None
+                cause = f"a number is too long, or nesting is past {MAX_NESTING}"
+                raise self.error(cause) from None
             else:
                 if end - self._position > document.MAX_RECORD_CHARS:
                     raise self._too_long()
-                if end < len(self._text) or not self._read_more():  # a number may go on
+                if end < len(self._text) or not self._read_more():  # A number may go on.
                     self._advance(end)
                     return value
 

@@ -1,34 +1,35 @@
-"""The documents in a file, whatever its format."""
+"""The reader of each file ending, and the checks that all readers share."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple
 
 from mindtrain.data.config import DataConfig
-from mindtrain.data.formats.archives import DAMAGE, describe_damage, format_ending
-from mindtrain.data.formats.document import BadRecord, Document, Item, Record, whole_record
-from mindtrain.data.formats.hdf5 import read_hdf5
-from mindtrain.data.formats.json_records import read_json, read_json_values
-from mindtrain.data.formats.parquet import read_parquet, read_parquet_records
-from mindtrain.data.formats.plain import read_text
-from mindtrain.data.formats.tables import read_table, read_table_records
+from mindtrain.data.formats import hdf5, json_records, parquet, plain, tables
+from mindtrain.data.formats.decoding import ARCHIVE_ERRORS, archive_error, format_ending
+from mindtrain.data.formats.document import BadRecord, Document, Item, Record
 from mindtrain.errors import DataError
 
-T = TypeVar("T")
 
-READERS: dict[str, Callable[[Path, DataConfig], Iterator[Item]]] = {
-    ".txt": read_text,
-    ".md": read_text,
-    ".jsonl": read_json,
-    ".ndjson": read_json,
-    ".json": read_json,
-    ".csv": read_table,
-    ".tsv": read_table,
-    ".parquet": read_parquet,
-    ".h5": read_hdf5,
-    ".hdf5": read_hdf5,
+class Reader(NamedTuple):
+    """A format that has `records`, which takes the arguments of `read_records`, can hold chats."""
+
+    documents: Callable[[Path, DataConfig], Iterator[Item]]
+    records: Callable[..., Iterator[Record | BadRecord]] | None = None
+    holds_tokens: bool = False
+
+
+READERS = {
+    **dict.fromkeys((".txt", ".md"), Reader(plain.read_documents)),
+    **dict.fromkeys(
+        (".jsonl", ".ndjson", ".json"),
+        Reader(json_records.read_documents, json_records.read_records),
+    ),
+    **dict.fromkeys((".csv", ".tsv"), Reader(tables.read_documents, tables.read_records)),
+    ".parquet": Reader(parquet.read_documents, parquet.read_records),
+    **dict.fromkeys((".h5", ".hdf5"), Reader(hdf5.read_documents, holds_tokens=True)),
 }
-RECORD_ENDINGS = [e for e, read in READERS.items() if read in (read_json, read_table, read_parquet)]
 _SKIPPABLE = ("broken", "textless", "oversized")
 
 
@@ -36,68 +37,69 @@ def is_supported(path: Path) -> bool:
     return format_ending(path) in READERS
 
 
+def is_about_data(path: Path) -> bool:
+    """A data set describes itself in files whose format could be taken for data."""
+    return path.name.lower() in ("readme.md", "dataset_info.json", "dataset_infos.json")
+
+
+def holds_records(path: Path) -> bool:
+    return is_supported(path) and READERS[format_ending(path)].records is not None
+
+
 def holds_tokens(path: Path) -> bool:
-    return READERS[format_ending(path)] is read_hdf5
+    return READERS[format_ending(path)].holds_tokens
 
 
 def read_documents(path: Path, config: DataConfig) -> Iterator[Item]:
     """A bad record is an error, unless the user has chosen to skip those."""
 
-    def items() -> Iterator[Item]:
-        yield from READERS[format_ending(path)](path, config)
+    def lazy_chunks(chunks: Iterable[str]) -> Iterator[str]:
+        with _explaining_read_errors(path):
+            yield from chunks
 
-    for item in _naming_damage(path, items()):
-        if isinstance(item, Document) and not isinstance(item.chunks, list):
-            item = item._replace(chunks=_naming_damage(path, item.chunks))
-        if isinstance(item, BadRecord):
-            stop_or_skip(path, item, config)
-        yield item
+    with _explaining_read_errors(path):
+        for item in READERS[format_ending(path)].documents(path, config):
+            if isinstance(item, Document) and not isinstance(item.chunks, list):
+                item = item._replace(chunks=lazy_chunks(item.chunks))
+            if isinstance(item, BadRecord):
+                stop_or_skip(path, item, config)
+            yield item
 
 
 def read_records(
     path: Path, config: DataConfig, keys: Sequence[str], columns: Sequence[str] = ()
 ) -> Iterator[Record | BadRecord]:
-    """A table's header names one of `keys`; one without a header has these `columns`."""
-
-    def items() -> Iterator[Record | BadRecord]:
-        reader = READERS[format_ending(path)]
-        if reader is read_json:
-            yield from read_json_values(path, config, whole_record, whole_record)
-        elif reader is read_table:
-            yield from read_table_records(path, config, keys, columns)
-        elif reader is read_parquet:
-            yield from read_parquet_records(path)
-        else:
-            raise DataError(f"{path} has no records. Give one of {', '.join(RECORD_ENDINGS)}.")
-
-    for item in _naming_damage(path, items()):
-        if isinstance(item, BadRecord):
-            stop_or_skip(path, item, config)
-        yield item
+    """A table's header names one of `keys`, and a table without a header has these `columns`."""
+    if (records := READERS[format_ending(path)].records) is None:
+        endings = [ending for ending, reader in READERS.items() if reader.records]
+        raise DataError(f"{path} has no records. Give one of {', '.join(endings)}.")
+    with _explaining_read_errors(path):
+        for item in records(path, config, keys, columns):
+            if isinstance(item, BadRecord):
+                stop_or_skip(path, item, config)
+            yield item
 
 
 def stop_or_skip(path: Path, record: BadRecord, config: DataConfig) -> None:
     skippable = record.reason in _SKIPPABLE
     if not (skippable and config.skip_bad_records):
-        offer = " --skip-bad-records leaves such records out." * skippable
+        offer = " --skip-bad-records leaves such records out." if skippable else ""
         raise DataError(f"{path}, line {record.line}: {record.message}{offer}")
 
 
-def _naming_damage(path: Path, items: Iterable[T]) -> Iterator[T]:
+def reading_options(path: Path, config: DataConfig) -> list[object]:
+    """Returns all that decides a file's tokens besides its bytes and the tokenizer."""
+    # Caches without the 2 may hold a named encoding that was misread as UTF-8.
+    encoding = config.encoding and [config.encoding, 2]
+    switches = (config.skip_bad_records, config.parse_control_tokens)
+    return [format_ending(path), config.text_field, encoding, *switches]
+
+
+@contextmanager
+def _explaining_read_errors(path: Path) -> Iterator[None]:
     try:
-        yield from items
-    except DAMAGE as error:
-        raise DataError(describe_damage(path, error)) from None
+        yield
+    except ARCHIVE_ERRORS as error:
+        raise archive_error(path, error) from None
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror or error}.") from error
-
-
-def reading_options(path: Path, config: DataConfig) -> list[object]:
-    """All that decides a file's tokens besides its bytes and the tokenizer. Part of cache keys."""
-    options = (
-        config.text_field,
-        config.encoding,
-        config.skip_bad_records,
-        config.parse_control_tokens,
-    )
-    return [format_ending(path), *options]

@@ -1,10 +1,9 @@
 """Rows as batches. Ranks and micro-batches only divide the rows; they never choose them."""
 
-import contextlib
 import itertools
-import queue
-import threading
+from collections import deque
 from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
@@ -13,6 +12,8 @@ import torch
 from mindtrain.constants import IGNORED, MAX_SEQUENCES
 from mindtrain.data.loading.batch import Batch
 from mindtrain.data.loading.rows import PackedRow, Row, RowSet
+
+T = TypeVar("T")
 
 
 def training_steps(
@@ -26,7 +27,7 @@ def training_steps(
     world_size: int,
     pin_memory: bool,
 ) -> Generator[list[Batch], None, None]:
-    """This rank's micro-batches for each step, from position `cursor` on, without end."""
+    """Yields this rank's micro-batches for each step, from position `cursor` on, without end."""
     cuda_device = torch.cuda.current_device() if pin_memory and torch.cuda.is_available() else None
 
     def steps() -> Iterator[list[Batch]]:
@@ -44,24 +45,24 @@ def training_steps(
 def evaluation_batches(
     rows: RowSet, *, micro_batch: int, rank: int, world_size: int, limit: int | None = None
 ) -> Iterator[Batch]:
-    """Each of the first `limit` rows once over all ranks, in order."""
+    """The ranks together get each of the first `limit` rows once, in order."""
     for share in _shares(range(len(rows))[:limit], micro_batch, rank, world_size):
         yield _batch(rows, [rows[index] for index in share], micro_batch, pin_memory=False)
 
 
 def _shares(positions: range, micro_batch: int, rank: int, world_size: int) -> Iterator[range]:
-    """As many on every rank, because each is a collective step; the last may be short or empty."""
+    """Every rank gets as many shares, as each is a collective step. The last may be empty."""
     for start in range(0, len(positions), micro_batch * world_size):
         first = start + rank * micro_batch
         yield positions[first : first + micro_batch]
 
 
 def _batch(rows: RowSet, chosen: Sequence[Row | PackedRow], size: int, pin_memory: bool) -> Batch:
-    # Built in NumPy: torch operations in this thread would start a second pool of workers.
+    # This uses NumPy, as torch operations in this thread would start a second pool of workers.
     input_ids = np.full((size, rows.length), rows.eos_id, dtype=np.int64)
     targets = np.full((size, rows.length), IGNORED, dtype=np.int64)
     lengths = np.zeros(size, dtype=np.int64)
-    positions = np.ones_like(input_ids)  # padding only goes on from the last sequence
+    positions = np.ones_like(input_ids)  # Padding must not look like the start of a sequence.
     sequences = np.full((size, MAX_SEQUENCES), -1, dtype=np.int64)
     for slot, row in enumerate(chosen):
         lengths[slot] = length = len(row.targets)
@@ -69,38 +70,17 @@ def _batch(rows: RowSet, chosen: Sequence[Row | PackedRow], size: int, pin_memor
         if isinstance(row, PackedRow):
             positions[slot, :length] = row.positions
             sequences[slot, : len(row.sequences)] = row.sequences
-    arrays = [input_ids, targets, lengths] + [positions, sequences] * rows.is_packed
-    tensors = map(torch.from_numpy, arrays)
-    return Batch(*(tensor.pin_memory() if pin_memory else tensor for tensor in tensors))
+    arrays = {"input_ids": input_ids, "targets": targets, "lengths": lengths}
+    if rows.is_packed:
+        arrays |= {"positions": positions, "sequences": sequences}
+    tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+    return Batch(**{name: t.pin_memory() if pin_memory else t for name, t in tensors.items()})
 
 
-T = TypeVar("T")
-
-
-def prefetched(items: Iterator[T], depth: int = 2) -> Generator[T, None, None]:
-    """The same items and the same exception, from a thread that ends when this is closed."""
-    ready: queue.Queue[tuple[T] | BaseException] = queue.Queue(depth)
-    closed = threading.Event()
-
-    def produce() -> None:
-        while not closed.is_set():
-            try:
-                ready.put((next(items),))
-            except BaseException as error:
-                ready.put(error)
-                return
-
-    thread = threading.Thread(target=produce, name="mindtrain-prefetch", daemon=True)
-    thread.start()
-    try:
-        while isinstance(result := ready.get(), tuple):
-            yield result[0]
-        if not isinstance(result, StopIteration):
-            raise result
-    finally:
-        closed.set()
-        # The thread puts one more item at most, and needs room for it.
-        with contextlib.suppress(queue.Empty):
-            ready.get_nowait()
-        # At interpreter exit a daemon thread is frozen, and would be waited for in vain.
-        thread.join(timeout=1)
+def prefetched(items: Iterator[T], depth: int = 3) -> Generator[T, None, None]:
+    """Yields the same items, none of them None, which a thread prepares ahead of time."""
+    with ThreadPoolExecutor(1, "mindtrain-prefetch") as thread:
+        pending = deque(thread.submit(next, items, None) for _ in range(depth))
+        while (item := pending.popleft().result()) is not None:
+            pending.append(thread.submit(next, items, None))
+            yield item

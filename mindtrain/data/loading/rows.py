@@ -1,21 +1,31 @@
-"""Packing stretches of a token stream into rows, with no padding and nothing left over."""
+"""Cutting a token stream into training and held-out rows, and the order in which they come."""
 
 import bisect
+import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mindtrain.data.loading.order import row_at
 from mindtrain.data.storage.cache import hash_of
 from mindtrain.data.storage.shards import ShardSet
+from mindtrain.seeds import derive_seed
+
+_HELD_OUT_FRACTION = 0.01
+_MAX_HELD_OUT_TOKENS = 250_000
+# A shorter tail would be little more than its eos, so its file passes its share to the next.
+_MIN_TAIL_TOKENS = 64
+_MAX_SHIFT_TOKENS = 2**20
+_ROUNDS = 6
+_MASK_64 = 2**64 - 1
 
 
 class Row(NamedTuple):
-    """Both of one length: `Rows.length`, or less in the last row, which the loader pads."""
+    """Both arrays are [length], or shorter in the last row, which the loader pads."""
 
     input_ids: NDArray[np.int64]
     targets: NDArray[np.int64]
@@ -25,7 +35,7 @@ class PackedRow(NamedTuple):
     input_ids: NDArray[np.int64]
     targets: NDArray[np.int64]
     positions: NDArray[np.int64]
-    sequences: NDArray[np.int64]  # their numbers
+    sequences: NDArray[np.int64]  # These are the sequences' numbers in the data.
 
 
 class RowSet(ABC):
@@ -45,11 +55,11 @@ class RowSet(ABC):
         return (self[index] for index in range(len(self)))
 
     def at(self, seed: int, position: int) -> Row | PackedRow:
-        """The row at this position of a run."""
+        """Returns the row at this position of a run."""
         return self[row_at(seed, len(self), position)]
 
     def passes(self, rows: int) -> list[float]:
-        """How often a run of so many rows goes through each source that has a weight."""
+        """Returns how often a run of so many rows goes through each source that has a weight."""
         return [rows / len(self)]
 
 
@@ -86,3 +96,101 @@ class Rows(RowSet):
             input_ids=np.concatenate([window[:-1] for window in windows]),
             targets=np.concatenate([window[1:] for window in windows]),
         )
+
+
+class MixedRows(Rows):
+    """Holds the rows of several sources. In a run, each has its share and its own epochs."""
+
+    def __init__(
+        self,
+        shards: ShardSet,
+        spans: Sequence[Sequence[range]],
+        length: int,
+        weights: Sequence[float],
+    ) -> None:
+        super().__init__(shards, [span for source in spans for span in source], length)
+        self._parts = parts = [Rows(shards, source, length) for source in spans]
+        self._weights = [Fraction(weight).limit_denominator(10**12) for weight in weights]
+        self._shares = [weight / sum(self._weights) for weight in self._weights]
+        # Each source takes this share of the positions that the sources before it have left.
+        self._takes = [w / sum(self._weights[i:]) for i, w in enumerate(self._weights)]
+        self.fingerprint = hash_of([p.fingerprint for p in parts], list(map(str, self._shares)))
+
+    def at(self, seed: int, position: int) -> Row | PackedRow:
+        for index, share in enumerate(self._takes):
+            taken = position * share.numerator // share.denominator
+            if (position + 1) * share.numerator // share.denominator > taken:
+                return self._parts[index].at(derive_seed(seed, "source", index), taken)
+            position -= taken
+        raise AssertionError("the last source takes every position that is left")
+
+    def passes(self, rows: int) -> list[float]:
+        return [
+            float(rows * s / len(part)) for s, part in zip(self._shares, self._parts, strict=True)
+        ]
+
+
+def row_at(seed: int, row_count: int, position: int) -> int:
+    """Each epoch is a new permutation of the rows, which is computed and needs no table."""
+    epoch, row = divmod(position, row_count)
+    keys = _round_keys(seed, row_count, epoch)
+    # With very few bits, a Feistel network favours some orders.
+    half_bits = max(((row_count - 1).bit_length() + 1) // 2, 3)
+    # The network permutes a power of four; following its cycle leads back into range.
+    while (row := _feistel(row, keys, half_bits)) >= row_count:
+        pass
+    return row
+
+
+@functools.lru_cache(maxsize=8)
+def _round_keys(seed: int, row_count: int, epoch: int) -> tuple[int, ...]:
+    return tuple(derive_seed(seed, "order", row_count, epoch, i) for i in range(_ROUNDS))
+
+
+def _feistel(value: int, keys: tuple[int, ...], half_bits: int) -> int:
+    mask = (1 << half_bits) - 1
+    left, right = value >> half_bits, value & mask
+    for key in keys:
+        left, right = right, left ^ (_mix(right ^ key) & mask)
+    return (left << half_bits) | right
+
+
+def _mix(value: int) -> int:
+    """This is the finaliser of SplitMix64."""
+    value = (value ^ (value >> 30)) * 0xBF58476D1CE4E5B9 & _MASK_64
+    value = (value ^ (value >> 27)) * 0x94D049BB133111EB & _MASK_64
+    return value ^ (value >> 31)
+
+
+def default_val_fraction(tokens: int) -> float:
+    return min(_HELD_OUT_FRACTION, _MAX_HELD_OUT_TOKENS / tokens)
+
+
+def hold_out_tails(shards: ShardSet, fraction: float | None) -> tuple[list[range], list[range]]:
+    """Returns the training and the held-out spans. With two tokens or more, neither is empty."""
+    if fraction is None:
+        fraction = default_val_fraction(len(shards))
+    train: list[range] = []
+    held_out: list[range] = []
+    start, owed = 0, 0.0
+    for size in (source.tokens for source in shards.sources if source.tokens):
+        cut = stop = start + size
+        owed += fraction * size
+        if owed >= _MIN_TAIL_TOKENS or (stop == len(shards) and not held_out):
+            wanted = min(max(round(owed), 1), size)
+            owed -= wanted
+            # The very first token always stays, so that something is left to train on.
+            cut = max(_cut_near(shards, range(start, stop), wanted), 1)
+            held_out.append(range(cut, stop))
+        train.append(range(start, cut))
+        start = stop
+    return train, held_out
+
+
+def _cut_near(shards: ShardSet, file: range, wanted: int) -> int:
+    """Moves the cut to the nearest document's start, if the tail changes by at most a quarter."""
+    exact = file.stop - wanted
+    reach = min(min(wanted, len(file) - wanted) // 4, _MAX_SHIFT_TOKENS)
+    first = max(exact - reach - 1, file.start)
+    starts = first + 1 + np.flatnonzero(shards.read(first, exact + reach) == shards.eos_id)
+    return int(starts[np.abs(starts - exact).argmin()]) if len(starts) else exact

@@ -1,16 +1,16 @@
 """Files from URLs: cached, checked with the server at each use, and resumed when cut off."""
 
-import http.client
 import json
+import os
 import re
-import time
-import urllib.error
-import urllib.request
+import ssl
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import unquote, urlsplit
 
+import requests
+import urllib3
 from filelock import FileLock
 
 from mindtrain import console
@@ -20,13 +20,17 @@ from mindtrain.errors import DataError
 from mindtrain.redaction import REDACTED
 
 _TIMEOUT_SECONDS = 30
-_ATTEMPTS = 4  # in a row without a byte gained
+_RETRIES = 3
 _FIRST_PAUSE_SECONDS = 0.5
-_BLOCK = 2**20
-_NETWORK_ERRORS = (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError)
+_BUSY_STATUSES = (429, 500, 502, 503, 504)
+
+
+def is_offline() -> bool:
+    return os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
 
 
 def file_name(url: str) -> str:
+    """Checks the address, and returns a safe name for its file."""
     if f"={REDACTED}" in url:
         raise DataError(f"The credential of {_shown(url)} was not saved. Give --data again.")
     try:
@@ -46,6 +50,10 @@ def file_name(url: str) -> str:
 
 def download(url: str, cache: Path, headers: Mapping[str, str] | None = None) -> Path:
     path = cache / "downloads" / hash_of(url)[:32] / file_name(url)
+    if is_offline():
+        if not path.exists():
+            raise DataError(f"{_shown(url)} is not cached. Unset HF_HUB_OFFLINE to download it.")
+        return path
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_name(".lock")):
@@ -59,86 +67,103 @@ def download(url: str, cache: Path, headers: Mapping[str, str] | None = None) ->
 
 
 def _shown(url: str) -> str:
-    return url.partition("?")[0]  # a query may hold a token
+    return url.partition("?")[0]  # A query may hold a token.
+
+
+class _AnnouncedRetry(urllib3.Retry):
+    def sleep(self, response: Any = None) -> None:
+        if response is not None and (seconds := self.get_retry_after(response)):
+            console.say(f"The server is busy, and asks to wait {console.format_duration(seconds)}.")
+        super().sleep(response)
 
 
 class _Download:
+    """requests retries, follows redirects and guards the token. This class resumes and caches."""
+
     def __init__(self, url: str, path: Path, headers: Mapping[str, str]) -> None:
-        self._url, self._path, self._headers = url, path, headers
-        self._partial, self._record = path.with_name(".partial"), path.with_name(".version")
+        self._url, self._path, self._headers = url, path, {**headers, "Accept-Encoding": "identity"}
+        self._partial, self._version_file = path.with_name(".partial"), path.with_name(".version")
 
     def run(self) -> None:
-        failures = 0
-        while True:
-            before = self._have()
+        stalls = 0
+        while stalls <= _RETRIES:
+            before = self._resumable_bytes()
             try:
                 return self._attempt()
-            except _NETWORK_ERRORS as error:
-                code = getattr(error, "code", None)
-                cause = f"HTTP {code}" if code else str(getattr(error, "reason", error))
-                failures = 0 if self._have() > before else failures + 1
-                if code == 416:  # what we have is no part of the file any more
-                    self._partial.unlink(missing_ok=True)
-                elif code and code < 500 and code != 429:
-                    raise DataError(
-                        f"Cannot download {_shown(self._url)}: {cause}. Check the address, and "
-                        "that you have access (for a gated data set, set HF_TOKEN)."
-                    ) from None
-            if self._path.exists():
-                console.say(f"Cannot check {_shown(self._url)} ({cause}): using the cached copy.")
-                return None
-            if failures >= _ATTEMPTS:
-                raise DataError(
-                    f"Cannot download {_shown(self._url)}: {cause}. Run again to go on from "
-                    f"{console.format_bytes(self._have())}."
-                )
-            time.sleep(_FIRST_PAUSE_SECONDS * 2**failures)
+            except urllib3.exceptions.HTTPError:  # It comes from reading the body.
+                cause, status = "the connection was cut", 0
+                stalls = 0 if self._resumable_bytes() > before else stalls + 1
+            except requests.RequestException as error:
+                status = getattr(error.response, "status_code", 0)
+                cause = f"HTTP {status}" if status >= 400 else _root_cause(error)
+                break
+        if self._path.exists() and status not in (404, 410):
+            console.say(f"Cannot check {_shown(self._url)} ({cause}): using the cached copy.")
+            return None
+        cure = f"Run again to go on from {console.format_bytes(self._resumable_bytes())}."
+        if 400 <= status < 500 and status not in _BUSY_STATUSES:
+            cure = "Check the address and your access (for a gated data set, set HF_TOKEN)."
+        raise DataError(f"Cannot download {_shown(self._url)}: {cause}. {cure}")
 
-    def _have(self) -> int:
-        """Bytes that can be gone on from, which takes a version to ask for."""
+    def _resumable_bytes(self) -> int:
         return self._partial.stat().st_size if self._partial.exists() and self._version() else 0
 
     def _version(self) -> list[Any] | None:
+        """Returns the ETag or date and the size that the server last gave, if it gave any."""
         try:
-            return json.loads(self._record.read_text())
+            return json.loads(self._version_file.read_text())
         except (OSError, ValueError):
             return None
 
+    def _request(self, start: int) -> requests.Response:
+        retry = _AnnouncedRetry(
+            total=0 if self._path.exists() else _RETRIES,  # A cached copy beats waiting.
+            status_forcelist=_BUSY_STATUSES,
+            backoff_factor=_FIRST_PAUSE_SECONDS,
+            raise_on_status=False,
+        )
+        session = requests.Session()
+        for scheme in ("http://", "https://"):
+            session.mount(scheme, requests.adapters.HTTPAdapter(max_retries=retry))
+        # The system's certificates include those of a company's proxy.
+        session.verify = ssl.get_default_verify_paths().cafile or True
+        headers = self._headers | ({"Range": f"bytes={start}-"} if start else {})
+        return session.get(self._url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS)
+
     def _attempt(self) -> None:
-        known, have = self._version(), self._have()
-        request = urllib.request.Request(quote(self._url, safe="%/:?=&+@,;~!$'()*[]#"))
-        for name, value in self._headers.items():  # a token is not for where a redirect leads
-            request.add_unredirected_header(name, value)
-        if have:
-            request.add_header("Range", f"bytes={have}-")
-        with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
-            if response.headers.get_content_type() == "text/html":
+        known, have = self._version(), self._resumable_bytes()
+        with self._request(have) as response:
+            start = have if response.status_code == 206 else 0
+            length = response.raw.length_remaining
+            size = None if length is None else start + length
+            stamp = response.headers.get("ETag") or response.headers.get("Last-Modified")
+            version = [stamp, size] if stamp else None
+            if have and (response.status_code == 416 or (start and version != known)):
+                self._partial.unlink()  # It is part of a file that has changed since.
+                return self._attempt()
+            response.raise_for_status()
+            if response.headers.get("Content-Type", "").lower().startswith("text/html"):
                 raise DataError(
                     f"{_shown(self._url)} is a web page, not the file. Use the address of its raw "
                     "content, and check that the network needs no sign-in."
                 )
-            start = have if response.status == 206 else 0
-            size = None if response.length is None else start + response.length
-            stamp = response.headers["ETag"] or response.headers["Last-Modified"]
-            version = [stamp, size] if stamp else None
             if version and version == known and self._path.exists():
-                return
-            if version:  # else the old copy may be current, and is worth having if this fails
+                return None
+            if version:  # Without one, the old copy may be current, and serves if this fails.
                 self._path.unlink(missing_ok=True)
-            if start and version != known:  # the rest of another file
-                self._partial.unlink()
-                return self._attempt()
-            with self._partial.open("ab" if start else "wb") as file:
-                self._record.write_text(json.dumps(version))
-                self._receive(response, file, size)
+            resumed = f", from {console.format_bytes(start)}" if start else ""
+            console.say(f"Downloading {_shown(self._url)}{resumed}.")
+            with (
+                self._partial.open("ab" if start else "wb") as file,
+                console.progress("Downloading", size or 1, start) as report,
+            ):
+                self._version_file.write_text(json.dumps(version))
+                while block := response.raw.read1(2**20):
+                    file.write(block)
+                    report(file.tell() if size else 0, console.format_bytes(file.tell()))
         self._partial.replace(self._path)
 
-    def _receive(self, response: Any, file: Any, size: int | None) -> None:
-        resumed = f", from {console.format_bytes(file.tell())}" if file.tell() else ""
-        console.say(f"Downloading {_shown(self._url)}{resumed}.")
-        with console.progress("Downloading", size or 1, file.tell()) as report:
-            while block := response.read1(_BLOCK):
-                file.write(block)
-                report(file.tell() if size else 0, console.format_bytes(file.tell()))
-        if size is not None and file.tell() != size:
-            raise ConnectionError("the connection was cut")
+
+def _root_cause(error: BaseException) -> str:
+    """The errors that wrap it are long, and repeat the address with its query."""
+    return _root_cause(error.__context__) if error.__context__ else str(error)

@@ -7,23 +7,22 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mindtrain.data.formats.readers import READERS, is_supported
-from mindtrain.data.sources import downloads, hub
+from mindtrain.data.formats.readers import READERS, is_about_data, is_supported
 from mindtrain.errors import DataError, did_you_mean
 from mindtrain.paths import expand_home, suggest_path
 
-_RUN_MARK = "native_options.json"  # a run folder's metrics.jsonl is not training data
-_FORMATS = ", ".join(READERS) + " (text formats also as .gz or .zst)"
+_RUN_FILE = "native_options.json"  # It shows a run folder, whose metrics.jsonl is no data.
+_FORMATS = ", ".join(READERS) + " (text formats also as .gz, .zst or .xz)"
 
 
 @dataclass
 class Sources:
     files: list[Path] = field(default_factory=list)
-    counts: list[int] = field(default_factory=list)  # of files, for each pattern
-    left_out: dict[str, list[Path]] = field(default_factory=lambda: defaultdict(list))  # by reason
+    counts: list[int] = field(default_factory=list)  # Each pattern gave this many files.
+    left_out: dict[str, list[Path]] = field(default_factory=lambda: defaultdict(list))
 
     def notes(self) -> list[str]:
-        # A recursive glob meets a file twice: by itself, and in its folder.
+        # A recursive glob meets a file twice, by itself and in its folder.
         distinct = {reason: list(dict.fromkeys(paths)) for reason, paths in self.left_out.items()}
         return [
             f"Left out ({reason}): {name_some(paths, len(paths))}."
@@ -38,7 +37,7 @@ def name_some(examples: Sequence[object], total: int) -> str:
 
 
 def find_sources(patterns: Iterable[str], cache: Path | None) -> Sources:
-    """In the order given, and by name within a folder or glob. No cache: no download."""
+    """Keeps the order given, and sorts a folder or glob. Without a cache, nothing is fetched."""
     sources = Sources()
     seen: set[Path] = set()
     for pattern in patterns:
@@ -58,6 +57,8 @@ def find_sources(patterns: Iterable[str], cache: Path | None) -> Sources:
 
 
 def _downloaded(address: str, cache: Path | None, sources: Sources) -> list[Path]:
+    from mindtrain.data.sources import downloads, hub  # Importing requests takes a while.
+
     on_hub = address.startswith("hf://")
     if cache is None:
         _ = hub.parse_address(address) if on_hub else downloads.file_name(address)
@@ -101,18 +102,15 @@ def _usable_files(
     for entry in entries:
         if any(part.startswith(".") and part not in spelled_out for part in entry.parts):
             sources.left_out["hidden"].append(entry)
-        elif any(
-            (folder / _RUN_MARK).exists()
-            for folder in (entry, *entry.parents[:1], *_run_above(entry))
-        ):
+        elif _belongs_to_a_run(entry):
             sources.left_out["a run's own"].append(entry)
         elif entry.is_dir():
-            if (real := entry.resolve()) not in visited:  # links can form a loop
+            if (real := entry.resolve()) not in visited:  # Links can form a loop.
                 visited.add(real)
                 yield from _usable_files(sorted(entry.iterdir()), spelled_out, visited, sources)
         elif not is_supported(entry):
             sources.left_out["unsupported format"].append(entry)
-        elif hub.is_about_data(entry):
+        elif is_about_data(entry):
             sources.left_out["not data"].append(entry)
         elif entry.stat().st_size == 0:
             sources.left_out["empty"].append(entry)
@@ -121,9 +119,10 @@ def _usable_files(
             yield entry
 
 
-def _run_above(entry: Path) -> list[Path]:
-    """A recursive glob names a run's checkpoints one by one."""
-    return [folder.parent for folder in entry.parents if folder.name == "checkpoints"]
+def _belongs_to_a_run(entry: Path) -> bool:
+    """A recursive glob names a run's checkpoints one by one, so their parents count too."""
+    above = [folder.parent for folder in entry.parents if folder.name == "checkpoints"]
+    return any((folder / _RUN_FILE).exists() for folder in (entry, entry.parent, *above))
 
 
 def _check_named_file(path: Path) -> None:

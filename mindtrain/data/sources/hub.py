@@ -1,4 +1,4 @@
-"""hf://datasets/OWNER/NAME[@REVISION][/FILE, FOLDER or GLOB]"""
+"""Data sets on the hub, named as hf://datasets/OWNER/NAME[@REVISION][/FILE, FOLDER or GLOB]."""
 
 import json
 import os
@@ -8,12 +8,13 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 from mindtrain import console
-from mindtrain.data.formats.readers import is_supported
-from mindtrain.data.sources.downloads import download
+from mindtrain.data.formats.readers import is_about_data, is_supported
+from mindtrain.data.sources.downloads import download, is_offline
 from mindtrain.data.storage.cache import hash_of
 from mindtrain.errors import DataError
 
 _ADDRESS = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@([^/]+))?(?:/(.*))?")
+_HELD_OUT_NAME = re.compile(r"(^|[\W_])(test|val|valid|validation|dev)[\W_]")
 
 
 def parse_address(address: str) -> tuple[str, str, str]:
@@ -23,7 +24,7 @@ def parse_address(address: str) -> tuple[str, str, str]:
 
 
 def download_dataset(address: str, cache: Path) -> tuple[list[Path], list[Path]]:
-    """The local copies, and the names that matched but are not data."""
+    """Returns the local copies, and the names that matched but are not data."""
     from huggingface_hub.utils import build_hf_headers
 
     repository, revision, pattern = parse_address(address)
@@ -40,9 +41,7 @@ def download_dataset(address: str, cache: Path) -> tuple[list[Path], list[Path]]
         raise DataError(
             f"No data file matches {address}. See its files at {endpoint}/datasets/{repository}."
         )
-    if not pattern and any(
-        re.search(r"(^|[\W_])(test|val|valid|validation|dev)[\W_]", n) for n in chosen
-    ):
+    if not pattern and any(map(_HELD_OUT_NAME.search, chosen)):
         console.say(
             f"{address} has test or validation files, and they are used too. Name a folder or glob."
         )
@@ -51,13 +50,8 @@ def download_dataset(address: str, cache: Path) -> tuple[list[Path], list[Path]]
     return files, [Path(name) for name in names if name not in chosen]
 
 
-def is_about_data(path: Path) -> bool:
-    """A data set's own description, in a format that could be taken for data."""
-    return path.name.lower() in ("readme.md", "dataset_info.json", "dataset_infos.json")
-
-
 def _matches(parts: list[str], pattern: list[str]) -> bool:
-    """As a shell's glob, where a folder stands for all below it."""
+    """Matches as a shell's glob does, except that a folder stands for all below it."""
     if pattern in ([], [""]):
         return True
     if pattern[0] == "**":
@@ -69,12 +63,16 @@ def _list_files(endpoint: str, repository: str, revision: str, cache: Path) -> l
     from huggingface_hub import HfApi
 
     saved = cache / "downloads" / f"{hash_of(endpoint, repository, revision)[:32]}.json"
+    if is_offline():
+        if not saved.exists():
+            raise DataError(f"{repository} is not cached. Unset HF_HUB_OFFLINE to download it.")
+        return json.loads(saved.read_text())
     try:
         names = HfApi(endpoint).list_repo_files(repository, revision=revision, repo_type="dataset")
-    except Exception as error:  # the library's errors share no base with its HTTP client's
+    except Exception as error:  # The library's errors share no base with its HTTP client's.
         status = getattr(getattr(error, "response", None), "status_code", 500)
         cause = type(error).__name__
-        if status >= 500 and saved.exists():
+        if status != 404 and saved.exists():
             console.say(f"Cannot list {repository} ({cause}): using the cached list.")
             return json.loads(saved.read_text())
         raise DataError(

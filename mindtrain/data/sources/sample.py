@@ -16,7 +16,7 @@ _PACKAGES = ("asyncio", "collections", "email", "http", "json", "logging", "urll
 
 
 def sample_files(cache: Path) -> list[Path]:
-    """Two files, so that both prose and code are held out."""
+    """There are two files, so that both prose and code are held out."""
     parts = {"help-topics.jsonl": _help_topics(), "standard-library.jsonl": list(_modules())}
     contents = {name: _as_jsonl(texts) for name, texts in parts.items() if texts}
     if not contents:
@@ -38,7 +38,7 @@ def _as_jsonl(texts: list[str]) -> bytes:
 def _help_topics() -> list[str]:
     try:
         from pydoc_data.topics import topics
-    except ImportError:  # some slim images leave it out
+    except ImportError:  # Some slim images leave it out.
         return []
     return list(dict.fromkeys(topics[name] for name in sorted(topics)))
 

@@ -17,7 +17,7 @@ from mindtrain.paths import expand_home
 
 # File systems round their times, some to two seconds: a fresher file may change unseen.
 _SETTLED_NS = 3 * 10**9
-_WORTH_REMEMBERING = 2**22
+_MIN_REMEMBERED_BYTES = 2**22
 
 
 def cache_root(cache_dir: str | None) -> Path:
@@ -29,10 +29,11 @@ def hash_of(*parts: object) -> str:
 
 
 def file_sha256(path: Path, cache: Path) -> str:
-    """Remembered for large files. No write, and no setting of its date, leaves a file's ctime."""
+    """A large file's hash is remembered until its ctime changes, which every edit causes."""
     stat = path.stat()
     settled = time.time_ns() - max(stat.st_ctime_ns, stat.st_mtime_ns) > _SETTLED_NS
-    if not settled or stat.st_size < _WORTH_REMEMBERING or os.name == "nt":  # there it is birth
+    # On Windows the ctime is the time of creation, so it shows no edit.
+    if not settled or stat.st_size < _MIN_REMEMBERED_BYTES or os.name == "nt":
         return _read_sha256(path)
     version = (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
     note = cache / "hashes" / hash_of(str(path.resolve()), version)[:32]
@@ -54,7 +55,7 @@ def _read_sha256(path: Path) -> str:
 def build_once(
     parent: Path, key: str, build: Callable[[Path], object], resumable: bool = False
 ) -> Path:
-    """The folder for `key`. If it is missing, one process calls `build` and the others wait.
+    """Returns the folder for `key`. If it is missing, one process builds it and the others wait.
 
     A `resumable` build finds what an interrupted one left.
     """
@@ -62,13 +63,9 @@ def build_once(
     try:
         if not folder.is_dir():
             parent.mkdir(parents=True, exist_ok=True)
-            lock = filelock.FileLock(folder.with_suffix(".lock"))
-            _acquire(lock, folder)
-            try:
+            with _acquire_lock(folder):
                 if not folder.is_dir():
                     _build_atomically(folder, build, resumable)
-            finally:
-                lock.release()
     except OSError as error:
         raise DataError(
             f"Cannot build {folder}: {error}. If the cache is full or read-only, choose another "
@@ -77,12 +74,13 @@ def build_once(
     return folder
 
 
-def _acquire(lock: filelock.BaseFileLock, folder: Path) -> None:
+def _acquire_lock(folder: Path) -> filelock.AcquireReturnProxy:
+    lock = filelock.FileLock(folder.with_suffix(".lock"))
     try:
-        lock.acquire(timeout=2)
+        return lock.acquire(timeout=2)
     except filelock.Timeout:
         console.say(f"Waiting for another process that is building {folder}.")
-        lock.acquire()
+        return lock.acquire()
 
 
 def _build_atomically(folder: Path, build: Callable[[Path], object], resumable: bool) -> None:
@@ -93,7 +91,7 @@ def _build_atomically(folder: Path, build: Callable[[Path], object], resumable: 
     try:
         build(partial)
     except DataError as error:
-        # Unless a read failed, the files must change, and this folder's name will not be theirs.
+        # Only a failed read is worth resuming. Other errors need an edit, which changes the key.
         if not isinstance(error.__cause__, OSError):
             shutil.rmtree(partial, ignore_errors=True)
         raise

@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
 SHARD_TOKENS = 2**25
 _PROGRESS_FILE = "progress.json"
-_OPEN_SHARDS = 256  # each map holds a file descriptor
+_OPEN_SHARDS = 256  # Each memory map holds a file descriptor.
 
 
 @dataclass
@@ -33,11 +33,11 @@ class SourceRecord:
     tokens: int = 0
     bytes: int = 0
     unknown_tokens: int = 0
-    control_tokens: int = 0  # spelled in the text
+    control_tokens: int = 0  # This counts those that the text spells.
     title_lines: int = 0
     text_field: str | None = None
-    skipped: dict[str, int] = field(default_factory=dict)  # by reason
-    skipped_lines: dict[str, list[int]] = field(default_factory=dict)  # the first few, by reason
+    skipped: dict[str, int] = field(default_factory=dict)  # The key is the reason.
+    skipped_lines: dict[str, list[int]] = field(default_factory=dict)  # It keeps the first few.
 
     def skip(self, reason: str, line: int) -> None:
         self.skipped[reason] = self.skipped.get(reason, 0) + 1
@@ -55,8 +55,8 @@ class ShardWriter:
         self._digest = hashlib.sha256()
         self._synced = 0
 
-    def take_up(self, files: int) -> tuple[int, list[SourceRecord]]:
-        """What an interrupted writer had last noted. All that it wrote after that is dropped."""
+    def resume(self, files: int) -> tuple[int, list[SourceRecord]]:
+        """Returns the pieces done and the sources as last saved, and drops all later tokens."""
         try:
             progress = json.loads((self._folder / _PROGRESS_FILE).read_bytes())
             for shard in progress["shards"]:
@@ -81,14 +81,14 @@ class ShardWriter:
                 path.unlink()
         return done, sources
 
-    def note_progress(self, done: int, sources: list[SourceRecord]) -> None:
-        """Each time that a shard has been finished."""
+    def save_progress(self, done: int, sources: list[SourceRecord]) -> None:
+        """Saves only when a shard has been finished since the last time."""
         if len(self._shards) - 1 > self._synced:
             for shard in self._shards[self._synced :]:
                 with (self._folder / shard["file"]).open("r+b") as stream:
                     os.fsync(stream.fileno())
             self._synced = len(self._shards) - 1
-            self._describe(_PROGRESS_FILE, sources, done=done)
+            self._write_manifest(_PROGRESS_FILE, sources, done=done)
 
     def write(self, tokens: NDArray[np.integer]) -> None:
         self._digest.update(tokens.astype("<u4").tobytes())
@@ -102,10 +102,10 @@ class ShardWriter:
             shard["tokens"] += len(part)
 
     def finish(self, sources: list[SourceRecord]) -> None:
-        self._describe(MANIFEST_FILE, sources)
+        self._write_manifest(MANIFEST_FILE, sources)
         (self._folder / _PROGRESS_FILE).unlink(missing_ok=True)
 
-    def _describe(self, name: str, sources: list[SourceRecord], **more: int) -> None:
+    def _write_manifest(self, name: str, sources: list[SourceRecord], **more: int) -> None:
         manifest = {
             "version": FORMAT_VERSION,
             "tokenizer_sha256": self._tokenizer.sha256,
@@ -138,7 +138,7 @@ class ShardSet:
                 if file.stat().st_size != size * self._dtype.itemsize:
                     raise ValueError(f"{file.name} has the wrong size")
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise self._refusal(f"are damaged ({error})") from None
+            raise self._error(f"are damaged ({error})") from None
         self._starts: list[int] = [0, *itertools.accumulate(sizes)]
         self._shard = functools.lru_cache(_OPEN_SHARDS)(self._map)
 
@@ -162,13 +162,13 @@ class ShardSet:
 
     def _check_origin(self, manifest: dict[str, Any], tokenizer: Tokenizer) -> None:
         if manifest["version"] != FORMAT_VERSION:
-            raise self._refusal(f"have format {manifest['version']}, not {FORMAT_VERSION}")
+            raise self._error(f"have format {manifest['version']}, not {FORMAT_VERSION}")
         theirs = f"{manifest['tokenizer_sha256']}, end token {manifest['eos_id']}"
         ours = f"{tokenizer.sha256}, end token {tokenizer.eos_id}"
         if theirs != ours:
-            raise self._refusal(f"come from another tokenizer ({theirs}) than this one ({ours})")
+            raise self._error(f"come from another tokenizer ({theirs}) than this one ({ours})")
 
-    def _refusal(self, problem: str) -> DataError:
+    def _error(self, problem: str) -> DataError:
         return DataError(
             f"The shards in {self.folder} {problem}. Delete that folder to have them made again."
         )

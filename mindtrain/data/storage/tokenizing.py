@@ -16,7 +16,7 @@ from mindtrain.data.storage.shards import ShardWriter, SourceRecord
 from mindtrain.errors import DataError
 from mindtrain.tokenizer.base import Tokenizer
 
-# Part of the cache key: raise it when the same files would give other tokens.
+# This is part of the cache key. Raise it when the same files would give other tokens.
 RECIPE = 2
 _BATCH_CHARS = 2**20
 
@@ -24,7 +24,7 @@ _BATCH_CHARS = 2**20
 class _Piece(NamedTuple):
     source: int
     content: str | Tokens
-    continues: bool = False  # the document began in an earlier piece
+    continues: bool = False  # The document began in an earlier piece.
     ends: bool = False
 
 
@@ -36,7 +36,7 @@ def tokenize_files(
     pieces = itertools.chain.from_iterable(
         _pieces(file, config, index, read[index]) for index, file in enumerate(files)
     )
-    done, sources = writer.take_up(len(files))
+    done, sources = writer.resume(len(files))
     encoder = _Encoder(tokenizer, config.parse_control_tokens)
     total = sum(file.stat().st_size for file in files)
     size, tokens = sum(s.bytes for s in sources), sum(s.tokens for s in sources)
@@ -48,7 +48,7 @@ def tokenize_files(
                 writer.write(ids)
                 size, tokens = size + source.bytes - before, tokens + len(ids)
             done += len(batch)
-            writer.note_progress(done, sources)
+            writer.save_progress(done, sources)
             report(min(size, total), f"{tokens:,} tokens")
     for source, seen in zip(sources, read, strict=True):
         source.documents += seen.documents
@@ -101,7 +101,7 @@ class _Encoder:
         self._token_bytes = tokenizer.token_bytes()
 
     def encode(self, pieces: list[_Piece], source: SourceRecord, file: Path) -> np.ndarray:
-        """Pieces of one file. Adds what they hold to its record."""
+        """Encodes pieces of one file, and adds their counts to its record."""
         if isinstance(pieces[0].content, Tokens):
             ids = self._take_tokens(pieces[0].content, source, file)
         else:
@@ -125,7 +125,7 @@ class _Encoder:
     def _encode_texts(self, pieces: list[_Piece], source: SourceRecord) -> np.ndarray:
         texts = [self._text_of(piece) for piece in pieces]
         source.bytes += sum(len(str(piece.content).encode()) for piece in pieces)
-        parts = [self._spelled.split(text) for text in texts]  # text, token, text, ...
+        parts = [self._spelled.split(text) for text in texts]  # Text and control tokens alternate.
         source.control_tokens += sum(len(split) // 2 for split in parts)
         encoded = (
             self._with_control_tokens(parts) if self._parse else self._tokenizer.encode_batch(texts)
@@ -138,14 +138,12 @@ class _Encoder:
 
     def _with_control_tokens(self, parts: list[list[str]]) -> list[list[int]]:
         plain = iter(self._tokenizer.encode_batch(text for split in parts for text in split[::2]))
-        return [
-            [
-                i
-                for n, part in enumerate(split)
-                for i in ([self._control[part]] if n % 2 else next(plain))
-            ]
-            for split in parts
-        ]
+        encoded = []
+        for split in parts:
+            encoded.append(ids := next(plain))
+            for spelling in split[1::2]:
+                ids += [self._control[spelling], *next(plain)]
+        return encoded
 
     def _text_of(self, piece: _Piece) -> str:
         assert isinstance(piece.content, str)

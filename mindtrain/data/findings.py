@@ -3,25 +3,27 @@
 from pathlib import Path
 
 from mindtrain import console
+from mindtrain.data.chat.examples import Examples
 from mindtrain.data.config import DataConfig
 from mindtrain.data.sources.files import name_some
 from mindtrain.data.storage.shards import ShardSet, SourceRecord
+from mindtrain.errors import DataError
 
 _MANY_CONTROL_TOKENS = 10
 
 
-def report_skipped(files: list[Path], sources: list[SourceRecord], noun: str) -> None:
+def _report_skipped(files: list[Path], sources: list[SourceRecord], noun: str) -> None:
     pairs = list(zip(files, sources, strict=True))
     for reason in sorted({reason for source in sources for reason in source.skipped}):
         count = sum(source.skipped.get(reason, 0) for source in sources)
         places = [f"{file} line {n}" for file, s in pairs for n in s.skipped_lines.get(reason, [])]
-        nouns = noun + "s" * (count > 1)
+        nouns = f"{noun}s" if count > 1 else noun
         what = f"{nouns} with {reason}" if reason == "nothing to learn" else f"{reason} {nouns}"
         console.say(f"Skipped {count:,} {what}: {name_some(places, count)}.")
 
 
 def report_findings(files: list[Path], stream: ShardSet, config: DataConfig) -> None:
-    report_skipped(files, stream.sources, "document")
+    _report_skipped(files, stream.sources, "document")
     pairs = list(zip(files, stream.sources, strict=True))
     if titled := [f"{s.title_lines} in {file.name}" for file, s in pairs if s.title_lines]:
         console.say(f"Lines above a header are left out: {name_some(titled, len(titled))}.")
@@ -44,4 +46,19 @@ def report_findings(files: list[Path], stream: ShardSet, config: DataConfig) -> 
         console.say(
             f"The text spells a control token, such as <|im_end|>, {spelled:,} times. Those stay "
             "text; if they are meant as control tokens, add --parse-control-tokens."
+        )
+
+
+def report_conversations(files: list[Path], examples: Examples, config: DataConfig) -> None:
+    """Raises if none is left to learn from."""
+    noun = "pair" if examples.group == 2 else "conversation"
+    _report_skipped(files, examples.sources, noun)
+    if not len(examples):
+        is_too_long = any("too long" in source.skipped for source in examples.sources)
+        cure = "Raise --max-seq-len." if is_too_long else "Name other files."
+        raise DataError(f"No {noun} in {name_some(files, len(files))} can be learned from. {cure}")
+    if examples.truncated:
+        console.say(
+            f"Cut {examples.truncated:,} of {len(examples):,} {noun}s at {config.max_seq_len:,} "
+            "tokens: their ends are not learned. Raise --max-seq-len to keep them whole."
         )
