@@ -158,6 +158,14 @@ def test_the_cache_serves_offline_and_after_a_refusal(server, fetch, monkeypatch
     assert (fetch(address), server.requests) == (expected, [])
 
 
+def test_an_unreachable_server_is_named_without_the_query(server, fetch):
+    server.shutdown()
+    server.server_close()
+    with pytest.raises(DataError, match=r"a\.jsonl: .*refused.*Run again") as caught:
+        fetch()
+    assert "download=true" not in str(caught.value)
+
+
 def test_bad_addresses_are_named(server, fetch):
     for address, message in [
         (f"{server.url}/missing.txt", "HTTP 404"),

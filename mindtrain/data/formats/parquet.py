@@ -1,6 +1,7 @@
 """Parquet, a few rows at a time. A row's number stands in for a line."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,44 +14,43 @@ _ROWS_PER_READ = 128
 
 
 def read_documents(path: Path, config: DataConfig) -> Iterator[Item]:
-    def text_column(schema: Any) -> list[str]:
-        example = {column.name: _example_value(column.type) for column in schema}
-        return [find_field(example, config.text_field)]
-
-    field = None
-    for number, row in _rows(path, text_column):
-        ((column, text),) = row.items()
-        field = field or TextField(column)
-        try:
-            if isinstance(text, str) and len(text) > document.MAX_RECORD_CHARS:
-                raise document.too_long()
-            yield field.document(row, number)
-        except RecordError as error:
-            yield error.at(number)
+    number = 0
+    with _open(path, lambda: f"{path}, row {number + 1}") as file:
+        example = {column.name: _example_value(column.type) for column in file.schema_arrow}
+        column = find_field(example, config.text_field)
+        field = TextField(column)
+        batches = file.iter_batches(_ROWS_PER_READ, columns=[column], use_threads=False)
+        texts = (text for batch in batches for text in batch.column(0).to_pylist())
+        for number, text in enumerate(texts, 1):
+            try:
+                if isinstance(text, str) and len(text) > document.MAX_RECORD_CHARS:
+                    raise document.too_long()
+                yield field.document({column: text}, number)
+            except RecordError as error:
+                yield error.at(number)
 
 
 def read_records(path: Path, *_: object) -> Iterator[Record]:
-    return (document.to_record(row, number) for number, row in _rows(path, lambda _: None))
+    with _open(path, lambda: str(path)) as file:
+        rows = (row for batch in file.iter_batches(_ROWS_PER_READ) for row in batch.to_pylist())
+        yield from (document.to_record(row, number) for number, row in enumerate(rows, 1))
 
 
-def _rows(path: Path, columns: Callable[[Any], list[str] | None]) -> Iterator[tuple[int, Any]]:
-    """`columns` picks from the schema what to read, and None means all."""
+@contextmanager
+def _open(path: Path, place: Callable[[], str]) -> Iterator[Any]:
+    """`place` says how far the reading had come when it failed."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    number = 0
     try:
         with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            names = columns(file.schema_arrow)
-            for batch in file.iter_batches(_ROWS_PER_READ, columns=names, use_threads=False):
-                yield from enumerate(batch.to_pylist(), number + 1)
-                number += len(batch)
+            yield file
     except RecordError as error:
         raise DataError(f"{path}: {error}") from None
     except (pa.ArrowException, OSError, ValueError, IndexError, KeyError) as error:
         raise DataError(
-            f"{path}, row {number + 1}: not whole, uncompressed Parquet "
-            f"({str(error).strip()[:200]}). Download or copy it again."
+            f"{place()}: not whole, uncompressed Parquet ({str(error).strip()[:200]}). Download "
+            "or copy it again."
         ) from None
 
 
