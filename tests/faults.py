@@ -13,8 +13,8 @@ from pathlib import Path
 
 import torch._dynamo
 
-import mindtrain.training.fit  # noqa: F401
-from mindtrain.checkpoint.folders import newest_sound, saved_steps, step_folder
+import mindtrain.training.trainer  # noqa: F401
+from mindtrain.checkpoint.folders import newest_valid, saved_steps, step_folder
 from mindtrain.cli.main import main
 from tests.launching import free_port
 from tests.support import SMALL, assert_identical_runs, flags, records, write_corpus
@@ -80,7 +80,7 @@ def survive(folder, kills, ranks, seed):
             process.join()
         during_saves += bool(set(run.glob("checkpoints/.*")) - before)
         for step in saved_steps(run):
-            newest_sound([step_folder(run, step)], weights_only=False)
+            newest_valid([step_folder(run, step)], weights_only=False)
 
     finish(start(["fit", "--resume", *flags(**recipe, out_dir=run)], ranks, log), log)
     assert "damaged" not in log.read_text()

@@ -11,6 +11,9 @@ from safetensors.torch import load_file
 
 from mindtrain.cli.main import main
 from mindtrain.data.loading.batch import Batch
+from mindtrain.kernels.choice import REFERENCES
+from mindtrain.model.gpt_spec import gpt_spec
+from mindtrain.optim.base import optimizer_spec, parameters_of
 
 ROOT = Path(__file__).resolve().parents[1]
 SMALL = {
@@ -25,6 +28,31 @@ SMALL = {
     "tracking.picture": False,
     "device": "cpu",
 }
+
+
+def random_gpt(config, seed=0, std=0.02, kernels=None):
+    spec = gpt_spec(config)
+    return spec.load(spec.initial_weights(seed, std), kernels=kernels)
+
+
+def make_optimizer(config, groups, kernels=REFERENCES, dtype=torch.float32):
+    spec = optimizer_spec(config)
+    optimizer = spec.build(groups, kernels, False, dtype)
+    spec.allocate_state(optimizer, parameters_of(optimizer))
+    return optimizer
+
+
+def before_each_step(monkeypatch, action):
+    """Calls action(trainer, step) at the start of each step, where no callback runs."""
+    from mindtrain.training.trainer import Trainer
+
+    take = Trainer._train_step_within_memory
+
+    def watched(trainer, *arguments):
+        action(trainer, trainer.step + 1)
+        return take(trainer, *arguments)
+
+    monkeypatch.setattr(Trainer, "_train_step_within_memory", watched)
 
 
 def write_corpus(path, documents=60, seed=0):

@@ -10,30 +10,25 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from mindtrain.backends.contract import Backend, Blueprint, StepResult
+from mindtrain.backends.base import Backend, Footprint, Sizes, Update, evaluating
 from mindtrain.backends.deepspeed_config import engine_config, zero_stage
 from mindtrain.backends.deepspeed_state import ZeroState
-from mindtrain.backends.devices import DTYPES
-from mindtrain.backends.footprint import Footprint, Sizes
 from mindtrain.backends.process_group import require_process_group
-from mindtrain.backends.transforms import evaluating, recompute_and_compile
-from mindtrain.backends.zero3_segments import checkpoint_segment
-from mindtrain.backends.zero3_views import WeightViews
-from mindtrain.checkpoint import keys
+from mindtrain.backends.zero3 import WeightViews, checkpoint_segment
+from mindtrain.checkpoint.tensors import LOSS_SCALE
 from mindtrain.errors import ConfigError, require_extra
-from mindtrain.model.gpt import GPT
-from mindtrain.model.weights import load_model, parameter_shapes
-from mindtrain.objectives.contract import Forward
-from mindtrain.optim.optimizers import make_optimizer, parameter_groups
+from mindtrain.model.spec import WeightSource, materialize
+from mindtrain.objectives.language_model import Forward
+from mindtrain.optim.base import set_learning_rate
+from mindtrain.transforms.recompute import Checkpointer
 
 
 class DeepSpeedBackend(Backend):
-    def check(self) -> None:
-        self._refuse_sharding_switches(but=("zero_stage", "offload", "deepspeed_config"))
-        self._refuse_mps()
-        self._stage = zero_stage(self.config)
+    def validate(self) -> None:
+        super().validate()
+        self._validate_distributed("zero_stage", "offload", "deepspeed_config", cuts_matrices=True)
         if self._stage == 0:
             raise ConfigError(
                 "ZeRO stage 0 shards nothing, and reports no gradient norm. Use --backend ddp, "
@@ -45,29 +40,31 @@ class DeepSpeedBackend(Backend):
                 "--offload optimizer."
             )
         require_extra("deepspeed", "--backend deepspeed")
+        self._engine_config()  # it refuses keys of --deepspeed-config that clash with the switches
+
+    @property
+    def _stage(self) -> int:
+        return zero_stage(self.config)
 
     @property
     def _uses_own_checkpoint(self) -> bool:
         selective = self.config.grad_checkpointing == "selective"
         return self._stage < 3 and not (self.config.compile or selective)
 
-    def native_options(self, blueprint: Blueprint) -> dict[str, Any]:
-        self._refuse_8bit_state(blueprint)
-        self._refuse_muon(blueprint)
-        self._refuse_unfit_for_fp8(blueprint)
+    def native_options(self) -> dict[str, Any]:
         if self.config.grad_checkpointing == "none":
             checkpointing = "off"
         elif self._uses_own_checkpoint:
             checkpointing = "deepspeed.checkpointing.non_reentrant_checkpoint"
         else:
             checkpointing = "torch's, as DeepSpeed's cannot do stage 3, compiling or selective"
-        config = self._engine_config(blueprint)
+        config = self._engine_config()
         zero = config["zero_optimization"]
         offloaded = [
             k for k in ("offload_optimizer", "offload_param") if zero[k]["device"] == "cpu"
         ]
         return {
-            "accumulation": f"gradient_accumulation_steps = {blueprint.accumulation}, in fp32",
+            "accumulation": f"gradient_accumulation_steps = {self.job.accumulation}, in fp32",
             "precision": "fp16.enabled = true, with our loss scale"
             if config["fp16"]["enabled"]
             else f"bf16.enabled = {str(config['bf16']['enabled']).lower()}",
@@ -78,10 +75,10 @@ class DeepSpeedBackend(Backend):
             "config": config,
         }
 
-    def footprint(self, blueprint: Blueprint) -> Footprint:
-        sizes, width = Sizes.of(blueprint.model), DTYPES[self.config.precision].itemsize
+    def footprint(self) -> Footprint:
+        sizes, width = Sizes(self.job.model), self.dtype.itemsize
         stage, offload, shard = self._stage, self.config.offload, sizes.trained / self.world.size
-        bucket = self._engine_config(blueprint)["zero_optimization"]["reduce_bucket_size"]
+        bucket = self._engine_config()["zero_optimization"]["reduce_bucket_size"]
         weights = width * sizes.total / (self.world.size if stage == 3 else 1)
         gradients, persistent = 4 * shard, 4 * shard if stage == 3 else 0
         if stage == 1 and offload == "none":  # in bf16, beside an fp32 sum
@@ -90,7 +87,9 @@ class DeepSpeedBackend(Backend):
         buffers = 2 * 4 * bucket + (width * (sizes.root + 3 * sizes.block) if stage == 3 else 0)
         # A tensor above the bucket's size is reduced by itself, through an fp32 copy.
         late = max(buffers + (width + 4) * sizes.largest, 4 * shard if stage < 3 else 0)
-        on_host = {"none": 0, "optimizer": 16 * shard, "all": 16 * shard + weights}[offload]
+        state = self.job.optimizer.state_bytes(self.job.model, self.kernels)[0] / self.world.size
+        offloaded = state + 8 * shard  # with the master weights and their gradients
+        on_host = {"none": 0, "optimizer": offloaded, "all": offloaded + weights}[offload]
         if offload != "none":
             # Below stage 3, the fp32 sum of bf16 gradients stays on the device.
             persistent = 4 * shard if stage < 3 and width == 2 else 0
@@ -99,7 +98,7 @@ class DeepSpeedBackend(Backend):
         return Footprint(
             weights=0 if offload == "all" else weights,
             gradients=gradients,
-            optimizer=12 * shard if offload == "none" else 0,  # with the master weights
+            optimizer=state + 4 * shard if offload == "none" else 0,  # with the master weights
             persistent_gradients=persistent,
             buffers=buffers,
             late_buffers=late,
@@ -109,39 +108,37 @@ class DeepSpeedBackend(Backend):
             casts_weights=True,
         )
 
-    def _engine_config(self, blueprint: Blueprint) -> dict[str, Any]:
+    def _engine_config(self) -> dict[str, Any]:
         cuda = self.world.device.type == "cuda"
-        return engine_config(self.config, blueprint, self.world.size, cuda)
+        return engine_config(self.config, self.job, self.world.size, cuda)
 
-    def setup(self, blueprint: Blueprint) -> None:
-        config = self._engine_config(blueprint)
-        deepspeed = self._start_deepspeed(config)
-        if self._stage == 3:
-            model = self._partitioned_model(deepspeed, blueprint, config)
-        else:
-            model = load_model(
-                blueprint.model, blueprint.weights, self.world.device, self.kernels(blueprint)
-            )
-        own = partial(_own_checkpoint, deepspeed) if self._uses_own_checkpoint else None
+    def _checkpointer(self) -> Checkpointer | None:
         if self._stage == 3 and self.config.grad_checkpointing == "segments":
-            own = partial(checkpoint_segment, model)
-        recompute_and_compile(model, self.config, self.compiler, own)
-        self._saving: AbstractContextManager[Any] = (
-            WeightViews(model) if self._stage == 3 else nullcontext()
-        )
-        groups = parameter_groups(blueprint.optim, model.named_parameters(), matrices={})
-        optimizer = make_optimizer(blueprint.optim, groups)
+            return partial(checkpoint_segment, self.blocks)
+        return _own_checkpoint if self._uses_own_checkpoint else None
+
+    def _allocate(self, weights: WeightSource) -> None:
+        config, model, spec = self._engine_config(), self.model, self.job.model
+        deepspeed = self._start_deepspeed(config)
+        self._saved_tensors: AbstractContextManager[Any] = nullcontext()
+        if self._stage == 3:
+            self._load_partitioned(deepspeed, weights, config)
+            self._saved_tensors = WeightViews(self.blocks)
+        else:
+            materialize(model, weights, self.world.device)
+        groups = self.job.optimizer.groups(spec, model)
+        optimizer = self.job.optimizer.build(groups, self.kernels, False, self.dtype)
         with self._allowing_emulated_fp16(deepspeed):
             self.engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
-        self._loss_scale, self._is_step_new = self._make_loss_scale(blueprint), True
-        shapes = parameter_shapes(blueprint.model)
-        self._state = ZeroState(self.engine, self.world)
+        self._is_step_new = True
+        self._state = ZeroState(self.engine, self.world, self.job.optimizer)
         for name, parameter in model.named_parameters():
+            shape = spec.parameters[name].shape
             if not parameter.requires_grad:
                 if self.world.rank == 0:  # the engine keeps no master copy of these
-                    self._state.frozen[name] = blueprint.weights(name, shapes[name])
+                    self._state.frozen[name] = weights(name, shape)
             elif self.config.precision != "fp32":  # its master weights are copies of rounded ones
-                self._state.set_master_weight(parameter, blueprint.weights(name, shapes[name]))
+                self._state.set_master_weight(parameter, weights(name, shape))
 
     def _start_deepspeed(self, config: dict[str, Any]) -> Any:
         require_process_group(self.world)
@@ -172,54 +169,58 @@ class DeepSpeedBackend(Backend):
         finally:
             del accelerator.is_fp16_supported
 
-    def _partitioned_model(self, deepspeed: Any, blueprint: Blueprint, config: Any) -> GPT:
-        remote = "cpu" if self.config.offload == "all" else None
-        with deepspeed.zero.Init(config_dict_or_path=config, remote_device=remote):
-            model = GPT(blueprint.model, self.kernels(blueprint))
-        for name, parameter in model.named_parameters():
-            with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):
-                if self.world.rank == 0:
-                    parameter.detach().copy_(blueprint.weights(name, parameter.shape))
-        # One gather a block, and no hooks inside it to break a compiled graph.
-        deepspeed.utils.set_z3_leaf_modules(model, [type(model.blocks[0])])
-        return model
+    def _load_partitioned(self, deepspeed: Any, weights: WeightSource, config: Any) -> None:
+        def on_first_rank(name: str, shape: torch.Size) -> Tensor:  # DeepSpeed broadcasts it
+            value = weights(name, shape) if self.world.rank == 0 else torch.empty(shape)
+            return value.to(self.dtype)
+
+        def partition(parameter: nn.Parameter) -> None:
+            deepspeed.zero.Init(nn.ParameterList([parameter]), config_dict_or_path=config)
+
+        materialize(self.model, on_first_rank, self.world.device, partition)
+        # A leaf is gathered at once, and has no hooks inside it to break a compiled graph.
+        deepspeed.utils.set_z3_leaf_modules(self.model, list(set(map(type, self.blocks))))
+        if head := self.job.model.head:  # the loss head reads these outside that module's forward
+            for parameter in self.model.get_submodule(head).parameters():
+                deepspeed.zero.register_external_parameter(self.model, parameter)
 
     def accumulate(self, loss_fn: Callable[[Forward], Tensor], last: bool) -> None:
         self.engine.set_gradient_accumulation_boundary(last)
         if self._loss_scale and self._is_step_new:
             self.engine.optimizer.override_loss_scale(self._loss_scale.scale.item())
         self._is_step_new = last
-        with self._saving:
+        with self._saved_tensors:
             loss = loss_fn(self.engine)
         # The engine would divide by the accumulation count, and does average over ranks.
         self.engine.backward(loss * self.world.size, scale_wrt_gas=False)
 
-    def step(self, lr: float) -> StepResult:
-        for group in self.engine.optimizer.param_groups:
-            group["lr"] = lr
+    def step(self, lr: float) -> Update:
+        set_learning_rate(self.engine.optimizer, lr)
         self.engine.step()
         norm = torch.as_tensor(self.engine.get_global_grad_norm()).float()
         applied = torch.full((), self.engine.was_step_applied(), device=self.world.device)
         if self._loss_scale:
             self._loss_scale.update(applied)
-        return StepResult(norm, applied)
+        return Update(norm, applied)
 
     @contextmanager
     def inference(self) -> Iterator[Forward]:
-        with evaluating(self.engine, self.config):
+        with evaluating(self.engine), self._eagerly():
             yield self.engine
 
     def export_state(self) -> Iterator[tuple[str, Tensor]]:
         yield from self._state.export()
         if self._loss_scale:
-            yield keys.LOSS_SCALE, self._loss_scale.state()
+            yield LOSS_SCALE, self._loss_scale.state()
 
     def import_state(self, state: Mapping[str, Tensor]) -> None:
         self._state.restore(state)
-        if self._loss_scale and keys.LOSS_SCALE in state:
-            self._loss_scale.restore(state[keys.LOSS_SCALE])
+        if self._loss_scale and LOSS_SCALE in state:
+            self._loss_scale.restore(state[LOSS_SCALE])
 
 
-def _own_checkpoint(deepspeed: Any, function: Callable[..., Any], x: Tensor, *context: Any) -> Any:
+def _own_checkpoint(function: Callable[..., Any], x: Tensor, *rest: Any, **options: Any) -> Any:
     """DeepSpeed rebuilds its arguments, which would make a plain tuple of the attention context."""
-    return deepspeed.checkpointing.non_reentrant_checkpoint(lambda x: function(x, *context), x)
+    from deepspeed import checkpointing
+
+    return checkpointing.non_reentrant_checkpoint(lambda x: function(x, *rest, **options), x)

@@ -4,9 +4,8 @@ import json
 from difflib import get_close_matches
 from typing import Any
 
+from mindtrain.backends.base import Job, Sizes
 from mindtrain.backends.config import BackendConfig
-from mindtrain.backends.contract import Blueprint
-from mindtrain.backends.footprint import Sizes
 from mindtrain.errors import ConfigError
 from mindtrain.model.config import pad_to_tile
 
@@ -47,9 +46,9 @@ def zero_stage(config: BackendConfig) -> int:
     return 3 if config.offload == "all" else 2
 
 
-def engine_config(config: BackendConfig, blueprint: Blueprint, ranks: int, cuda: bool) -> Json:
-    fixed = _flatten(_from_switches(config, blueprint, ranks))
-    merged = _flatten(_tunable(config, blueprint, cuda)) | fixed
+def engine_config(config: BackendConfig, job: Job, ranks: int, cuda: bool) -> Json:
+    fixed = _flatten(_from_switches(config, job, ranks))
+    merged = _flatten(_tunable(config, job, cuda)) | fixed
     for key, value in _flatten(json.loads(config.deepspeed_config or "{}")).items():
         if value != "auto":  # as in transformers' configs: left to the trainer
             _check(key, value, fixed)
@@ -57,13 +56,13 @@ def engine_config(config: BackendConfig, blueprint: Blueprint, ranks: int, cuda:
     return _nest(merged)
 
 
-def _from_switches(config: BackendConfig, blueprint: Blueprint, ranks: int) -> Json:
+def _from_switches(config: BackendConfig, job: Job, ranks: int) -> Json:
     is_fp16 = config.precision == "fp16"
     return {
-        "train_batch_size": blueprint.micro_batch * blueprint.accumulation * ranks,
-        "train_micro_batch_size_per_gpu": blueprint.micro_batch,
-        "gradient_accumulation_steps": blueprint.accumulation,
-        "gradient_clipping": blueprint.optim.grad_clip,
+        "train_batch_size": job.micro_batch * job.accumulation * ranks,
+        "train_micro_batch_size_per_gpu": job.micro_batch,
+        "gradient_accumulation_steps": job.accumulation,
+        "gradient_clipping": job.optimizer.config.grad_clip,
         "bf16": {
             "enabled": config.precision in ("bf16", "fp8"),
             "check_grad_overflow": True,
@@ -76,18 +75,19 @@ def _from_switches(config: BackendConfig, blueprint: Blueprint, ranks: int) -> J
         "gradient_predivide_factor": 1.0,
         "data_types": {"grad_accum_dtype": "fp32"},
         "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler
+        "zero_allow_untested_optimizer": True,  # `validate` has checked that it works on shards
         "zero_optimization": {
             "stage": zero_stage(config),
             "offload_optimizer": {"device": "none" if config.offload == "none" else "cpu"},
             "offload_param": {"device": "cpu" if config.offload == "all" else "none"},
             "compute_grad_norm": True,
-            "memory_efficient_linear": False,  # it patches torch for good: see zero3_views.py
+            "memory_efficient_linear": False,  # it patches torch for good: see zero3.py
         },
     }
 
 
-def _tunable(config: BackendConfig, blueprint: Blueprint, cuda: bool) -> Json:
-    sizes = Sizes.of(blueprint.model)
+def _tunable(config: BackendConfig, job: Job, cuda: bool) -> Json:
+    sizes = Sizes(job.model)
     bucket = min(_LARGEST_BUCKET, pad_to_tile(sizes.trained // 16))
     zero: Json = {
         "reduce_bucket_size": bucket,
@@ -98,7 +98,7 @@ def _tunable(config: BackendConfig, blueprint: Blueprint, cuda: bool) -> Json:
         zero |= {
             "stage3_max_reuse_distance": 0,
             "stage3_prefetch_bucket_size": sizes.block,
-            "stage3_param_persistence_threshold": blueprint.model.hidden_size,
+            "stage3_param_persistence_threshold": job.model.embedding_shape[-1],
         }
     for part in {"none": (), "optimizer": ("optimizer",), "all": ("optimizer", "param")}[
         config.offload

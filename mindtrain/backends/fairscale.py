@@ -3,34 +3,28 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
-from mindtrain.backends.contract import Blueprint
-from mindtrain.backends.footprint import Footprint, Sizes
-from mindtrain.backends.native import TorchBackend
+from mindtrain.backends.base import Footprint, Sizes
 from mindtrain.backends.process_group import norm_over_ranks, require_process_group
+from mindtrain.backends.torch_backend import TorchBackend
 from mindtrain.errors import require_extra
-from mindtrain.optim.optimizers import (
-    Groups,
-    zero_state,
-)
+from mindtrain.optim.base import Groups
 
 
 class FairscaleBackend(TorchBackend):
-    def check(self) -> None:
-        self._refuse_sharding_switches()
-        self._refuse_mps()
+    def validate(self) -> None:
+        super().validate()
+        self._validate_distributed()
         require_extra("fairscale", "--backend fairscale")
 
-    def native_options(self, blueprint: Blueprint) -> dict[str, Any]:
-        self._refuse_8bit_state(blueprint)
-        count, clip = blueprint.accumulation, blueprint.optim.grad_clip
-        options = super().native_options(blueprint)
+    def native_options(self) -> dict[str, Any]:
+        count, clip = self.job.accumulation, self.job.optimizer.config.grad_clip
+        options = super().native_options()
         if self.config.grad_checkpointing != "none":
             options["checkpointing"] += ", as checkpoint_wrapper recomputes in the wrong dtype"
         return options | {
@@ -39,12 +33,12 @@ class FairscaleBackend(TorchBackend):
             "sharding": "OSS with ShardedDataParallel",
         }
 
-    def footprint(self, blueprint: Blueprint) -> Footprint:
-        whole, sizes = super().footprint(blueprint), Sizes.of(blueprint.model)
+    def footprint(self) -> Footprint:
+        whole, sizes = super().footprint(), Sizes(self.job.model)
         shares = [0] * self.world.size
-        for size in sizes.each_trained.values():  # as OSS deals them out
+        for size in sizes.each_trained:  # as OSS deals them out
             shares[shares.index(min(shares))] += size
-        reduced_at_once = blueprint.accumulation == 1
+        reduced_at_once = self.job.accumulation == 1
         gradients = max(shares) + sizes.largest if reduced_at_once else sizes.trained
         return replace(
             whole,
@@ -53,12 +47,11 @@ class FairscaleBackend(TorchBackend):
             sharded=True,
         )
 
-    def _build_optimizer(self, blueprint: Blueprint, groups: Groups) -> torch.optim.Optimizer:
+    def _build_optimizer(self, groups: Groups) -> torch.optim.Optimizer:
         from fairscale.optim import OSS
 
         require_process_group(self.world)
-        self._oss = OSS(groups, optim=partial(super()._build_optimizer, blueprint))
-        self._for_muon = {p for group in groups for p in group.get("matrices", ())}
+        self._oss = OSS(groups, optim=super()._build_optimizer)
         self._owners = {
             parameter: rank
             for rank, share in enumerate(self._oss.partition_parameters())
@@ -109,8 +102,15 @@ class FairscaleBackend(TorchBackend):
     def _clear_gradients(self) -> None:
         self._oss.zero_grad()
 
-    def _whole_state(self, parameter: nn.Parameter) -> Iterator[tuple[str, Tensor]]:
-        state = self.optimizer.state.get(parameter)
-        for slot, value in (state or zero_state(parameter, parameter in self._for_muon)).items():
-            dist.broadcast(value, self._owners[parameter])
-            yield slot, value.cpu()
+    def _optimizer_state(self, parameter: Tensor) -> Iterator[tuple[str, Tensor]]:
+        owner, device = self._owners[parameter], self.world.device
+        state = dict(super()._optimizer_state(parameter))  # empty on all ranks but the owner
+        shapes = self.world.gather({slot: value.shape for slot, value in state.items()})[owner]
+        for slot, shape in shapes.items():
+            value = (
+                state[slot].to(device, torch.float32)
+                if state
+                else torch.empty(shape, device=device)
+            )
+            dist.broadcast(value, owner)
+            yield slot, value

@@ -15,22 +15,18 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.tensor import DTensor
 
-from mindtrain.backends.contract import Blueprint
-from mindtrain.backends.devices import DTYPES
-from mindtrain.backends.footprint import Footprint, Sizes
-from mindtrain.backends.native import TorchBackend
+from mindtrain.backends.base import Footprint, Sizes
 from mindtrain.backends.process_group import norm_over_ranks, require_process_group
-from mindtrain.backends.transforms import recompute_and_compile
+from mindtrain.backends.torch_backend import TorchBackend
 from mindtrain.errors import ConfigError
-from mindtrain.model.gpt import GPT
-from mindtrain.model.weights import empty_model
-from mindtrain.objectives.contract import Forward
+from mindtrain.model.spec import WeightSource
+from mindtrain.objectives.language_model import Forward
 
 
 class FSDPBackend(TorchBackend):
-    def check(self) -> None:
-        self._refuse_sharding_switches(but=("offload", "hybrid_shard"))
-        self._refuse_mps()
+    def validate(self) -> None:
+        super().validate()
+        self._validate_distributed("offload", "hybrid_shard", cuts_matrices=True)
         if self.config.offload == "optimizer":
             raise ConfigError(
                 "FSDP offloads parameters and optimizer together. Use --offload all, or "
@@ -43,38 +39,35 @@ class FSDPBackend(TorchBackend):
     def _shards(self) -> int:
         return self.world.node_size if self.config.hybrid_shard else self.world.size
 
-    def native_options(self, blueprint: Blueprint) -> dict[str, Any]:
-        self._refuse_8bit_state(blueprint)
-        self._refuse_muon(blueprint)
-        replicas, count = self.world.size // self._shards, blueprint.accumulation
+    def native_options(self) -> dict[str, Any]:
+        replicas, count = self.world.size // self._shards, self.job.accumulation
         across = ", set_requires_all_reduce on the last" if replicas > 1 else ""
-        dtype = DTYPES[self.config.precision]
-        return super().native_options(blueprint) | {
+        return super().native_options() | {
             "accumulation": f"{count} × reduce-scatter into the sharded .grad{across}",
-            "precision": f"MixedPrecisionPolicy(param_dtype={dtype}, reduce_dtype=torch.float32)",
+            "precision": f"MixedPrecisionPolicy(param_dtype={self.dtype}, "
+            "reduce_dtype=torch.float32)",
             "sharding": f"fully_shard per block, {replicas} replica(s) × {self._shards} shard(s)",
             "offload": "CPUOffloadPolicy" if self.config.offload == "all" else "off",
         }
 
-    def footprint(self, blueprint: Blueprint) -> Footprint:
-        sizes, width = Sizes.of(blueprint.model), DTYPES[self.config.precision].itemsize
+    def footprint(self) -> Footprint:
+        sizes, width = Sizes(self.job.model), self.dtype.itemsize
         weights, trained = (4 * count / self._shards for count in (sizes.total, sizes.trained))
         resident = not (self.config.offload == "all" and self.world.device.type != "cpu")
         share = sizes.trained / sizes.total
-        root_gradient = 0 if blueprint.model.lora_rank else 4 * sizes.root
         return Footprint(
             weights=weights * resident,
             gradients=trained * resident,
             optimizer=2 * trained * resident,
-            # The root; this block, its gradient and the next; the last one's reduce-scatter.
+            # It holds the root, this block with its gradient, the next, and a reduce-scatter.
             buffers=width * (sizes.root + 2 * sizes.block) + (width + 4) * sizes.block * share,
-            late_buffers=width * sizes.root + root_gradient + 4 * sizes.block * share,
+            late_buffers=width * sizes.root + 4 * sizes.trained_root + 4 * sizes.block * share,
             host=0 if resident else weights + 3 * trained,
             sharded=True,
             casts_weights=True,
         )
 
-    def _build_model(self, blueprint: Blueprint) -> GPT:
+    def _load_weights(self, weights: WeightSource) -> None:
         require_process_group(self.world)
         device, replicas = self.world.device, self.world.size // self._shards
         shape = {"replicate": replicas} if replicas > 1 else {}
@@ -86,18 +79,13 @@ class FSDPBackend(TorchBackend):
             CPUOffloadPolicy(pin_memory=device.type == "cuda") if offloading else OffloadPolicy()
         )
         # Casting the blocks' inputs would round the RoPE table.
-        precision = MixedPrecisionPolicy(
-            DTYPES[self.config.precision], torch.float32, cast_forward_inputs=False
-        )
+        precision = MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False)
 
-        model = empty_model(blueprint.model, self.kernels(blueprint))
-        recompute_and_compile(model, self.config, self.compiler)
-        for module in (*model.blocks, model):
+        for module in (*self.blocks, self.model):
             fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload)
-        model.to_empty(device="cpu" if offloading else device)
-        for name, parameter in model.named_parameters():
-            self._fill(parameter.detach(), blueprint.weights(name, parameter.shape))
-        return model
+        self.model.to_empty(device="cpu" if offloading else device)
+        for name, parameter in self.model.named_parameters():
+            self._fill(parameter.detach(), weights(name, parameter.shape))
 
     def _micro_step(self, last: bool) -> AbstractContextManager[Any]:
         # Turning off the reduce-scatter too would leave whole gradients on every rank.
@@ -105,7 +93,7 @@ class FSDPBackend(TorchBackend):
             self.wrapped.set_requires_all_reduce(last)
         return nullcontext()
 
-    def _copied_weights(self, blueprint: Blueprint) -> list[str]:
+    def _copied_weights(self) -> list[str]:
         return []  # it gathers them in 16 bits
 
     def _precision(self) -> AbstractContextManager[Any]:

@@ -41,8 +41,15 @@ class Launch:
         return f"torchrun --nproc_per_node {self.size} -m mindtrain"
 
 
+@contextmanager
+def expandable_segments() -> Iterator[None]:
+    """This lessens fragmentation in CUDA's allocator. Enter it before torch is imported."""
+    with restoring_variables(*ALLOCATOR_VARIABLES):
+        prefer_expandable_segments()
+        yield
+
+
 def prefer_expandable_segments() -> None:
-    """Against fragmentation in CUDA's allocator. Call it before torch is imported."""
     if sys.platform == "linux" and not any(name in os.environ for name in ALLOCATOR_VARIABLES):
         os.environ[ALLOCATOR_VARIABLES[0]] = "expandable_segments:True"
 

@@ -89,7 +89,16 @@ def release_cached_memory() -> None:
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()  # what was given up is no part of the peak to come
+        torch.cuda.reset_peak_memory_stats()  # what was freed is no part of the coming peak
+
+
+def reset_peak_memory() -> None:
+    """Frees what earlier runs of this process left, so that a run reports its own peak."""
+    release_cached_memory()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+    with suppress(OSError):  # only Linux can reset the peak of the resident set
+        Path("/proc/self/clear_refs").write_text("5")
 
 
 def peak_memory(device: torch.device) -> dict[str, int]:

@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 
 from mindtrain.backends.launcher import Launch
-from mindtrain.backends.watchdog import lifeline
+from mindtrain.backends.watchdog import watchdog
 from mindtrain.backends.world import World
 
-# One rank may prepare data or save for hours. A rank that dies is noticed by the lifeline.
+# One rank may prepare data or save for hours. A rank that dies is noticed by the watchdog.
 _HOST_TIMEOUT = timedelta(days=14)
 
 
@@ -25,9 +25,9 @@ def join_world(device: torch.device, launch: Launch) -> Iterator[World]:
     if launch.size == 1:
         yield World(device)
         return
-    hosts, lifelines = _host_groups(device, launch)
+    hosts, watchdogs = _host_groups(device, launch)
     world = World(device, launch.rank, launch.size, launch.local_size, hosts)
-    with lifeline(world, lifelines):
+    with watchdog(world, watchdogs):
         yield world
 
 
@@ -59,8 +59,8 @@ def _host_groups(device: torch.device, launch: Launch) -> tuple[Any, Any]:
         _initialise(
             device, dist.PrefixStore(_agree_on_attempt(store, rank, size), store), rank, size
         )
-    hosts, lifelines = (dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT) for _ in range(2))
-    return hosts, lifelines
+    hosts, watchdogs = (dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT) for _ in range(2))
+    return hosts, watchdogs
 
 
 def _initialise(device: torch.device, store: Any, rank: int, size: int) -> None:

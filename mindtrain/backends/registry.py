@@ -1,55 +1,100 @@
-"""From a config to its backend."""
+"""Choosing the device and the backend, and finding out which fast paths work on this machine."""
 
-import dataclasses
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 
 import torch
 
+from mindtrain.backends.base import Backend, Job
 from mindtrain.backends.config import BACKENDS, BackendConfig
-from mindtrain.backends.contract import Backend
-from mindtrain.backends.devices import adapt_to_device, find_device
+from mindtrain.backends.devices import DTYPES, adapt_to_device, choose_device, find_device
 from mindtrain.backends.launcher import Launch
+from mindtrain.backends.memory import release_cached_memory
 from mindtrain.backends.process_group import join_world
 from mindtrain.backends.process_settings import process_settings
-from mindtrain.backends.startup import without_broken_compiler
 from mindtrain.backends.world import World
+from mindtrain.checkpoint.reading import ModelSource
+from mindtrain.console import say
+from mindtrain.kernels import probe
+from mindtrain.kernels.choice import Workload, choose_kernels
+from mindtrain.model.gpt import GPT
+from mindtrain.transforms.compiling import compiler_failure
 
 
 @contextmanager
-def open_backend(config: BackendConfig) -> Iterator[Backend]:
+def open_world(config: BackendConfig) -> Iterator[tuple[BackendConfig, World]]:
+    """Joins the other ranks. Yields the settings as this machine will run them, and the world."""
     launch = Launch.detect()
     with _on_device(config.device, launch) as device, join_world(device, launch) as world:
         config = adapt_to_device(config, device, world.gather)
         with process_settings(config, device):
-            config = without_broken_compiler(config, world)
-            yield make_backend(config, world, launch.by_deepspeed)
+            config = _without_broken_compiler(config, world)
+            yield replace(config, name=_backend_name(config, world, launch.by_deepspeed)), world
 
 
-@contextmanager
-def _on_device(name: str, launch: Launch) -> Iterator[torch.device]:
-    """A launcher's rank keeps its card afterwards, as its process group lives on."""
-    device = find_device(name, launch)
-    if device.type != "cuda":
-        yield device
-        return
-    # Unlike set_device, leaving this takes no memory on the card that it goes back to.
-    with torch.cuda.device(device) if launch.size == 1 else nullcontext():
-        torch.cuda.set_device(device)
-        yield device
+def make_backend(config: BackendConfig, world: World, job: Job) -> Backend:
+    config = replace(config, name=_backend_name(config, world))
+    return pkgutil.resolve_name(BACKENDS[config.name])(config, world, job)
 
 
-def make_backend(config: BackendConfig, world: World, by_deepspeed: bool = False) -> Backend:
-    if config.name == "auto":
-        config = dataclasses.replace(config, name=_automatic(config, world, by_deepspeed))
-    return pkgutil.resolve_name(BACKENDS[config.name])(config, world)
-
-
-def _automatic(config: BackendConfig, world: World, by_deepspeed: bool) -> str:
+def _backend_name(config: BackendConfig, world: World, by_deepspeed: bool = False) -> str:
+    if config.name != "auto":
+        return config.name
     needs_deepspeed = config.zero_stage is not None or config.deepspeed_config
     if by_deepspeed or needs_deepspeed or config.offload == "optimizer":
         return "deepspeed"
     if config.hybrid_shard or config.offload == "all":
         return "fsdp"
     return "ddp" if world.size > 1 else "single"
+
+
+@contextmanager
+def _on_device(name: str, launch: Launch) -> Iterator[torch.device]:
+    """A launcher's rank keeps its card afterwards, because its process group lives on."""
+    device = find_device(name, launch)
+    if device.type != "cuda":
+        yield device
+        return
+    # Unlike set_device, leaving this context takes no memory on the card that it returns to.
+    with torch.cuda.device(device) if launch.size == 1 else nullcontext():
+        torch.cuda.set_device(device)
+        yield device
+
+
+def _without_broken_compiler(config: BackendConfig, world: World) -> BackendConfig:
+    """On a CPU it is enough that `adapt_to_device` has found the C++ compiler."""
+    if not (config.compile and world.hardware.is_cuda):
+        return config
+    cause = next(filter(None, world.gather(compiler_failure(world.device))), None)
+    if cause is None:
+        return config
+    say(f"Not compiling: the compiler fails on this machine ({cause}).")
+    return replace(config, compile=False, cuda_graphs=False)
+
+
+def without_broken_kernels(world: World, workloads: Iterable[Workload]) -> World:
+    """This is collective, so that all ranks use the same kernels."""
+    hardware = world.hardware
+    if hardware.device_type == "cpu":  # the test suite runs these kernels
+        return world
+    for work in workloads:
+        found = world.gather(list(probe.failures(hardware, work, world.device)))
+        causes = {(operation, name): cause for rank in found for operation, name, cause in rank}
+        hardware = replace(hardware, failed=hardware.failed | set(causes))
+        for (operation, name), cause in causes.items():
+            instead = choose_kernels(hardware, work).names()[operation]
+            say(f"The {name} kernel for {operation} failed ({cause}). Going on with {instead}.")
+    release_cached_memory()
+    return replace(world, hardware=hardware)
+
+
+def load_for_inference(source: ModelSource, device: str, precision: str) -> GPT:
+    """Loads a stored model on one device, with the fastest kernels that run there."""
+    world = World(choose_device(device))
+    if precision == "auto":
+        precision = "bf16" if world.hardware.is_at_least(8) else "fp32"
+    work = source.spec.workload(DTYPES[precision])
+    kernels = choose_kernels(without_broken_kernels(world, [work]).hardware, work)
+    return source.model(world.device, work.dtype, kernels)

@@ -6,33 +6,39 @@ from typing import Any
 
 import torch
 
-from mindtrain.backends.contract import Blueprint
-from mindtrain.backends.footprint import Footprint
-from mindtrain.backends.native import TorchBackend
+from mindtrain.backends.base import Footprint, Update
+from mindtrain.backends.torch_backend import TorchBackend
 from mindtrain.errors import ConfigError
 
 
 class SingleBackend(TorchBackend):
-    def check(self) -> None:
+    _is_updating = False
+
+    def validate(self) -> None:
         if self.world.size > 1:
             raise ConfigError(
                 f"--backend single uses one device, but the launcher started {self.world.size} "
                 "ranks. Use --backend ddp, or start without a launcher."
             )
         self._refuse_sharding_switches()
+        super().validate()
+        is_replayable = (
+            self.job.model.supports_cuda_graphs and self.recomputation.mode != "segments"
+        )
+        if self.config.cuda_graphs and not is_replayable:
+            raise ConfigError(
+                "CUDA graphs cannot replay experts, recomputed segments or a model of your own. "
+                "Leave out --cuda-graphs."
+            )
 
-    def native_options(self, blueprint: Blueprint) -> dict[str, Any]:
-        options = super().native_options(blueprint)
+    def native_options(self) -> dict[str, Any]:
+        options = super().native_options()
         if not self.config.cuda_graphs:
             return options
-        if blueprint.model.use_moe or self.config.grad_checkpointing == "segments":
-            raise ConfigError(
-                "CUDA graphs cannot replay experts or recomputed segments. Leave out --cuda-graphs."
-            )
         return options | {"graphs": 'torch.compile(mode="reduce-overhead") on each block'}
 
-    def footprint(self, blueprint: Blueprint) -> Footprint:
-        whole = super().footprint(blueprint)
+    def footprint(self) -> Footprint:
+        whole = super().footprint()
         if not self.config.cuda_graphs:
             return whole
         # The graphs' own pool holds each gradient a second time.
@@ -52,8 +58,14 @@ class SingleBackend(TorchBackend):
     def _clear_gradients(self) -> None:
         self.optimizer.zero_grad(set_to_none=not self.config.cuda_graphs)
 
+    def step(self, lr: float) -> Update:
+        self._is_updating = True  # a step that fails from here on may have changed some weights
+        update = super().step(lr)
+        self._is_updating = False
+        return update
+
     def abandon_step(self) -> bool:
         # A failed backward pass leaves its tasks, and their tensors, queued until the next one.
         torch.zeros((), requires_grad=True).neg().backward()
         self._clear_gradients()
-        return not self.config.cuda_graphs
+        return not (self.config.cuda_graphs or self._is_updating)

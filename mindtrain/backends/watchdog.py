@@ -1,8 +1,8 @@
-"""Ending every rank soon after one has failed.
+"""A watchdog that ends every rank soon after one has failed.
 
 A launcher ends the ranks on its own node. On other nodes, a rank inside an NCCL collective would
-wait for its timeout. So each rank has a thread that waits for the rank before it to say goodbye,
-and passes news of a failure on round the ring at once.
+wait for its timeout. So the ranks form a ring: each has a thread that waits for one message from
+the rank before it, which names the rank that failed, if any, and is passed on at once.
 """
 
 import itertools
@@ -22,13 +22,13 @@ from mindtrain.errors import PeerError
 
 _GRACE_SECONDS = 10  # for this rank to fail by itself, with the better message
 _BROKEN_LINK = re.compile("Connection (closed|reset) by peer|Broken pipe")
-_NOBODY = -1
+_NO_FAILURE = -1
 _tags = itertools.count()
 
 
 @contextmanager
-def lifeline(world: World, group: Any) -> Iterator[None]:
-    tag, left = next(_tags), threading.Event()
+def watchdog(world: World, group: Any) -> Iterator[None]:
+    tag, has_exited = next(_tags), threading.Event()
     before, after = (world.rank - 1) % world.size, (world.rank + 1) % world.size
 
     only_once = threading.Lock()
@@ -42,10 +42,10 @@ def lifeline(world: World, group: Any) -> Iterator[None]:
         failed = torch.tensor([before])  # stays so if the link breaks
         with suppress(RuntimeError):
             dist.recv(failed, before, group=group, tag=tag)
-        if failed == _NOBODY:
+        if failed == _NO_FAILURE:
             return
         tell_next(int(failed))
-        if not left.wait(_GRACE_SECONDS):
+        if not has_exited.wait(_GRACE_SECONDS):
             print(
                 f"rank {world.rank}: stopping, as rank {int(failed)} has failed.", file=sys.stderr
             )
@@ -66,6 +66,6 @@ def lifeline(world: World, group: Any) -> Iterator[None]:
             ) from error
         raise
     finally:
-        left.set()
-        tell_next(_NOBODY if succeeded else world.rank)
+        has_exited.set()
+        tell_next(_NO_FAILURE if succeeded else world.rank)
         watcher.join(timeout=None if succeeded else 1)

@@ -1,6 +1,6 @@
 """The processes that train together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -34,6 +34,13 @@ class World:
             dist.all_reduce(values, group=self.hosts)
         return values
 
+    def sum_counts(self, counts: Mapping[str, int]) -> dict[str, int]:
+        totals = self.sum(torch.tensor(list(counts.values())))
+        return dict(zip(counts, totals.numpy().tolist(), strict=True))
+
+    def any(self, flag: bool) -> bool:
+        return self.sum_counts({"ranks": int(flag)})["ranks"] > 0
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order."""
         values = [value] * self.size
@@ -45,7 +52,7 @@ class World:
         self.sum(torch.zeros(1))
 
     def on_first_rank(self, work: Callable[[], T]) -> T:
-        """The others wait for its result, or raise its MindtrainError too."""
+        """Runs `work` on rank 0. The others wait for its result, or raise its error too."""
         result: Any = None
         if self.rank == 0:
             try:

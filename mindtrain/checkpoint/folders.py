@@ -1,4 +1,4 @@
-"""Finding run folders and the sound checkpoints in them."""
+"""Finding run folders and the valid checkpoints in them."""
 
 import re
 from collections.abc import Sequence
@@ -73,8 +73,8 @@ def candidates(path: Path) -> list[Path]:
     )
 
 
-def newest_sound(folders: Sequence[Path], *, weights_only: bool) -> Path:
-    """Damaged ones are named and passed over, unless none is left."""
+def newest_valid(folders: Sequence[Path], *, weights_only: bool) -> Path:
+    """Damaged checkpoints are reported and skipped. If all are damaged, that is an error."""
     for folder in folders[:-1]:
         try:
             _verify(folder, weights_only)

@@ -42,6 +42,8 @@ class Manifest:
     data_fingerprint: str
     devices: int  # only to tell the user of a change
     files: dict[str, str] = field(default_factory=dict)  # name → SHA-256
+    # The names of the user's own model, objective and optimizer. They are never imported.
+    components: dict[str, str] = field(default_factory=dict)
 
     def write(self, folder: Path) -> None:
         content = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
@@ -62,7 +64,7 @@ class Manifest:
                 )
             if content.pop("sha256") != _content_hash(content):
                 raise DamagedCheckpointError(path, "it has changed since it was written")
-            values = {f.name: content[f.name] for f in dataclasses.fields(cls)}
+            values = {f.name: content[f.name] for f in dataclasses.fields(cls) if f.name in content}
             values["position"] = Position(**content["position"])
             return cls(**values)
         except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError) as error:

@@ -1,24 +1,71 @@
-"""An opened checkpoint."""
+"""A stored model's weights and tokenizer: the interface, and our own checkpoints."""
 
+import json
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import fields, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from mindtrain.checkpoint import keys
-from mindtrain.checkpoint.folders import candidates, newest_sound
+from mindtrain.checkpoint.folders import candidates, newest_valid
 from mindtrain.checkpoint.manifest import Manifest, refuse_unknown_settings
-from mindtrain.checkpoint.source import ModelSource
-from mindtrain.checkpoint.tensors import StoredTensors
+from mindtrain.checkpoint.tensors import StoredTensors, weight_key
 from mindtrain.errors import CheckpointError
+from mindtrain.kernels.choice import Kernels
 from mindtrain.model.config import ModelConfig
-from mindtrain.model.lora import Parts, joint_factors
-from mindtrain.model.matrices import adapted_matrices
+from mindtrain.model.gpt_spec import gpt_spec
+from mindtrain.model.spec import ModelSpec
 from mindtrain.tokenizer.base import Tokenizer
 from mindtrain.tokenizer.loading import load_tokenizer
+from mindtrain.transforms.config import LoraConfig
+from mindtrain.transforms.lora import Projections, adapted_layers, joint_factors, with_lora
+
+
+class ModelSource(ABC):
+    name: str  # it opens this source again, from any folder
+    model_config: ModelConfig
+
+    @property
+    def spec(self) -> ModelSpec:
+        return gpt_spec(self.model_config)
+
+    @abstractmethod
+    def weight(self, name: str, shape: torch.Size) -> Tensor:
+        """Returns a fresh fp32 tensor on the CPU, by our name for it."""
+
+    @abstractmethod
+    def tokenizer(self, given: str | None = None) -> Tokenizer:
+        """Returns its own, or the given one. One that cannot be the model's is refused."""
+
+    def use_spec(self, spec: ModelSpec) -> None:
+        """Says that the weights are those of the user's own model."""
+        raise CheckpointError(
+            f"{self.name} holds a built-in GPT. Leave out your model, or have `build` load it."
+        )
+
+    def require_spec(self) -> None:  # noqa: B027
+        """Raises if the weights are those of a user's model, whose spec has not been given."""
+
+    def load_buffers(self, model: torch.nn.Module) -> None:  # noqa: B027
+        pass
+
+    def model(
+        self,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype = torch.float32,
+        kernels: Kernels | None = None,
+    ) -> Any:
+        def weight(name: str, shape: torch.Size) -> Tensor:
+            is_router = self.spec.parameters[name].role == "router"  # rounding changes its choice
+            return self.weight(name, shape).to(torch.float32 if is_router else dtype)
+
+        model = self.spec.load(weight, device, kernels)
+        self.load_buffers(model)
+        return model.eval()
 
 
 class Checkpoint(ModelSource):
@@ -27,53 +74,77 @@ class Checkpoint(ModelSource):
     def __init__(self, folder: Path) -> None:
         self.folder, self.name = folder, str(folder.absolute())
         self.manifest = Manifest.read(folder)
-        settings = self.manifest.settings["model"]
+        settings = dict(self.manifest.settings["model"])
+        self.lora = LoraConfig(**{f.name: settings.pop(f.name) for f in fields(LoraConfig)})
         refuse_unknown_settings(folder, settings, {field.name for field in fields(ModelConfig)})
-        self.stored_config = stored = ModelConfig(**settings)
-        self.model_config = replace(
-            stored,
-            lora_rank=0,
-            lora_alpha=None,
-            lora_targets=(),
-            trained_length=max(
-                stored.trained_length or 0, self.manifest.settings["data"]["max_seq_len"]
-            ),
-        )
+        stored, length = ModelConfig(**settings), self.manifest.settings["data"]["max_seq_len"]
+        self.model_config = replace(stored, trained_length=max(stored.trained_length or 0, length))
+        self._users_spec: ModelSpec | None = None
 
     @classmethod
     def find(cls, path: Path) -> "Checkpoint":
-        """For its weights: a checkpoint folder, or the newest sound one of a run."""
-        return cls(newest_sound(candidates(path), weights_only=True))
+        """Opens a checkpoint folder, or a run's newest valid checkpoint, for its weights alone."""
+        return cls(newest_valid(candidates(path), weights_only=True))
+
+    @property
+    def spec(self) -> ModelSpec:
+        self.require_spec()
+        return self._users_spec or super().spec
+
+    def require_spec(self) -> None:
+        if (name := self.manifest.components.get("model")) and not self._users_spec:
+            raise CheckpointError(
+                f"{self.folder} holds a model of your own ({name}), and a checkpoint never imports "
+                "code. Name its ModelSpec again: model=... in mindtrain.load or mindtrain.fit, or "
+                "model.class_path in a config."
+            )
+
+    def use_spec(self, spec: ModelSpec) -> None:
+        if "model" not in self.manifest.components:
+            super().use_spec(spec)
+        self._users_spec = spec.configured(self.model_config.vocab_size)
 
     @cached_property
     def state(self) -> StoredTensors:
         return StoredTensors(self.folder.glob("*.safetensors"))
 
+    def state_of(self, owner: str) -> dict[str, Any]:
+        """Returns the `state_dict` that the objective or a callback was saved with."""
+        keys = (key for key in self.state if key.startswith(f"{owner}/"))
+        path = self.folder / f"{owner}.json"
+        values = json.loads(path.read_bytes()) if path.name in self.manifest.files else {}
+        return values | {key.split("/", 1)[1]: self.state[key] for key in keys}
+
+    def load_buffers(self, model: torch.nn.Module) -> None:
+        for name, value in self.state_of("buffers").items():
+            model.get_buffer(name).copy_(value)
+
     @cached_property
-    def adapted(self) -> dict[str, Parts]:
-        return adapted_matrices(self.stored_config) if self.stored_config.lora_rank else {}
+    def adapted(self) -> dict[str, Projections]:
+        """The weights that have adapters, by name."""
+        layers = adapted_layers(with_lora(self.spec, self.lora))
+        return {f"{path}.weight": projections for path, projections in layers.items()}
 
     def factors_of(self, name: str) -> Callable[[str], Tensor | None]:
-        return lambda factor: self.state.get(keys.weight(name.removesuffix("weight") + factor))
+        return lambda factor: self.state.get(weight_key(f"{name.rpartition('.')[0]}.{factor}"))
 
     def stored_weight(self, name: str, shape: torch.Size) -> Tensor:
-        tensor = self.state.get(keys.weight(name))
+        tensor = self.state.get(weight_key(name))
         if tensor is None or tensor.shape != shape:
             raise CheckpointError(
-                f"{self.folder} has no {name} of shape {list(shape)}. Leave out the model settings "
-                "to use the checkpoint's."
+                f"{self.folder} has no {name} of shape {list(shape)}. Use the model that it was "
+                "trained with, and leave out other model settings."
             )
         return tensor
 
     def weight(self, name: str, shape: torch.Size) -> Tensor:
-        tensor = self.stored_weight(name, shape)
-        if name in self.adapted:
-            a, b = joint_factors(self.adapted[name], self.factors_of(name))
-            tensor.addmm_(b, a, alpha=self.stored_config.lora_scale)
+        projections, tensor = self.adapted.get(name), self.stored_weight(name, shape)
+        if projections:
+            a, b = joint_factors(projections, self.factors_of(name))
+            tensor.addmm_(b, a, alpha=self.lora.scale)
         return tensor
 
     def tokenizer(self, given: str | None = None) -> Tokenizer:
-        """Its own. One that is given must be the same."""
         own = load_tokenizer(self.folder)
         tokenizer = load_tokenizer(given) if given else own
         if tokenizer.sha256 != self.manifest.tokenizer_sha256:

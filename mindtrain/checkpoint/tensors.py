@@ -1,26 +1,43 @@
-"""safetensors files, written and read a tensor at a time."""
+"""A checkpoint's tensors, written and read one at a time.
+
+A key is a file's stem, a slash, and the name inside that file.
+"""
 
 import json
 import struct
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import torch
 from safetensors import safe_open
 from torch import Tensor
 
-_HEADER_BYTES_PER_TENSOR = 256
+LOSS_SCALE = "optimizer/loss_scale"
+_HEADER_BYTES_PER_TENSOR = 160  # beside its name
 
 
-def write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]], at_most: int) -> None:
-    """Each `file/name` goes to `file.safetensors` as it arrives.
+def weight_key(name: str) -> str:
+    return f"model/{name}"
 
-    The library's writer needs all tensors in memory at once. The format lets a header be padded
-    with spaces, so room for `at_most` entries is left here, and filled in last.
+
+def optimizer_key(name: str, slot: str) -> str:
+    return f"optimizer/{name}.{slot}"
+
+
+def slot_reader(state: Mapping[str, Tensor], name: str) -> Callable[[str], Tensor | None]:
+    return lambda slot: state.get(optimizer_key(name, slot))
+
+
+def write_tensors(
+    folder: Path, tensors: Iterable[tuple[str, Tensor]], names: Iterable[str]
+) -> None:
+    """Writes the state of the parameters with these names in fp32, each tensor as it arrives.
+
+    The library's writer needs all of a file's tensors in memory at once, which a sharded run
+    cannot afford. The format lets a header be padded, so room is left for it and filled in last.
     """
-    room = at_most * _HEADER_BYTES_PER_TENSOR
+    room = 8 * sum(len(json.dumps(name)) + _HEADER_BYTES_PER_TENSOR for name in names)  # 8 slots
     files: dict[str, tuple[BinaryIO, dict[str, Any]]] = {}
     with ExitStack() as stack:
         for key, tensor in tensors:
@@ -51,7 +68,7 @@ class StoredTensors(Mapping[str, Tensor]):
 
     def __getitem__(self, key: str) -> Tensor:
         with safe_open(self._paths[key], framework="pt") as file:
-            return file.get_tensor(key.split("/", 1)[1]).to(torch.float32, copy=True)
+            return file.get_tensor(key.split("/", 1)[1]).clone()
 
     def __contains__(self, key: object) -> bool:
         return key in self._paths

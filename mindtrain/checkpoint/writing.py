@@ -1,11 +1,14 @@
 """Saving a checkpoint so that it either exists whole or does not exist."""
 
 import dataclasses
+import json
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
+import safetensors.torch
 from torch import Tensor
 
 from mindtrain.checkpoint.folders import CHECKPOINTS, CONFIG, saved_steps, step_folder
@@ -14,8 +17,23 @@ from mindtrain.checkpoint.tensors import write_tensors
 from mindtrain.errors import CheckpointError
 from mindtrain.tokenizer.base import Tokenizer
 
-# A parameter has three optimizer tensors, and a block fewer than 20 parameters.
-_TENSORS_PER_BLOCK = 64
+
+def snapshot(owner: str, state: Mapping[str, Any]) -> dict[str, Any]:
+    """Copies the `state_dict` of an objective or a callback, and checks that it can be saved."""
+    copied = {}
+    for key, value in state.items():
+        try:
+            is_tensor = isinstance(value, Tensor)
+            copied[key] = (
+                value.detach().cpu().contiguous().clone()
+                if is_tensor
+                else json.loads(json.dumps(value))
+            )
+        except (TypeError, ValueError) as error:
+            raise CheckpointError(
+                f"Cannot save {key!r} of {owner}: {error}. Return only tensors and JSON values."
+            ) from None
+    return copied
 
 
 def save_checkpoint(
@@ -23,15 +41,21 @@ def save_checkpoint(
     manifest: Manifest,
     config_yaml: str,
     tokenizer: Tokenizer,
+    parameter_names: Iterable[str],
     state: Iterable[tuple[str, Tensor]],
+    snapshots: Mapping[str, Mapping[str, Any]],
 ) -> Path:
     final = step_folder(run, manifest.position.step)
     partial = final.with_name(f".{final.name}.partial")
     try:
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
-        blocks = manifest.settings["model"]["num_layers"]
-        write_tensors(partial, state, at_most=_TENSORS_PER_BLOCK * (blocks + 1))
+        write_tensors(partial, state, parameter_names)
+        for owner, values in snapshots.items():
+            if tensors := {k: v for k, v in values.items() if isinstance(v, Tensor)}:
+                (partial / f"{owner}.safetensors").write_bytes(safetensors.torch.save(tensors))
+            if rest := {k: v for k, v in values.items() if k not in tensors}:
+                (partial / f"{owner}.json").write_text(json.dumps(rest), encoding="utf-8")
         tokenizer.save(partial)
         (partial / CONFIG).write_text(config_yaml, encoding="utf-8")
         hashes = {path.name: file_hash(path) for path in sorted(partial.iterdir())}

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from mindtrain.cli.flags import Arguments
 from mindtrain.cli.options import RunningModel
 from mindtrain.config.resolve import section
-from mindtrain.config.schema import Config
+from mindtrain.config.schema import Config, ModelSection
 from mindtrain.console import say
 from mindtrain.data.config import DataConfig
 from mindtrain.errors import ConfigError
@@ -54,16 +54,18 @@ def _score_text(options: Options, given: dict[str, Any]) -> dict[str, Any]:
     from mindtrain.backends.world import World
     from mindtrain.data.prepare import Corpus
     from mindtrain.evaluation.held_out import held_out_scores
-    from mindtrain.objectives.language import LanguageModelling
+    from mindtrain.model.gpt_spec import gpt_spec
+    from mindtrain.objectives.base import Pretraining
+    from mindtrain.objectives.loss import Loss
 
     length = model.config.trained_length or model.config.max_positions
     given.setdefault("max_seq_len", min(length, _LONGEST_DEFAULT_ROW))
-    config = Config(model.config, DataConfig(**given))
+    config = Config(ModelSection(**vars(model.config)), DataConfig(**given))
     rows = Corpus(config.data).prepare(tokenizer, hold_out=False).train
-    world, objective = World(model.embedding.device), LanguageModelling(model.config)
+    world, loss = World(model.embedding.device), Loss(Pretraining(), gpt_spec(model.config))
     with torch.no_grad():
         scores = held_out_scores(
-            model, objective, rows, tokenizer, world, options.batch_size, options.limit
+            model, loss, rows, tokenizer, world, options.batch_size, options.limit
         )
     print(
         f"loss {scores['loss']:.4f}  perplexity {scores['perplexity']:,.1f}  "

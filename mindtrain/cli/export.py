@@ -8,15 +8,14 @@ from mindtrain.cli.flags import Arguments
 from mindtrain.cli.options import FromCheckpoint
 from mindtrain.errors import ConfigError
 from mindtrain.fields import setting
+from mindtrain.interop.writing.export import FORMATS, export, format_for
 
 SETTINGS = ()
-_BY_ENDING = {".gguf": "gguf", ".pth": "minimind"}
-_CHECKERS = {"hf": "transformers", "gguf": "llama.cpp", "peft": "peft"}
 
 
 @dataclass(frozen=True)
 class Options(FromCheckpoint):
-    format: Literal["auto", "hf", "gguf", "minimind", "peft"] = setting(
+    format: Literal[("auto", *FORMATS)] = setting(  # type: ignore[valid-type]
         "auto", "peft: a LoRA run's adapters, which the others merge; default: by --out, else hf"
     )
     out: str = setting("", "a new folder, or a .gguf or .pth file", path=True)
@@ -30,15 +29,13 @@ def run(arguments: Arguments) -> dict[str, Any]:
     if not options.out:
         raise ConfigError("Say where to write it: --out PATH.")
     source, tokenizer = options.open()
-    from mindtrain.interop.writing.export import export
-
     precision = None if options.dtype == "auto" else options.dtype
     out = Path(options.out)
-    form = _BY_ENDING.get(out.suffix.lower(), "hf") if options.format == "auto" else options.format
+    form = format_for(out) if options.format == "auto" else options.format
     result = export(source, tokenizer, form, out, precision)
     print("Wrote", ", ".join(result["files"]))
     if result["checked"]:
         print(f"Checked on a sample: {result['checked']}.")
     else:
-        print(f"Not checked: {_CHECKERS[form]} is not installed.")
+        print(f"Not checked: {FORMATS[form].checker} is not installed.")
     return result

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from mindtrain.api import fit
 from mindtrain.cli.flags import Arguments
 from mindtrain.cli.options import FromConfig
 
@@ -10,7 +11,4 @@ SETTINGS = ("",)
 
 
 def run(arguments: Arguments) -> dict[str, Any]:
-    config = arguments.config()
-    from mindtrain.training.fit import fit
-
-    return fit(config)
+    return fit(arguments.config())

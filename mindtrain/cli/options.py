@@ -7,7 +7,7 @@ from mindtrain.errors import ConfigError
 from mindtrain.fields import setting
 
 if TYPE_CHECKING:
-    from mindtrain.checkpoint.source import ModelSource
+    from mindtrain.checkpoint.reading import ModelSource
     from mindtrain.model.gpt import GPT
     from mindtrain.tokenizer.base import Tokenizer
 
@@ -41,6 +41,7 @@ class FromCheckpoint(Output):
         from mindtrain.interop.sources import open_source
 
         source = open_source(self.checkpoint)
+        source.require_spec()
         return source, source.tokenizer(self.tokenizer)
 
 
@@ -53,7 +54,7 @@ class RunningModel(FromCheckpoint):
 
     def load(self, precision: str = "fp32") -> "tuple[GPT, Tokenizer]":
         source, tokenizer = self.open()
-        from mindtrain.backends.inference import load_for_inference
+        from mindtrain.backends.registry import load_for_inference
 
         config = source.model_config
         if self.rope_scaling and config.positions != "rope":

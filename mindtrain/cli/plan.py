@@ -6,6 +6,7 @@ from typing import Any
 from mindtrain.cli.flags import Arguments
 from mindtrain.cli.options import FromConfig
 from mindtrain.fields import setting
+from mindtrain.training.assembly.inputs import Inputs
 
 SETTINGS = ("",)
 
@@ -19,9 +20,9 @@ class Options(FromConfig):
 
 def run(arguments: Arguments) -> dict[str, Any]:
     options: Options = arguments.options
-    config = arguments.config()
-    from mindtrain.training.preview import preview
+    inputs = Inputs(arguments.config())
+    from mindtrain.training.assembly.plans import preview
 
-    record, text = preview(config, options.world_size, options.node_size, options.card)
+    record, text = preview(inputs, options.world_size, options.node_size, options.card)
     print(text)
     return record

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from mindtrain.cli.flags import Arguments
 from mindtrain.cli.options import FromConfig
 from mindtrain.fields import setting
+from mindtrain.training.assembly.inputs import Inputs
 
 if TYPE_CHECKING:
     from mindtrain.data.loading.rows import RowSet
@@ -28,13 +29,9 @@ class Options(FromConfig):
 
 
 def run(arguments: Arguments) -> dict[str, Any]:
-    config = arguments.config()
-    from mindtrain.data.prepare import check_sources
-    from mindtrain.training.ingredients import Ingredients
-
-    check_sources(config.data)
-    given = Ingredients(config)
-    data, tokenizer = given.corpus.prepare(given.tokenizer, given.kind), given.tokenizer
+    inputs = Inputs(arguments.config())
+    inputs.check_data()
+    data, tokenizer = inputs.corpus.prepare(inputs.tokenizer, inputs.kind), inputs.tokenizer
     for index in range(min(arguments.options.show, len(data.train))):
         print(f"row {index}\n{_describe(data.train, index, tokenizer)}\n")
     result = {

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from mindtrain.api import verify
 from mindtrain.cli.flags import Arguments
 from mindtrain.cli.options import FromConfig
 from mindtrain.fields import setting
@@ -21,10 +22,7 @@ class Options(FromConfig):
 
 
 def run(arguments: Arguments) -> dict[str, Any]:
-    config = arguments.config()
-    from mindtrain.training.verify import verify
-
-    result = verify(config, arguments.options.verify_steps)
+    result = verify(arguments.config(), steps=arguments.options.verify_steps)
     print(f"{'largest difference in':<36}{'found':<10}limit")
     for name, label in _MEASURES.items():
         print(f"{label:<36}{result[f'{name}_difference']:<10.1e}{result['limits'][name]:.1e}")

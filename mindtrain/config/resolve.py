@@ -21,14 +21,15 @@ from mindtrain.checkpoint.manifest import DamagedCheckpointError, Manifest, refu
 from mindtrain.config.components import Component, Components
 from mindtrain.config.layers import Layer, entries_of, find_config, make_layer, merge, read_config
 from mindtrain.config.names import COMPONENT_KEYS, CONFIG_FIELDS
-from mindtrain.config.schema import COMPONENT_SECTIONS, SECTIONS, Config, flatten
+from mindtrain.config.schema import COMPONENT_SECTIONS, SECTIONS, Config, ModelSection, flatten
 from mindtrain.console import say
 from mindtrain.data.config import DataConfig
 from mindtrain.errors import ConfigError
-from mindtrain.model.config import FREE_SETTINGS, LORA_SETTINGS, ModelConfig
-from mindtrain.model.presets import from_preset
-from mindtrain.optim.config import OptimConfig
-from mindtrain.optim.defaults import default_lr
+from mindtrain.model.config import FREE_SETTINGS, ModelConfig
+from mindtrain.model.presets import preset_settings
+from mindtrain.objectives.config import ObjectiveConfig, objective_class
+from mindtrain.optim.config import OptimConfig, pretraining_lr
+from mindtrain.transforms.config import LoraConfig
 
 # A layer that sets one of these keys discards what lower layers said of the related keys.
 _REPLACES = {
@@ -50,7 +51,7 @@ _BUILT_IN_CHOICE = {
 }
 _COMPONENT_PARTS = ("class_path", "init_args")
 _KEYS_THAT_NAME_A_RUN = ("checkpoint.out_dir", "checkpoint.run_name", "model.preset", "data.paths")
-_KEYS_OUTSIDE_ARCHITECTURE = {f"model.{name}" for name in (*FREE_SETTINGS, *LORA_SETTINGS)}
+_KEYS_OUTSIDE_ARCHITECTURE = {f"model.{name}" for name in (*FREE_SETTINGS, *vars(LoraConfig()))}
 _KEYS_OUTSIDE_ARCHITECTURE -= {"model.preset", "model.trained_length"}
 
 
@@ -197,14 +198,13 @@ def _build(layer: Layer, components: Components) -> Config:
         layer["backend.precision"] = "fp32"
     elif amp and layer.get("backend.precision", "fp32") == "fp32":
         layer["backend.precision"] = "bf16"
-    model = from_preset(**section(layer, "model"))
-    rate = default_lr(
-        layer.get("optim.name", OptimConfig.name),
-        model.hidden_size,
-        layer.get("objective.name", "pretrain"),
-        pretrained=bool(layer.get("checkpoint.init_from")),
-        lora=model.lora_rank > 0,
-    )
+    given = section(layer, "model")
+    model = ModelSection(**preset_settings(given.get("preset", ModelConfig.preset)) | given)
+    if model.lora.is_enabled or layer.get("checkpoint.init_from"):
+        objective = objective_class(layer.get("objective.name", ObjectiveConfig.name))
+        rate = objective.lora_lr if model.lora.is_enabled else objective.fine_tuning_lr
+    else:
+        rate = pretraining_lr(layer.get("optim.name", OptimConfig.name), model.hidden_size)
     rate = max(rate, layer.get("optim.min_lr") or 0)
     length = min(DataConfig.max_seq_len, model.max_positions)
     layer = {"optim.lr": rate, "data.max_seq_len": length} | layer

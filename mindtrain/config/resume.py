@@ -2,12 +2,13 @@
 
 import dataclasses
 
-from mindtrain.checkpoint.reading import Checkpoint
-from mindtrain.checkpoint.source import ModelSource
+from mindtrain.checkpoint.reading import Checkpoint, ModelSource
 from mindtrain.config.schema import Config, flatten
 from mindtrain.console import say
 from mindtrain.errors import ConfigError
-from mindtrain.model.config import FREE_SETTINGS, LORA_SETTINGS
+from mindtrain.model.config import FREE_SETTINGS
+from mindtrain.objectives.base import Objective
+from mindtrain.optim.config import OPTIMIZERS
 
 # With another value, the saved data position would mean nothing.
 _FIXED_ON_RESUME = ("data.max_seq_len", "train.seed", "objective.name")
@@ -18,15 +19,15 @@ _START_ANEW = (
 )
 
 
-def check_initialisation(config: Config, source: ModelSource | None) -> None:
+def check_initialisation(config: Config, source: ModelSource | None, objective: Objective) -> None:
     if source is None:
-        if config.model.lora_rank or config.objective.name == "dpo":
+        if config.model.lora.is_enabled or objective.needs_trained_model:
             say("Warning: this fine-tunes random weights. Name a trained model with --init-from.")
         return
     refused = [
         f"model.{name} was {value}, now {getattr(config.model, name)}"
         for name, value in dataclasses.asdict(source.model_config).items()
-        if name not in (*FREE_SETTINGS, *LORA_SETTINGS) and value != getattr(config.model, name)
+        if name not in FREE_SETTINGS and value != getattr(config.model, name)
     ]
     if refused:
         raise ConfigError(
@@ -35,12 +36,21 @@ def check_initialisation(config: Config, source: ModelSource | None) -> None:
         )
 
 
-def check_resume(config: Config, source: Checkpoint) -> None:
+def check_resume(config: Config, components: dict[str, str], source: Checkpoint) -> None:
     """Refuses changes that a resume cannot take, and announces those that alter the result."""
     changes = _changes(config, source)
     refused = [t for key, t in changes.items() if _is_architecture(key) or key in _FIXED_ON_RESUME]
-    if (source.manifest.settings["optim"]["name"] == "muon") != (config.optim.name == "muon"):
+    optimizers = source.manifest.settings["optim"]["name"], config.optim.name
+    if len({OPTIMIZERS[name].state for name in optimizers}) > 1:
         refused.append(f"{changes['optim.name']}, which keeps another state")
+    for part in sorted({*components, *source.manifest.components}):
+        was, now = (c.get(part, "built in") for c in (source.manifest.components, components))
+        if was != now:
+            raise ConfigError(
+                f"Cannot resume {source.folder}: its {part} was {was}, and is now {now}. A "
+                "checkpoint never imports code, so name the same one again, as an argument of "
+                "mindtrain.fit or by class_path. Or start a new run with --init-from."
+            )
     if refused:
         raise ConfigError(f"Cannot resume {source.folder}: {'; '.join(refused)}. {_START_ANEW}")
     if announced := [text for key, text in changes.items() if key.startswith(_RECIPE)]:

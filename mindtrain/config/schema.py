@@ -21,6 +21,7 @@ from mindtrain.optim.config import OptimConfig
 from mindtrain.planning.config import MemoryConfig
 from mindtrain.redaction import redact_address
 from mindtrain.tracking.config import TrackingConfig
+from mindtrain.transforms.config import LoraConfig
 
 CONFIG_VERSION = 1
 _DURATION = r"(\d+(?:\.\d+)?) ?(d|h|min|m|s) ?"
@@ -81,8 +82,27 @@ class TrainConfig:
 
 
 @dataclass(frozen=True)
+class ModelSection(LoraConfig, ModelConfig):
+    """The keys under `model`, which belong to two parts: the GPT, and LoRA."""
+
+    def __post_init__(self) -> None:
+        LoraConfig.__post_init__(self)
+        ModelConfig.__post_init__(self)
+
+    @property
+    def gpt(self) -> ModelConfig:
+        return ModelConfig(
+            **{f.name: getattr(self, f.name) for f in dataclasses.fields(ModelConfig)}
+        )
+
+    @property
+    def lora(self) -> LoraConfig:
+        return LoraConfig(**{f.name: getattr(self, f.name) for f in dataclasses.fields(LoraConfig)})
+
+
+@dataclass(frozen=True)
 class Config:
-    model: ModelConfig = field(default_factory=ModelConfig)
+    model: ModelSection = field(default_factory=ModelSection)
     data: DataConfig = field(default_factory=DataConfig)
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
@@ -99,20 +119,6 @@ class Config:
                 f"--max-seq-len {self.data.max_seq_len} is past this model's "
                 f"{self.model.max_positions} positions. Lower it, or raise --model.max_positions."
             )
-
-        if (self.backend.recompute_layers or 0) > self.model.num_layers:
-            raise ConfigError(
-                f"--recompute-layers {self.backend.recompute_layers} is more than the model's "
-                f"{self.model.num_layers} layers. Leave it out for all of them."
-            )
-
-        if self.model.lora_rank and self.optim.name == "muon":
-            raise ConfigError("Muon trains the matrices that LoRA freezes. Use --optimizer adamw.")
-
-    @property
-    def row_length(self) -> int:
-        """A row of DPO's holds both sides of its pairs."""
-        return self.data.max_seq_len * (2 if self.objective.name == "dpo" else 1)
 
     def changed(self, section: str, **values: Any) -> "Config":
         part = dataclasses.replace(getattr(self, section), **values)

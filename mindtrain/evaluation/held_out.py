@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from mindtrain.backends.world import World
@@ -12,13 +11,14 @@ from mindtrain.console import progress
 from mindtrain.constants import IGNORED
 from mindtrain.data.loading.loader import evaluation_batches
 from mindtrain.data.loading.rows import RowSet
-from mindtrain.objectives.contract import Forward, Objective
+from mindtrain.objectives.language_model import Forward, LanguageModel
+from mindtrain.objectives.loss import Loss
 from mindtrain.tokenizer.base import Tokenizer
 
 
 def held_out_scores(
     model: Forward,
-    objective: Objective,
+    loss: Loss,
     rows: RowSet,
     tokenizer: Tokenizer,
     world: World,
@@ -32,18 +32,22 @@ def held_out_scores(
     batches = evaluation_batches(
         rows, micro_batch=micro_batch, rank=world.rank, world_size=world.size, limit=limit
     )
-    own: Counter[str] = Counter()
+    local_counts: Counter[str] = Counter()
     sums: dict[str, Tensor] = {}
     with progress("evaluating", count) as report:
         for index, batch in enumerate(batches, 1):
             size = int(token_bytes[batch.targets[batch.targets != IGNORED].numpy()].sum())
-            own.update(objective.counts(batch) | {"bytes": size})
-            for name, value in objective.sums(model, batch.to(world.device)).items():
+            local_counts.update(loss.counts(batch) | {"bytes": size})
+            batch = batch.to(world.device)
+            results = loss.sums(model, batch, loss.objective.held_out_sums)
+            if "nats" not in results:
+                results["nats"] = LanguageModel(model).cross_entropy(batch)
+            for name, value in results.items():
                 sums[name] = sums.get(name, 0) + value.cpu().double()
             report(index * micro_batch * world.size)
-    counts = dict(zip(own, world.sum(torch.tensor(list(own.values()))).tolist(), strict=True))
+    counts = world.sum_counts(local_counts)
     sums = {name: world.sum(value) for name, value in sums.items()}
-    return objective.metrics(sums, counts) | {
+    return loss.metrics(sums, counts) | {
         "perplexity": (sums["nats"] / counts["targets"]).exp().item(),
         "bpb": (sums["nats"] / counts["bytes"]).item() / math.log(2),
         "tokens": counts["targets"],

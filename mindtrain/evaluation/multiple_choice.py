@@ -12,7 +12,7 @@ from mindtrain.backends.world import World
 from mindtrain.console import progress, say
 from mindtrain.evaluation.questions import Question
 from mindtrain.kernels.loss import HeadInputs, token_losses
-from mindtrain.objectives.contract import Forward
+from mindtrain.objectives.language_model import Forward
 from mindtrain.tokenizer.base import Tokenizer
 
 Ids = tuple[int, ...]

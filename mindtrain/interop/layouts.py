@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from mindtrain.model.config import ModelConfig
-from mindtrain.model.weights import WeightSource, parameter_shapes
+from mindtrain.model.gpt_spec import parameter_shapes
+from mindtrain.model.spec import WeightSource
 
 
 class Part(NamedTuple):

@@ -3,8 +3,7 @@
 import re
 
 from mindtrain.checkpoint import manifest
-from mindtrain.checkpoint.reading import Checkpoint
-from mindtrain.checkpoint.source import ModelSource
+from mindtrain.checkpoint.reading import Checkpoint, ModelSource
 from mindtrain.errors import CheckpointError
 from mindtrain.interop.reading.hugging_face import CONFIG, download, read_folder
 from mindtrain.interop.reading.state_files import read_state_file

@@ -18,14 +18,17 @@ MIN_CHUNK_TOKENS = 256
 
 class HeadInputs(NamedTuple):
     hidden: Tensor  # [..., width], after the final norm
-    weight: Tensor  # [vocabulary, width]
+    weight: Tensor | None  # [vocabulary, width]; None if `hidden` holds the logits already
     bias: Tensor | None
     kernels: Kernels
 
+    def logits(self) -> Tensor:
+        return _project(*self[:3])
 
-# What a model runs in place of its output layer, and returns the named results of.
+
+# A model runs this in place of its output layer, and returns its named results.
 Head = Callable[[HeadInputs], dict[str, Any]]
-# From some tokens' logits, and which tokens they are, to their summed loss and its gradient.
+# Given a chunk's logits and its slice of the tokens, it returns the summed loss and its gradient.
 ChunkLoss = Callable[[Tensor, slice], tuple[Tensor, Tensor]]
 
 
@@ -43,11 +46,19 @@ def cross_entropy_sum(
     if not torch.is_grad_enabled():
         return (token_losses(inputs, targets) * token_weights).sum()
     scales, targets = ((targets != IGNORED) * token_weights).flatten(), targets.flatten()
-    return chunked_loss(inputs, lambda logits, rows: _narrowed(logits, targets[rows], scales[rows]))
+    return chunked_loss(
+        inputs, lambda logits, rows: _chunk_cross_entropy(logits, targets[rows], scales[rows])
+    )
 
 
-def _plain_losses(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
-    logits = F.linear(hidden, weight, bias).flatten(0, -2).float()
+def _project(hidden: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    return hidden if weight is None else F.linear(hidden, weight, bias)
+
+
+def _plain_losses(
+    hidden: Tensor, weight: Tensor | None, bias: Tensor | None, targets: Tensor
+) -> Tensor:
+    logits = _project(hidden, weight, bias).flatten(0, -2).float()
     losses = F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORED, reduction="none")
     return losses.view(targets.shape)
 
@@ -56,7 +67,8 @@ def _plain_losses(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: 
 def token_losses(inputs: HeadInputs, targets: Tensor) -> Tensor:
     """In fp32 and the targets' shape; zero where one is ignored."""
     hidden, flat = inputs.hidden.flatten(0, -2), targets.flatten()
-    weight, losses = inputs.weight.to(compute_dtype(hidden)), flat.float()
+    weight = None if inputs.weight is None else inputs.weight.to(compute_dtype(hidden))
+    losses = flat.float()
     for rows in _chunks(hidden, weight, inputs.kernels.scoring_chunk_logits):
         losses[rows] = _plain_losses(hidden[rows], weight, inputs.bias, flat[rows])
     return losses.view(targets.shape)
@@ -77,7 +89,7 @@ def cross_entropy_and_gradient(
 
 
 @fusable
-def _narrowed(logits: Tensor, targets: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+def _chunk_cross_entropy(logits: Tensor, targets: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     loss, grad = cross_entropy_and_gradient(logits, targets, scales)
     return loss, grad.to(logits.dtype)
 
@@ -86,9 +98,9 @@ def chunked_loss(inputs: HeadInputs, of_chunk: ChunkLoss) -> Tensor:
     return _ChunkedLoss.apply(inputs.hidden.flatten(0, -2), *inputs[1:], of_chunk)
 
 
-def _chunks(hidden: Tensor, weight: Tensor, logits: int) -> list[slice]:
-    """Of a power of two, which divides the usual batches: one shape, so one compiled graph."""
-    size = max(MIN_CHUNK_TOKENS, logits // len(weight))
+def _chunks(hidden: Tensor, weight: Tensor | None, logits: int) -> list[slice]:
+    """Their size is a power of two, so usual batches have one shape and one compiled graph."""
+    size = max(MIN_CHUNK_TOKENS, logits // (hidden.shape[1] if weight is None else len(weight)))
     size = 1 << size.bit_length() - 1
     return [slice(start, start + size) for start in range(0, len(hidden), size)]
 
@@ -100,7 +112,7 @@ class _ChunkedLoss(torch.autograd.Function):
     def forward(
         ctx: Any,
         hidden: Tensor,
-        weight: Tensor,
+        weight: Tensor | None,
         bias: Tensor | None,
         kernels: Kernels,
         of_chunk: ChunkLoss,
@@ -110,16 +122,16 @@ class _ChunkedLoss(torch.autograd.Function):
             torch.zeros_like(tensor, dtype=torch.float32) if needed and tensor is not None else None
             for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         ]
-        weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+        weight, bias = (None if tensor is None else tensor.to(dtype) for tensor in (weight, bias))
         total = hidden.new_zeros((), dtype=torch.float32)
         for rows in _chunks(hidden, weight, kernels.chunk_logits):
             x = hidden[rows].to(dtype)
-            loss, grad = of_chunk(F.linear(x, weight, bias), rows)
+            loss, grad = of_chunk(_project(x, weight, bias), rows)
             total += loss
             if grad_bias is not None:
                 grad_bias += grad.sum(dim=0, dtype=torch.float32)
             if grad_hidden is not None:
-                grad_hidden[rows] = grad @ weight
+                grad_hidden[rows] = grad if weight is None else grad @ weight
             if grad_weight is not None:
                 _add_product(grad_weight, grad.T, x, kernels)
             del grad

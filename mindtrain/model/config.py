@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from mindtrain.errors import ConfigError
 from mindtrain.fields import check_fields, setting
@@ -53,18 +53,9 @@ class ModelConfig:
         None, "rescale the chosen experts' weights to sum to 1; default: unless there is just one"
     )
     balance_weight: float = setting(0.1, "weight of the expert balance loss", at_least=0)
-    lora_rank: int = setting(0, "train only adapters of this rank; 0: all weights", at_least=0)
-    lora_alpha: float | None = setting(
-        None, "adapters are scaled by alpha / rank; default: twice the rank", above=0
-    )
-    lora_targets: tuple[str, ...] = setting(
-        (), "of q, k, v, o, gate, up and down; default: all that the model has"
-    )
 
     def __post_init__(self) -> None:
         check_fields(self, "model")
-        object.__setattr__(self, "lora_targets", tuple(self.lora_targets))  # JSON gives a list
-        self._check_lora()
         if self.rope_scaling and not (self.positions == "rope" and self.rope_original_length):
             raise ConfigError("model.rope_scaling needs RoPE, and model.rope_original_length.")
         if self.head_size is None and self.hidden_size % self.num_heads:
@@ -91,31 +82,6 @@ class ModelConfig:
         if self.use_moe and self.ffn_bias:
             raise ConfigError("Experts have no biases. With --use-moe, add --model.ffn_bias false.")
 
-    def _check_lora(self) -> None:
-        if not self.lora_rank and (self.lora_alpha or self.lora_targets):
-            raise ConfigError("--lora-alpha and --lora-targets need a --lora-rank.")
-        if unknown := self.adapted - self._adaptable:
-            known = ", ".join(sorted(name.removesuffix("_proj") for name in self._adaptable))
-            raise ConfigError(
-                f"LoRA cannot adapt {min(unknown).removesuffix('_proj')} in this model. Choose "
-                f"--lora-targets among {known}."
-            )
-
-    @property
-    def _adaptable(self) -> set[str]:
-        ffn = ["gate"] * (self.activation == "swiglu") + ["up", "down"]
-        return {f"{name}_proj" for name in (*"qkvo", *([] if self.use_moe else ffn))}
-
-    @property
-    def adapted(self) -> set[str]:
-        """The projections that have an adapter, by PEFT's names."""
-        names = ",".join(self.lora_targets).lower().replace("_proj", "").replace(",", " ").split()
-        return ({f"{name}_proj" for name in names} or self._adaptable) if self.lora_rank else set()
-
-    @property
-    def lora_scale(self) -> float:
-        return self.lora_alpha / self.lora_rank if self.lora_alpha else 2.0
-
     @property
     def kv_heads(self) -> int:
         return self.num_kv_heads or self.num_heads
@@ -127,6 +93,21 @@ class ModelConfig:
     @property
     def ffn_width(self) -> int:
         return self.ffn_size or pad_to_tile(max(1, math.floor(self.hidden_size * self.ffn_ratio)))
+
+    @property
+    def up_width(self) -> int:
+        """SwiGLU's gate and up projections are one matrix, with the gate's rows first."""
+        return 2 * self.ffn_width if self.activation == "swiglu" else self.ffn_width
+
+    @property
+    def operations(self) -> dict[str, Any]:
+        """What the model needs kernels for, as the fields of a Workload."""
+        return {
+            "head_width": self.head_width,
+            "expert_sizes": (self.hidden_size, self.ffn_width) if self.use_moe else (),
+            "has_rope": self.positions == "rope",
+            "has_rms_norm": self.norm == "rms" or self.qk_norm,
+        }
 
     @property
     def reach(self) -> int:
@@ -146,6 +127,5 @@ class ModelConfig:
         return self.normalize_routing
 
 
-# The model settings that leave a checkpoint's weights meaning what they did.
+# These settings may differ from a checkpoint's, because its weights do not depend on them.
 FREE_SETTINGS = ("preset", "dropout", "balance_weight", "init_std", "trained_length")
-LORA_SETTINGS = ("lora_rank", "lora_alpha", "lora_targets")

@@ -1,5 +1,13 @@
-"""One GPT for every preset. It knows nothing of backends, recomputation or objectives."""
+"""The GPT behind every preset: a pre-norm decoder with grouped-query attention.
 
+`forward` embeds the tokens, runs the blocks, and hands the final hidden states to a loss head.
+`Kernels` names the implementation of each costly operation, and changes only the rounding.
+Initial weights are in `gpt_spec.py`. LoRA, recomputation and sharding are applied from outside.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -7,88 +15,72 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mindtrain.constants import MAX_SEQUENCES
-from mindtrain.kernels.attention import AttentionContext, Documents, KVCache, make_context
-from mindtrain.kernels.choice import Kernels
-from mindtrain.kernels.linear import compute_dtype
+from mindtrain.kernels.attention import AttentionContext, Documents, KVCache, attend, make_context
+from mindtrain.kernels.choice import REFERENCES, Kernels, Workload, choose_kernels
+from mindtrain.kernels.hardware import detect_hardware
+from mindtrain.kernels.linear import block_linear, compute_dtype, working_weight
 from mindtrain.kernels.loss import Head, HeadInputs
-from mindtrain.model.attention import Attention
+from mindtrain.kernels.norm import rms_norm
+from mindtrain.kernels.rope import rotate
 from mindtrain.model.config import ModelConfig
-from mindtrain.model.lora import is_adapter
-from mindtrain.model.mlp import DenseFeedForward
-from mindtrain.model.moe import MixtureOfExperts
-from mindtrain.model.norm import make_norm
-from mindtrain.model.rope import rope_table
-from mindtrain.model.workload import default_kernels
 
-
-class Block(nn.Module):
-    def __init__(self, config: ModelConfig, layer: int) -> None:
-        super().__init__()
-        self.attention = Attention(config, layer)
-        self.ffn = MixtureOfExperts(config) if config.use_moe else DenseFeedForward(config)
-        self.dropout = config.dropout
-
-    def forward(
-        self, x: Tensor, context: AttentionContext, kernels: Kernels
-    ) -> tuple[Tensor, Tensor | None]:
-        x = x + F.dropout(self.attention(x, context, kernels), self.dropout, self.training)
-        update, routing = self.ffn(x, context, kernels)
-        return x + F.dropout(update, self.dropout, self.training), routing
+# YaRN keeps the frequencies that turn 32 times within the original length, fully stretches those
+# that turn once, and interpolates between them.
+_YARN_FAST_TURNS, _YARN_SLOW_TURNS = 32, 1
 
 
 class GPT(nn.Module):
-    """Built without initial values: see `weights.py`."""
-
-    def __init__(self, config: ModelConfig, kernels: Kernels | None = None) -> None:
-        """Without `kernels`, it takes those of torch's that suit wherever it is moved."""
+    def __init__(self, config: ModelConfig, make_ffn: Callable[[ModelConfig], nn.Module]) -> None:
+        """`make_ffn` is DenseFeedForward, or MixtureOfExperts from `moe.py`."""
         super().__init__()
-        self.config, self.kernels = config, kernels
+        self.config = config
+        self.kernels: Kernels | None = None  # None chooses them by the input's device and dtype
         vocabulary, width = config.vocab_size, config.hidden_size
-        # The tables belong to the root, so a tied head is one parameter with one owner, and is
-        # whole throughout the forward pass on every sharding backend.
+        # These are parameters of the root and not of submodules, so that sharding backends keep
+        # them gathered during the whole forward pass, where the loss head needs them.
         self.embedding = _parameter(vocabulary, width)
         learned = config.positions == "learned"
         self.positions = _parameter(config.max_positions, width) if learned else None
         self.head = None if config.tie_head else _parameter(vocabulary, width)
         self.head_bias = _parameter(vocabulary) if config.head_bias else None
-        self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.num_layers))
+        self.blocks = nn.ModuleList(
+            Block(config, layer, make_ffn(config)) for layer in range(config.num_layers)
+        )
         self.norm = make_norm(config)
-        for name, parameter in self.named_parameters() if config.lora_rank else ():
-            parameter.requires_grad_(is_adapter(name))
 
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor,  # [rows, length]
         *,
         head: Head | None = None,
-        lengths: Tensor | None = None,
-        documents: Documents | None = None,
+        lengths: Tensor | None = None,  # [rows]; how many tokens of each row are not padding
+        documents: Documents | None = None,  # for rows that pack several documents
         kv_cache: KVCache | None = None,
     ) -> Any:
-        """Logits [rows, length, vocabulary] or, given a `head`, its results.
+        """Returns the logits [rows, length, vocabulary], or the dict that `head` returns.
 
-        To those, a mixture of experts adds `balance_loss` (summed over sequences and layers) and
-        `expert_load` [layers, experts], both counting only each row's first `lengths` tokens.
+        Training passes a `head` function, which takes the final hidden states and the output
+        weights, and computes the loss a chunk of tokens at a time, so that the logits never exist
+        all at once. A mixture of experts adds `balance_loss` (summed over documents and layers)
+        and `expert_load` [layers, experts] to that dict.
         """
-        config, length = self.config, input_ids.shape[1]
-        end = length + (kv_cache.length if kv_cache else 0)
+        config = self.config
+        end = input_ids.shape[1] + (kv_cache.length if kv_cache else 0)
         if documents is None and end > config.max_positions:
             raise ValueError(f"{end} tokens; this model takes {config.max_positions}.")
-        x = F.embedding(input_ids, self.embedding)
-        kernels = self.kernels or default_kernels(config, x.device, compute_dtype(x))
+        x = F.embedding(input_ids, self.embedding)  # [rows, length, hidden]
+        kernels = self.kernels or _default_kernels(x.device, compute_dtype(x), **config.operations)
         context = make_context(input_ids, documents, kv_cache, kernels)
-        if config.use_moe and not kv_cache:  # generation has no use for the balance
-            tokens = _document_tokens(input_ids, lengths, documents)
-            context = context._replace(document_tokens=tokens)
+        if config.use_moe and not kv_cache:  # generation needs no balance loss
+            context = context._replace(
+                document_tokens=_document_tokens(input_ids, lengths, documents)
+            )
         if self.positions is None:
             context = context._replace(rope=rope_table(context.positions, config))
         else:
             x = x + F.embedding(context.positions, self.positions)
         x = F.dropout(x, config.dropout, self.training)
-        if config.lora_rank and self.training:
-            # Else ZeRO-3's hook on the first block fires before its gradients exist.
-            x.requires_grad_()
-        x, routings = self.run_blocks(range(config.num_layers), x, context, kernels)
+        x, router_stats = self.run_blocks(range(len(self.blocks)), x, context, kernels)
         if kv_cache:
             kv_cache.length = end
 
@@ -96,25 +88,155 @@ class GPT(nn.Module):
         if head is None:
             return F.linear(hidden, weight, self.head_bias)
         results = head(HeadInputs(hidden, weight, self.head_bias, kernels))
-        if routings:
-            routing = torch.stack(routings)
-            results |= {"balance_loss": routing[:, 0].sum(), "expert_load": routing[:, 1:].detach()}
+        if router_stats:
+            stats = torch.stack(router_stats)  # [layers, 1 + experts]
+            results |= {"balance_loss": stats[:, 0].sum(), "expert_load": stats[:, 1:].detach()}
         return results
 
     def run_blocks(
         self, layers: range, x: Tensor, context: AttentionContext, kernels: Kernels
     ) -> tuple[Tensor, list[Tensor]]:
-        routings = []
+        """This takes a range so that activation checkpointing can recompute blocks in groups."""
+        router_stats = []
         for layer in layers:
-            x, routing = self.blocks[layer](x, context, kernels)
-            if routing is not None:
-                routings.append(routing)
-        return x, routings
+            x, stats = self.blocks[layer](x, context, kernels)
+            if stats is not None:
+                router_stats.append(stats)
+        return x, router_stats
+
+
+class Block(nn.Module):
+    def __init__(self, config: ModelConfig, layer: int, ffn: nn.Module) -> None:
+        super().__init__()
+        self.attention = Attention(config, layer)  # each half begins with its own norm
+        self.ffn = ffn
+        self.dropout = config.dropout
+
+    def forward(
+        self, x: Tensor, context: AttentionContext, kernels: Kernels
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns the residual stream, and the router's statistics if the block has experts."""
+        x = x + F.dropout(self.attention(x, context, kernels), self.dropout, self.training)
+        update, router_stats = self.ffn(x, context, kernels)
+        return x + F.dropout(update, self.dropout, self.training), router_stats
+
+
+class Attention(nn.Module):
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        super().__init__()
+        self.layer = layer
+        self.heads = [config.num_heads, config.kv_heads, config.kv_heads]
+        q, k, v = (count * config.head_width for count in self.heads)
+        self.norm = make_norm(config)
+        projections = {"q_proj": q, "k_proj": k, "v_proj": v}
+        self.qkv = Linear(config.hidden_size, projections, config.qkv_bias)
+        self.q_norm = RMSNorm(config.head_width, config.norm_eps) if config.qk_norm else None
+        self.k_norm = RMSNorm(config.head_width, config.norm_eps) if config.qk_norm else None
+        self.out = Linear(q, {"o_proj": config.hidden_size}, config.attention_bias)
+
+    def forward(self, x: Tensor, context: AttentionContext, kernels: Kernels) -> Tensor:
+        fused = self.qkv(self.norm(x, kernels), kernels).unflatten(-1, (sum(self.heads), -1))
+        q, k, v = fused.split(self.heads, dim=2)  # each [rows, length, heads, head_width]
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = self.q_norm(q, kernels), self.k_norm(k, kernels)
+        if context.rope is not None:
+            q, k = rotate(q, context.rope, kernels), rotate(k, context.rope, kernels)
+            v = v.contiguous()  # as a view of `fused`, it would keep the unrotated q and k alive
+        # Only the KV cache needs the layer. Reading it otherwise would compile each block anew.
+        layer = self.layer if context.kv_cache else 0
+        return self.out(attend(q, k, v, context, kernels, layer).flatten(2), kernels)
+
+
+class DenseFeedForward(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.norm = make_norm(config)
+        self.mlp = MLP(config, config.ffn_width)
+
+    def forward(
+        self, x: Tensor, context: AttentionContext, kernels: Kernels
+    ) -> tuple[Tensor, None]:
+        """It has the signature of MixtureOfExperts, but no router statistics to return."""
+        return self.mlp(self.norm(x, kernels), kernels), None
+
+
+class MLP(nn.Module):
+    def __init__(self, config: ModelConfig, width: int) -> None:
+        super().__init__()
+        self.activation = config.activation
+        gate = {"gate_proj": width} if config.activation == "swiglu" else {}
+        self.up = Linear(config.hidden_size, gate | {"up_proj": width}, config.ffn_bias)
+        self.down = Linear(width, {"down_proj": config.hidden_size}, config.ffn_bias)
+
+    def forward(self, x: Tensor, kernels: Kernels) -> Tensor:
+        # Flattened first: a reshape after ReLU would make the compiler save an extra mask.
+        inner = activate(self.up(x.flatten(0, -2), kernels), self.activation)
+        return self.down(inner, kernels).view(x.shape)
+
+
+def activate(x: Tensor, activation: str) -> Tensor:
+    if activation == "swiglu":
+        gate, up = x.chunk(2, dim=-1)
+        return F.silu(gate) * up
+    return F.relu(x) if activation == "relu" else F.gelu(x, approximate="tanh")
+
+
+class Linear(nn.Linear):
+    """One or more projections fused into one matrix. `projections` gives each its output size."""
+
+    def __init__(self, inputs: int, projections: dict[str, int], bias: bool) -> None:
+        super().__init__(inputs, sum(projections.values()), bias)
+        self.projections = projections
+
+    def forward(self, x: Tensor, kernels: Kernels = REFERENCES) -> Tensor:
+        # `working_weight` is the weight, or its 16-bit copy if the backend keeps one.
+        return block_linear(x, working_weight(self, "weight"), self.bias, kernels)
+
+
+class RMSNorm(nn.RMSNorm):
+    eps: float
+
+    def forward(self, x: Tensor, kernels: Kernels = REFERENCES) -> Tensor:
+        return rms_norm(x, self.weight, self.eps, kernels)
+
+
+class LayerNorm(nn.LayerNorm):
+    def forward(self, x: Tensor, kernels: Kernels = REFERENCES) -> Tensor:
+        return super().forward(x)  # torch's own is already fused on every device
+
+
+def make_norm(config: ModelConfig) -> nn.Module:
+    kind = RMSNorm if config.norm == "rms" else LayerNorm
+    return kind(config.hidden_size, eps=config.norm_eps)
+
+
+def rope_table(positions: Tensor, config: ModelConfig) -> Tensor:
+    """Returns RoPE's cosines and sines, [2, *positions.shape, 1, head_width / 2].
+
+    They are computed in each call, because a backend might cast a buffer to 16 bits.
+    """
+    pairs = torch.arange(config.head_width // 2, device=positions.device).float()
+    frequencies = 1.0 / config.rope_base ** (2 * pairs / config.head_width)
+    if config.rope_scaling:
+        first = max(0, math.floor(_pair_that_turns(_YARN_FAST_TURNS, config)))
+        last = min(config.head_width - 1, math.ceil(_pair_that_turns(_YARN_SLOW_TURNS, config)))
+        stretched = ((pairs - first) / (last - first or 0.001)).clamp(0, 1)
+        frequencies = frequencies.lerp(frequencies / config.rope_scaling, stretched)
+    angles = positions.float()[..., None, None] * frequencies
+    table = torch.stack((angles.cos(), angles.sin()))
+    return table * (1 + 0.1 * math.log(config.rope_scaling)) if config.rope_scaling else table
+
+
+def _pair_that_turns(turns: int, config: ModelConfig) -> float:
+    assert config.rope_original_length
+    period = config.rope_original_length / turns
+    return config.head_width / 2 * math.log(period / (2 * math.pi), config.rope_base)
 
 
 def _document_tokens(
     input_ids: Tensor, lengths: Tensor | None, documents: Documents | None
 ) -> Tensor:
+    """Returns [rows, documents, length], with 1 where a real token belongs to that document."""
     if lengths is None:
         return torch.ones_like(input_ids, dtype=torch.float32)[:, None]
     tokens = torch.arange(input_ids.shape[1], device=lengths.device) < lengths[:, None, None]
@@ -122,6 +244,15 @@ def _document_tokens(
         numbers = torch.arange(MAX_SEQUENCES, device=lengths.device)[:, None]
         tokens = tokens & (documents.ids[:, None] == numbers)
     return tokens.float()
+
+
+# The decorator lets a user compile or export the whole model. torch 2.11 only passes plain values
+# to such a function, so it does not take the config.
+@torch.compiler.assume_constant_result
+def _default_kernels(device: torch.device, dtype: torch.dtype, **operations: Any) -> Kernels:
+    """Triton's kernels are left out, because nothing has checked that they run on this machine."""
+    hardware = replace(detect_hardware(device), has_triton=False)
+    return choose_kernels(hardware, Workload(dtype, **operations))
 
 
 def _parameter(*shape: int) -> nn.Parameter:

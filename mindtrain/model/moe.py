@@ -9,8 +9,7 @@ from mindtrain.kernels.grouped import group_ends, grouped_linear
 from mindtrain.kernels.linear import working_weight
 from mindtrain.kernels.router import fp32_matmul
 from mindtrain.model.config import ModelConfig
-from mindtrain.model.mlp import MLP, activate, up_width
-from mindtrain.model.norm import make_norm
+from mindtrain.model.gpt import MLP, activate, make_norm
 
 
 class MixtureOfExperts(nn.Module):
@@ -22,7 +21,7 @@ class MixtureOfExperts(nn.Module):
         experts, hidden, width = config.num_experts, config.hidden_size, config.ffn_width
         self.norm = make_norm(config)
         self.router = nn.Parameter(torch.empty(experts, hidden))
-        self.up = nn.Parameter(torch.empty(experts, up_width(config, width), hidden))
+        self.up = nn.Parameter(torch.empty(experts, config.up_width, hidden))
         self.down = nn.Parameter(torch.empty(experts, hidden, width))
         # Several shared experts add up to one wider MLP.
         self.shared = MLP(config, config.shared_experts * width) if config.shared_experts else None
@@ -30,7 +29,7 @@ class MixtureOfExperts(nn.Module):
     def forward(
         self, x: Tensor, context: AttentionContext, kernels: Kernels
     ) -> tuple[Tensor, Tensor | None]:
-        """The output, and [the balance loss summed over documents, tokens per expert...]."""
+        """Returns the output, and the statistics [balance loss, tokens of each expert...]."""
         x = self.norm(x, kernels)
         scores = fp32_matmul(x.flatten(0, 1), self.router.T, kernels)
         probabilities = scores.softmax(dim=-1).unflatten(0, x.shape[:2])
@@ -47,7 +46,7 @@ class MixtureOfExperts(nn.Module):
             mixed = mixed + self.shared(x, kernels)
         if context.document_tokens is None:
             return mixed, None
-        return mixed, self._routing_summary(probabilities, visits, context.document_tokens, kernels)
+        return mixed, self._router_stats(probabilities, visits, context.document_tokens, kernels)
 
     def _run_experts(self, x: Tensor, chosen: Tensor, load: Tensor, kernels: Kernels) -> Tensor:
         """Each chosen expert's output for each token: [rows, length, k, hidden]."""
@@ -59,10 +58,10 @@ class MixtureOfExperts(nn.Module):
         outputs = grouped_linear(inner, working_weight(self, "down"), ends, kernels)
         return outputs.index_select(0, order.argsort()).unflatten(0, chosen.shape)
 
-    def _routing_summary(
+    def _router_stats(
         self, probabilities: Tensor, visits: Tensor, document_tokens: Tensor, kernels: Kernels
     ) -> Tensor:
-        # Per document and without padding, so that neither batching nor packing changes it.
+        # The loss is per document and ignores padding, so batching and packing do not change it.
         lengths = document_tokens.sum(dim=2, keepdim=True).clamp(min=1)
         load = fp32_matmul(document_tokens, visits, kernels)  # [rows, documents, experts]
         share = load / (lengths * self.config.experts_per_token)

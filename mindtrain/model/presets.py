@@ -69,9 +69,13 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 def from_preset(preset: str = ModelConfig.preset, **overrides: Any) -> ModelConfig:
+    return ModelConfig(**preset_settings(preset) | overrides)
+
+
+def preset_settings(preset: str) -> dict[str, Any]:
     if preset not in (*PRESETS, IMPORTED):
         raise ConfigError(
             f"There is no model named {preset!r}.{did_you_mean(preset, PRESETS)} "
             f"The models are {', '.join(PRESETS)}."
         )
-    return ModelConfig(preset=preset, **{**PRESETS.get(preset, {}), **overrides})
+    return {"preset": preset, **PRESETS.get(preset, {})}

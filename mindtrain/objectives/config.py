@@ -1,15 +1,24 @@
-"""What the model learns."""
+"""The objectives' names and settings."""
 
+import functools
+import pkgutil
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from mindtrain.errors import ConfigError
 from mindtrain.fields import check_fields, setting
+
+OBJECTIVES = {
+    "pretrain": "mindtrain.objectives.base:Pretraining",
+    "sft": "mindtrain.objectives.base:SupervisedFineTuning",
+    "dpo": "mindtrain.objectives.preference:DPO",
+    "distill": "mindtrain.objectives.distillation:Distillation",
+}
 
 
 @dataclass(frozen=True)
 class ObjectiveConfig:
-    name: Literal["pretrain", "sft", "dpo", "distill"] = setting(
+    name: Literal[(*OBJECTIVES,)] = setting(  # type: ignore[valid-type]
         "pretrain", "from text, conversations, preference pairs, or a teacher"
     )
     dpo_beta: float = setting(0.1, "DPO: how strongly the model is held to its reference", above=0)
@@ -21,7 +30,13 @@ class ObjectiveConfig:
 
     def __post_init__(self) -> None:
         check_fields(self, "objective")
-        if self.name == "distill" and not self.teacher:
-            raise ConfigError("--objective distill needs a model to learn from: --teacher PATH.")
-        if self.teacher and self.name != "distill":
-            raise ConfigError("--teacher is for distillation. Add --objective distill.")
+
+
+def objective_class(name: str) -> Any:
+    return pkgutil.resolve_name(OBJECTIVES[name])
+
+
+@functools.cache
+def objective_factory(config: ObjectiveConfig) -> Callable[[], Any]:
+    """Equal configs share a factory, and so the planner's cached traces."""
+    return functools.partial(objective_class(config.name).from_config, config)

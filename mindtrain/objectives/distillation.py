@@ -1,7 +1,7 @@
 """Learning a teacher's distribution beside the text itself, a chunk of logits at a time."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -9,77 +9,87 @@ from torch import Tensor
 
 from mindtrain.constants import IGNORED
 from mindtrain.data.loading.batch import Batch
+from mindtrain.errors import ConfigError
 from mindtrain.kernels.fusion import fusable
 from mindtrain.kernels.loss import HeadInputs, chunked_loss, cross_entropy_and_gradient
-from mindtrain.model.config import ModelConfig
-from mindtrain.model.weights import WeightSource, load_model
+from mindtrain.objectives.base import Context, Objective
 from mindtrain.objectives.config import ObjectiveConfig
-from mindtrain.objectives.contract import Forward, Start
-from mindtrain.objectives.language import LanguageModelling, run_model
-
-Teacher = tuple[ModelConfig, WeightSource]
+from mindtrain.objectives.language_model import LanguageModel, Sums
 
 
-class Distillation(LanguageModelling):
-    """teacher_weight × temperature² × KL(teacher ‖ student), and the rest cross-entropy."""
+class Distillation(Objective):
+    """The loss is share × temperature² × KL(teacher ‖ student) + (1 - share) × cross-entropy."""
 
-    def __init__(self, model: ModelConfig, config: ObjectiveConfig, teacher: Teacher) -> None:
-        super().__init__(model)
-        self._config, self._source = config, teacher
+    def __init__(self, teacher: str, temperature: float, share: float) -> None:
+        self.extra_models = {"teacher": teacher}
+        self.temperature, self.share = temperature, share
 
-    def start(self, start: Start) -> None:
-        config, weights = self._source
-        kernels = start.kernels_for(config)
-        model = load_model(
-            config, lambda *key: weights(*key).to(start.dtype), start.device, kernels
-        )
-        self._teacher = model.requires_grad_(False).eval()
+    @classmethod
+    def from_config(cls, config: ObjectiveConfig) -> Self:
+        if not config.teacher:
+            raise ConfigError("--objective distill needs a model to learn from: --teacher PATH.")
+        return cls(config.teacher, config.distill_temperature, config.teacher_weight)
 
-    def sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
-        # The held-out loss is the plain one, to compare with others.
-        if not torch.is_grad_enabled():
-            return super().sums(model, batch)
+    def start(self, context: Context) -> None:
+        self._teacher = context.extra_models["teacher"]
+
+    def sums(self, model: LanguageModel, batch: Batch) -> Sums:
         with torch.no_grad():
-            taught: Any = run_model(self._teacher, batch, lambda inputs: {"all": inputs})["all"]
-        states, targets = (
-            taught.hidden.flatten(0, 1).to(taught.weight.dtype),
-            batch.targets.flatten(),
-        )
-        mix = self._config.distill_temperature, self._config.teacher_weight
+            teacher = self._teacher.run(batch, lambda inputs: {"inputs": inputs})["inputs"]
+        states = teacher.hidden.flatten(0, 1).to(teacher.weight.dtype)
+        targets, mix = batch.targets.flatten(), (self.temperature, self.share)
 
-        def head(inputs: HeadInputs) -> dict[str, Tensor]:
+        def head(inputs: HeadInputs) -> Sums:
             parts = []
 
             def of_chunk(logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
-                theirs = F.linear(states[rows], taught.weight, taught.bias)
-                loss, grad, terms = _mixed_loss(logits, theirs, targets[rows], *mix)
+                teacher_logits = F.linear(states[rows], teacher.weight, teacher.bias)
+                loss, grad, terms = _mixed_loss(logits, teacher_logits, targets[rows], *mix)
                 parts.append(terms)
                 return loss, grad
 
             loss = chunked_loss(inputs, of_chunk)
             nats, divergence = torch.stack(parts).sum(dim=0)
-            return {"loss": loss, "nats": nats, "kl": divergence}
+            return {"loss": loss, "kl": divergence, "text_loss": nats}
 
-        return run_model(model, batch, head)
+        return model.run(batch, head)
 
-    def metrics(self, sums: Mapping[str, Tensor], counts: Mapping[str, int]) -> dict[str, Any]:
-        names = {"kl": "kl", "nats": "text_loss"} if "kl" in sums else {}
-        means = {name: sums[key].item() / max(counts["loss"], 1) for key, name in names.items()}
-        return super().metrics(sums, counts) | means
+    def held_out_sums(self, model: LanguageModel, batch: Batch) -> Sums:
+        """The held-out loss is the plain one, so that it can be compared with other runs'."""
+        return super().sums(model, batch)
+
+    def reference_sums(self, model: LanguageModel, batch: Batch) -> Sums:
+        counted = batch.targets != IGNORED
+        logits = model.logits(batch)[counted]
+        with torch.no_grad():
+            teacher_logits = self._teacher.logits(batch)[counted][:, : logits.shape[1]]
+        wanted = (teacher_logits / self.temperature).softmax(dim=-1)
+        log_p = (logits / self.temperature).log_softmax(dim=-1)[:, : wanted.shape[1]]
+        divergence = F.kl_div(log_p, wanted, reduction="sum")
+        nats = F.cross_entropy(logits, batch.targets[counted], reduction="sum")
+        return {"loss": self.share * self.temperature**2 * divergence + (1 - self.share) * nats}
+
+    def describe(self, metrics: Mapping[str, Any]) -> str:
+        return (
+            f"text loss {metrics['text_loss']:.4f}  KL {metrics['kl']:.4f}"
+            if "kl" in metrics
+            else ""
+        )
 
 
 @fusable
 def _mixed_loss(
-    logits: Tensor, theirs: Tensor, targets: Tensor, temperature: float, share: float
+    logits: Tensor, teacher_logits: Tensor, targets: Tensor, temperature: float, share: float
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns a chunk's loss, its gradient by the logits, and [cross-entropy, KL] for the log."""
     counted = (targets != IGNORED).float()
     nats, grad = cross_entropy_and_gradient(logits, targets, counted)
     # Either vocabulary may be padded further than the other.
-    wanted = (theirs[:, : logits.shape[1]].float() / temperature).softmax(dim=-1)
+    wanted = (teacher_logits[:, : logits.shape[1]].float() / temperature).softmax(dim=-1)
     wanted = F.pad(wanted, (0, logits.shape[1] - wanted.shape[1]))
     log_p = (logits.float() / temperature).log_softmax(dim=-1)
     divergence = ((wanted.xlogy(wanted) - wanted * log_p).sum(dim=-1) * counted).sum()
-    pull = log_p.exp_().sub_(wanted).mul_(counted[:, None] * (share * temperature))
+    kl_grad = log_p.exp_().sub_(wanted).mul_(counted[:, None] * (share * temperature))
     loss = share * temperature**2 * divergence + (1 - share) * nats
-    grad = grad.mul_(1 - share).add_(pull).to(logits.dtype)
+    grad = grad.mul_(1 - share).add_(kl_grad).to(logits.dtype)
     return loss, grad, torch.stack((nats, divergence))

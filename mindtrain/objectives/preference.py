@@ -1,12 +1,12 @@
 """Direct preference optimisation.
 
 The reference is the model as the run found it. It scores each sequence once, before the first
-step, and checkpoints keep those scores: there is never a second model in memory.
+step, and checkpoints keep those scores, so there is never a second model in memory.
 """
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -16,71 +16,88 @@ from mindtrain.constants import MAX_SEQUENCES
 from mindtrain.data.loading.batch import Batch
 from mindtrain.kernels.attention import Documents
 from mindtrain.kernels.loss import HeadInputs, cross_entropy_sum, token_losses
-from mindtrain.model.config import ModelConfig
-from mindtrain.objectives.contract import Forward, Start
-from mindtrain.objectives.language import LanguageModelling, run_model
-
-_REFERENCE = "objective/reference_log_likelihoods"
+from mindtrain.objectives.base import Context, Objective
+from mindtrain.objectives.config import ObjectiveConfig
+from mindtrain.objectives.language_model import LanguageModel, Sums
 
 
-class Preference(LanguageModelling):
+class DPO(Objective):
     """In a row, each chosen sequence is followed by its rejected one."""
 
-    def __init__(self, model: ModelConfig, beta: float) -> None:
-        super().__init__(model)
-        self._beta = beta
+    data_kind = "pairs"
+    needs_trained_model = True
+    fine_tuning_lr, lora_lr = 5e-6, 5e-5
 
-    def start(self, start: Start) -> None:
-        if _REFERENCE in start.saved:
-            self._reference = start.saved[_REFERENCE].to(start.device)
-            return
-        scores = torch.zeros(start.sequences + 1)  # the last takes the rows' empty places
+    def __init__(self, beta: float) -> None:
+        self.beta = beta
+        self._reference = torch.zeros(0)  # each sequence's log-likelihood under the first weights
 
-        def score(model: Forward, batch: Batch) -> None:
-            assert batch.sequences is not None
-            sums = run_model(model, batch, lambda x: {"scores": _log_likelihoods(batch, x)})
-            scores[batch.sequences.cpu()] = sums["scores"].cpu()
+    @classmethod
+    def from_config(cls, config: ObjectiveConfig) -> Self:
+        return cls(config.dpo_beta)
 
-        start.sweep(score)
-        self._reference = start.sum_over_ranks(scores).to(start.device)
+    def start(self, context: Context) -> None:
+        if not len(self._reference):
+            scores = torch.zeros(context.num_sequences + 1)  # empty slots, numbered -1, go last
+            with context.inference() as model:
+                for batch in context.all_batches():
+                    assert batch.sequences is not None
+                    results = model.run(batch, partial(_scoring_head, batch))
+                    scores[batch.sequences.cpu()] = results["scores"].cpu()
+            self._reference = context.sum_over_ranks(scores)
+        self._reference = self._reference.to(context.device)
 
-    def state(self) -> dict[str, Tensor]:
-        return {_REFERENCE: self._reference.cpu()}
+    def state_dict(self) -> dict[str, Any]:
+        return {"reference_log_likelihoods": self._reference}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._reference = state["reference_log_likelihoods"]
 
     def counts(self, batch: Batch) -> dict[str, int]:
-        counts = super().counts(batch)
-        return counts | {"loss": counts["balance_loss"] // 2}
+        return {"loss": batch.count_sequences() // 2}
 
-    def sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
-        return run_model(model, batch, partial(self._head, batch))
+    def sums(self, model: LanguageModel, batch: Batch) -> Sums:
+        def head(inputs: HeadInputs) -> Sums:
+            scores = _scoring_head(batch, inputs)["scores"]
+            loss, margins, is_pair = self._loss(scores, batch)
+            if torch.is_grad_enabled():
+                # DPO's gradient is that of a cross-entropy with these weights for the sequences.
+                chosen = self.beta * torch.sigmoid(-margins) * is_pair
+                weights = torch.stack((chosen, -chosen), dim=-1).flatten(1)
+                token_weights = weights.gather(1, _sequence_ids(batch))
+                surrogate = cross_entropy_sum(inputs, batch.targets, token_weights)
+                loss = loss + (surrogate - surrogate.detach())
+            wins = (margins > 0).sum()
+            return {"loss": loss, "margin": margins.sum(), "accuracy": wins, "nats": -scores.sum()}
 
-    def _head(self, batch: Batch, inputs: HeadInputs) -> dict[str, Tensor]:
+        return model.run(batch, head)
+
+    def reference_sums(self, model: LanguageModel, batch: Batch) -> Sums:
+        losses = F.cross_entropy(model.logits(batch).mT, batch.targets, reduction="none")
+        return {"loss": self._loss(_log_likelihoods(losses, batch), batch)[0]}
+
+    def describe(self, metrics: Mapping[str, Any]) -> str:
+        return f"accuracy {metrics['accuracy']:.0%}  margin {metrics['margin']:.3f}"
+
+    def _loss(self, scores: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the summed loss and, as [rows, pairs], the margins and which slots hold one."""
         assert batch.sequences is not None
-        scores, is_pair = _log_likelihoods(batch, inputs), batch.sequences[:, ::2] >= 0
-        rewards = self._beta * (scores - self._reference[batch.sequences])
+        is_pair = batch.sequences[:, ::2] >= 0
+        rewards = self.beta * (scores - self._reference[batch.sequences])
         margins = (rewards[:, ::2] - rewards[:, 1::2]) * is_pair
-        loss = -(F.logsigmoid(margins) * is_pair).sum()
-        if torch.is_grad_enabled():
-            # Its gradient is that of a cross-entropy in which each sequence has this weight.
-            pull = self._beta * torch.sigmoid(-margins) * is_pair
-            weights = torch.stack((pull, -pull), dim=-1).flatten(1).gather(1, _sequence_of(batch))
-            weighted = cross_entropy_sum(inputs, batch.targets, weights)
-            loss = loss + (weighted - weighted.detach())
-        wins = (margins > 0).sum()
-        return {"loss": loss, "margin": margins.sum(), "accuracy": wins, "nats": -scores.sum()}
-
-    def metrics(self, sums: Mapping[str, Tensor], counts: Mapping[str, int]) -> dict[str, Any]:
-        means = {key: sums[key].item() / max(counts["loss"], 1) for key in ("margin", "accuracy")}
-        return super().metrics(sums, counts) | means
+        return -(F.logsigmoid(margins) * is_pair).sum(), margins, is_pair
 
 
-def _sequence_of(batch: Batch) -> Tensor:
+def _scoring_head(batch: Batch, inputs: HeadInputs) -> Sums:
+    return {"scores": _log_likelihoods(token_losses(inputs, batch.targets), batch)}
+
+
+def _log_likelihoods(losses: Tensor, batch: Batch) -> Tensor:
+    """From the tokens' losses [rows, length] to the sequences' scores [rows, MAX_SEQUENCES]."""
+    sums = losses.new_zeros(len(losses), MAX_SEQUENCES)
+    return -sums.scatter_add_(1, _sequence_ids(batch), losses)
+
+
+def _sequence_ids(batch: Batch) -> Tensor:
     assert batch.positions is not None
     return Documents.from_positions(batch.positions).ids
-
-
-def _log_likelihoods(batch: Batch, inputs: HeadInputs) -> Tensor:
-    """[rows, MAX_SEQUENCES], without gradients."""
-    losses = token_losses(inputs, batch.targets)
-    sums = losses.new_zeros(len(losses), MAX_SEQUENCES)
-    return -sums.scatter_add_(1, _sequence_of(batch), losses)

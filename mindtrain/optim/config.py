@@ -1,15 +1,34 @@
 """The optimizer and its schedule."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from mindtrain.errors import ConfigError
 from mindtrain.fields import check_fields, setting
 
+_HIGHEST_DEFAULT_LR = 1e-2
+
+
+class Registered(NamedTuple):
+    class_path: str
+    lr_times_width: float  # its default learning rate; docs/benchmarks.md has the experiments
+    state: str  # a run may resume with another optimizer that keeps the same state
+
+
+OPTIMIZERS = {
+    "adamw": Registered("mindtrain.optim.base:OptimizerSpec", 0.4, "adam"),
+    "adamw8bit": Registered("mindtrain.optim.eight_bit:AdamW8bitSpec", 0.4, "adam"),
+    "muon": Registered("mindtrain.optim.muon:MuonSpec", 1.3, "muon"),
+}
+
+
+def pretraining_lr(optimizer: str, width: int) -> float:
+    return float(f"{min(_HIGHEST_DEFAULT_LR, OPTIMIZERS[optimizer].lr_times_width / width):.2g}")
+
 
 @dataclass(frozen=True)
 class OptimConfig:
-    name: Literal["adamw", "adamw8bit", "muon"] = setting(
+    name: Literal[(*OPTIMIZERS,)] = setting(  # type: ignore[valid-type]
         "adamw", "adamw8bit keeps its moments in 8 bits; muon takes fewer steps"
     )
     lr: float = setting(

@@ -1,13 +1,16 @@
 """AdamW with both moments in 8 bits, in torchao's format."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mindtrain.kernels.choice import Kernels
+from mindtrain.errors import require_extra
+from mindtrain.kernels.choice import REFERENCE, Kernels
+from mindtrain.model.spec import ModelSpec
+from mindtrain.optim.base import Fill, Groups, OptimizerSpec, ReadSlot
 from mindtrain.optim.config import OptimConfig
 
 BLOCK = 256  # values that share a scale
@@ -23,7 +26,36 @@ def piece_sizes(count: int) -> list[int]:
     return [size for size in sizes if size]
 
 
+class AdamW8bitSpec(OptimizerSpec):
+    can_shard_state, has_8bit_state = False, True
+
+    def validate(self, spec: ModelSpec) -> None:
+        require_extra("torchao", "--optimizer adamw8bit", extra="adamw8bit")
+
+    def build(
+        self, groups: Groups, kernels: Kernels, compiled: bool, dtype: torch.dtype
+    ) -> "AdamW8bit":
+        return AdamW8bit(groups, self.config, kernels, compiled)
+
+    def state_bytes(self, spec: ModelSpec, kernels: Kernels) -> tuple[int, int]:
+        trained = (info.shape.numel() for info in spec.parameters.values() if info.is_trained)
+        pieces = [piece for size in trained for piece in piece_sizes(size)]
+        state = sum(8 * n if n < SMALLEST else 2 * n + 8 * n // BLOCK for n in pieces)
+        return state, TEMPORARY_BYTES * max(pieces) if kernels.adamw8bit == REFERENCE else 0
+
+    def allocate_state(self, optimizer: Any, parameters: Iterable[Tensor]) -> None:
+        """The optimizer has made its own already."""
+
+    def export(self, optimizer: Any, parameter: Tensor) -> dict[str, Tensor]:
+        return optimizer.export(parameter)
+
+    def restore(self, optimizer: Any, parameter: Tensor, read: ReadSlot, fill: Fill) -> None:
+        optimizer.restore(parameter, read)
+
+
 class AdamW8bit(torch.optim.Optimizer):
+    _step_supports_amp_scaling = True  # torch's name for an optimizer that reads `found_inf`
+
     def __init__(
         self, groups: list[dict[str, Any]], config: OptimConfig, kernels: Kernels, compiled: bool
     ) -> None:
@@ -68,7 +100,7 @@ class AdamW8bit(torch.optim.Optimizer):
             step = Step(
                 self.found_inf, corrections, group["lr"], group["weight_decay"], *betas, eps
             )
-            for parameter in group["params"]:
+            for parameter in (p for p in group["params"] if p.grad is not None):
                 pairs = zip(self._pieces[parameter], _split(parameter.grad), strict=True)
                 for piece, gradient in pairs:
                     state = self._inner.state[piece]
@@ -79,8 +111,10 @@ class AdamW8bit(torch.optim.Optimizer):
             return
         for outer, inner in zip(self.param_groups, self._inner.param_groups, strict=True):
             inner["lr"].fill_(outer["lr"])
-        for parameter, pieces in self._pieces.items():
-            for piece, gradient in zip(pieces, _split(parameter.grad), strict=True):
+        for parameter in (p for p in self._pieces if p.grad is not None):
+            for piece, gradient in zip(
+                self._pieces[parameter], _split(parameter.grad), strict=True
+            ):
                 piece.grad = gradient
         with nullcontext() if self._compiled else torch.compiler.set_stance("force_eager"):
             self._inner.step()
@@ -100,7 +134,7 @@ class AdamW8bit(torch.optim.Optimizer):
                 exported[f"{slot}_scale"] = torch.cat(scales)
         return exported
 
-    def restore(self, parameter: Tensor, read: Callable[[str], Tensor | None]) -> None:
+    def restore(self, parameter: Tensor, read: ReadSlot) -> None:
         from torchao.optim.quant_utils import quantize_8bit_with_qmap
 
         states = [self._inner.state[piece] for piece in self._pieces[parameter]]

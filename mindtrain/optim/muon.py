@@ -1,20 +1,67 @@
 """torch's Muon on each hidden matrix, and AdamW on the rest."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from mindtrain.errors import ConfigError
+from mindtrain.kernels.choice import Kernels
+from mindtrain.model.spec import ModelSpec
+from mindtrain.optim.base import Groups, OptimizerSpec
 from mindtrain.optim.config import OptimConfig
 
 MOMENTUM = "momentum_buffer"
 
 
+class MuonSpec(OptimizerSpec):
+    needs_whole_matrices = True
+
+    def validate(self, spec: ModelSpec) -> None:
+        if not _matrices(spec):
+            raise ConfigError("Muon trains the matrices that LoRA freezes. Use --optimizer adamw.")
+
+    def groups(self, spec: ModelSpec, model: nn.Module) -> Groups:
+        rows = {model.get_parameter(name): rows for name, rows in _matrices(spec).items()}
+        groups = sorted(super().groups(spec, model), key=lambda group: "matrices" in group)
+        groups[-1]["matrices"] = rows
+        return groups
+
+    def _group_options(self, role: str) -> dict[str, Any]:
+        return super()._group_options(role) | ({"matrices": None} if role == "hidden" else {})
+
+    def build(self, groups: Groups, kernels: Kernels, compiled: bool, dtype: torch.dtype) -> "Muon":
+        return Muon(groups, self.config, in_bf16=dtype == torch.bfloat16)
+
+    def state_bytes(self, spec: ModelSpec, kernels: Kernels) -> tuple[int, int]:
+        """A hidden matrix keeps one moment in place of Adam's two."""
+        shapes = {name: spec.parameters[name].shape for name in _matrices(spec)}
+        state = super().state_bytes(spec, kernels)[0] - 4 * sum(s.numel() for s in shapes.values())
+        return state, 16 * max(max(spec.matrix_rows(n)) * s[-1] for n, s in shapes.items())
+
+    def allocate_state(
+        self, optimizer: torch.optim.Optimizer, parameters: Iterable[Tensor]
+    ) -> None:
+        matrices = optimizer.param_groups[-1]["matrices"]
+        for p in parameters:
+            if p in matrices:
+                optimizer.state[p] = {MOMENTUM: torch.zeros_like(p)}
+            else:
+                super().allocate_state(optimizer, [p])
+
+
+def _matrices(spec: ModelSpec) -> dict[str, list[int]]:
+    trained = (name for name in spec.names_with_role("hidden") if spec.parameters[name].is_trained)
+    return {name: spec.matrix_rows(name) for name in trained}
+
+
 class Muon(torch.optim.Optimizer):
-    """A group with `matrices` is Muon's. That gives the rows of each matrix in a parameter."""
+    """Muon updates the group that has `matrices`: the rows of each matrix in each parameter."""
+
+    _step_supports_amp_scaling = True  # torch's name for an optimizer that reads `found_inf`
 
     def __init__(self, groups: list[dict[str, Any]], config: OptimConfig, in_bf16: bool) -> None:
         super().__init__(groups, {"lr": config.lr})
@@ -35,7 +82,9 @@ class Muon(torch.optim.Optimizer):
         for group in self.param_groups:
             for parameter in group["params"] if "matrices" in group else ():
                 gradient, momentum = parameter.grad, self.state[parameter][MOMENTUM]
-                # A skipped step, with no read from the device: the momentum is averaged with
+                if gradient is None:
+                    continue
+                # To skip a step without reading from the device, the momentum is averaged with
                 # itself, and the rate is zero.
                 torch.where(skip, momentum, gradient, out=gradient)
                 self._orthogonalise(gradient, momentum, group["matrices"][parameter])
@@ -43,7 +92,11 @@ class Muon(torch.optim.Optimizer):
                 parameter.mul_(1 - rate * group["weight_decay"]).addcmul_(gradient, rate)
 
     def _orthogonalise(self, gradient: Tensor, momentum: Tensor, rows: list[int]) -> None:
-        """Turns the gradient into the update: as a weight that decays wholly, at a rate of 1."""
+        """Turns the gradient into the update, in place.
+
+        torch's Muon is given it as a weight, with a rate and a weight decay of 1, which replaces
+        that weight by its update.
+        """
         updates, momenta = (x.flatten(0, -2).split(rows) for x in (gradient, momentum))
         muon = torch.optim.Muon(
             updates,

@@ -1,7 +1,9 @@
-"""A record of each storage's birth and death, and of the arithmetic, as operators run."""
+"""Which tensors are alive when, as operators run, and which of them the compiler fuses away."""
 
+import bisect
 import math
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,9 +12,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from mindtrain.kernels import cpu_attention
 from mindtrain.kernels.hardware import Hardware
 from mindtrain.kernels.ops import ATTENTION, ATTENTION_BACKWARD, MATRIX_PRODUCTS, op_name
-from mindtrain.planning.workspaces import attention_workspace
 
 # Inductor calls these as they are, so their inputs and outputs exist in a compiled block too.
 _NEVER_FUSED = {*MATRIX_PRODUCTS, *ATTENTION, *ATTENTION_BACKWARD}
@@ -20,7 +22,7 @@ _NEVER_FUSED = {*MATRIX_PRODUCTS, *ATTENTION, *ATTENTION_BACKWARD}
 
 @dataclass(eq=False)
 class Allocation:
-    """Its times count the operators that have run."""
+    """`born` and `died` count the operators that had run when it was allocated and freed."""
 
     size: int
     in_head: bool
@@ -60,7 +62,7 @@ class AllocationLog(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = op_name(op)
         if name == "add" and args[0].shape == self._tied_shape and not torch.is_grad_enabled():
-            return args[0]  # unwatched, autograd adds a tied weight's two gradients in place
+            return args[0]  # outside a trace, autograd adds a tied weight's two gradients in place
         self._time += 1
         if op is torch.ops.aten.addmm.dtype_out:  # torch 2.11 cannot run it on fake tensors
             result = kwargs["out"]
@@ -90,7 +92,7 @@ class AllocationLog(TorchDispatchMode):
         return result
 
     def _workspace(self, op: Any, inputs: list[Tensor], outputs: list[Tensor]) -> int:
-        """What an operator allocates and frees out of sight."""
+        """Returns what an operator allocates and frees internally, which a trace cannot see."""
         if op_name(op) in ATTENTION_BACKWARD:
             return attention_workspace(inputs[1], inputs[2], self._hardware, self._deterministic)
         on_cpu = self._hardware.device_type == "cpu"
@@ -121,3 +123,60 @@ class AllocationLog(TorchDispatchMode):
     def _release(self, key: int, allocation: Allocation) -> None:
         del self._live[key]
         allocation.died = self._time
+
+
+def after_fusing(allocations: Sequence[Allocation], unfused_times: list[int]) -> list[Allocation]:
+    """Returns the allocations that a compiled graph still makes. Some then live longer.
+
+    A tensor between pointwise operators is not stored: it is computed again from its sources
+    wherever it is needed. If those are gone by then, the compiler keeps the smallest set of
+    tensors that it can be computed from, which may be the tensor itself.
+    """
+    stored = {allocation for allocation in allocations if not allocation.fusable}
+
+    def kernel_at(time: float) -> int:  # between two unfused operators, all runs as one kernel
+        return bisect.bisect_right(unfused_times, time)
+
+    def to_keep(tensor: Allocation, until: int, known: dict[Allocation, set]) -> set[Allocation]:
+        if tensor in stored:
+            return {tensor} if kernel_at(tensor.died) < until else set()
+        if tensor not in known:
+            sources = {s for source in tensor.sources for s in to_keep(source, until, known)}
+            known[tensor] = sources if sum(s.size for s in sources) < tensor.size else {tensor}
+        return known[tensor]
+
+    for allocation in allocations:
+        until = allocation.died
+        if allocation.fusable and kernel_at(allocation.born) < kernel_at(until):
+            for kept in to_keep(allocation, kernel_at(until), {}):
+                stored.add(kept)
+                kept.died = max(kept.died, until)
+    return [allocation for allocation in allocations if allocation in stored]
+
+
+MIB = 2**20
+# Variable-length flash attention pads every document by this many tokens in its backward pass.
+_FLASH_PADDING = 128
+_SHORT_DOCUMENT = 64  # the mean length in a packed row that a plan allows for
+_MOST_MULTIPROCESSORS = 148
+
+
+def cublas_workspace(hardware: Hardware) -> int:
+    """torch keeps one for the forward pass's thread, and one for the backward pass's."""
+    if not hardware.is_cuda:
+        return 0
+    return 2 * (32 * MIB if hardware.is_at_least(9) else 8 * MIB + 2**17)
+
+
+def attention_workspace(q: Tensor, k: Tensor, hardware: Hardware, deterministic: bool) -> int:
+    """In the backward pass. q: [rows, heads, length, width], or [tokens, heads, width]."""
+    if hardware.device_type == "cpu":
+        return cpu_attention.workspace_bytes(q, k)
+    # The queries' gradient in fp32, and with grouped queries, the other two for every head.
+    accumulator, is_packed = 4 * q.numel(), q.dim() == 3
+    if is_packed:
+        accumulator *= 1 + _FLASH_PADDING // _SHORT_DOCUMENT
+    if deterministic and q.itemsize == 2:  # then a copy for each group of multiprocessors
+        sequences = max(1, len(q) // _SHORT_DOCUMENT) if is_packed else len(q)
+        accumulator *= -(-_MOST_MULTIPROCESSORS // (sequences * q.shape[1]))
+    return accumulator + (2 * q.nbytes if k.numel() < q.numel() else 0)

@@ -4,22 +4,18 @@ import dataclasses
 import math
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
+from mindtrain.backends.base import Backend, Footprint, Job
 from mindtrain.backends.config import BackendConfig
-from mindtrain.backends.contract import Backend, Blueprint
-from mindtrain.backends.devices import DTYPES
-from mindtrain.backends.footprint import Footprint
 from mindtrain.backends.registry import make_backend
-from mindtrain.backends.transforms import recomputation_of
 from mindtrain.backends.world import World
 from mindtrain.errors import ConfigError
-from mindtrain.model.config import ModelConfig
-from mindtrain.model.weights import count_parameters, initial_weight
-from mindtrain.optim.config import OptimConfig
-from mindtrain.planning.trace import MicroStep, Moment, Task, Trace, trace
-from mindtrain.planning.workspaces import MIB, cublas_workspace
+from mindtrain.model.spec import ModelSpec
+from mindtrain.optim.base import OptimizerSpec
+from mindtrain.planning.allocations import MIB, cublas_workspace
+from mindtrain.planning.trace import MicroStep, Moment, Task, Trace, TraceError, trace
 
 # What a process holds beside its tensors. All are round estimates.
 _RUNTIME = {"cuda": 600 * MIB, "cpu": 450 * MIB, "mps": 450 * MIB}
@@ -32,10 +28,10 @@ _CUDA_PAGES, _CUDA_RECOMPUTING_HOLES = 60 * MIB, 0.12
 
 @dataclass(frozen=True)
 class Plan:
-    model: ModelConfig
-    optim: OptimConfig
+    model: ModelSpec
+    optimizer: OptimizerSpec
     settings: BackendConfig
-    world: World  # stands for the real one, and runs no collective
+    world: World  # it stands for the real one, and runs no collective
     length: int
     global_batch: int
     micro_batch: int
@@ -56,27 +52,31 @@ class Plan:
     def accumulation(self) -> int:
         return math.ceil(self.global_batch / (self.micro_batch * self.world.size))
 
+    @property
+    def job(self) -> Job:
+        shape = self.micro_batch, self.length, self.accumulation
+        return Job(self.model, self.optimizer, *shape, self.task.is_packed)
+
     @cached_property
     def backend(self) -> Backend:
-        return make_backend(self.settings, self.world)
-
-    @property
-    def blueprint(self) -> Blueprint:
-        weights, shape = partial(initial_weight, 0), (self.micro_batch, self.length)
-        return Blueprint(
-            self.model, weights, self.optim, *shape, self.accumulation, self.task.is_packed
-        )
+        return make_backend(self.settings, self.world, self.job)
 
     @property
     def is_possible(self) -> bool:
         with suppress(ConfigError):
-            self.backend.native_options(self.blueprint)
+            self.backend.validate()
             return True
         return False
 
     @cached_property
+    def is_traceable(self) -> bool:
+        with suppress(TraceError):
+            return bool(self.traced)
+        return False
+
+    @cached_property
     def footprint(self) -> Footprint:
-        return self.backend.footprint(self.blueprint)
+        return self.backend.footprint()
 
     @property
     def traced(self) -> Trace:
@@ -84,13 +84,13 @@ class Plan:
             model=self.model,
             rows=self.micro_batch,
             length=self.length,
-            dtype=DTYPES[self.settings.precision],
+            dtype=self.backend.dtype,
             casts_weights=self.footprint.casts_weights,
             keeps_copies=self.footprint.keeps_copies,
-            recomputation=recomputation_of(self.settings),
+            recomputation=self.backend.recomputation,
             compiled=self.settings.compile,
             hardware=self.world.hardware,
-            kernels=self.backend.kernels(self.blueprint),
+            kernels=self.backend.kernels,
             task=self.task,
             deterministic=self.settings.deterministic,
         )
@@ -120,9 +120,8 @@ class Plan:
             "workspaces": cublas_workspace(self.world.hardware),
             "offloaded": held.host if self.world.device.type == "cpu" else 0,
         }
-        if self.task.teacher:
-            width = DTYPES[self.settings.precision].itemsize
-            items["teacher"] = width * count_parameters(self.task.teacher)
+        for name, spec in self.task.extra_models:
+            items[name] = self.backend.dtype.itemsize * spec.count_parameters()
         return {name: round(size) for name, size in items.items()}
 
     @property
@@ -153,12 +152,9 @@ class Plan:
         return round(tensors * (1 + _FRAGMENTATION)) + pages + self.runtime_bytes
 
     def fits(self, budget: int) -> bool:
-        # Tracing a huge batch is slow, and each block keeps at least this much of it.
-        copies = 8 if self.settings.grad_checkpointing == "none" else 1
-        stream = 2 * self.micro_batch * self.length * self.model.hidden_size
-        least = (
-            0
-            if self.settings.grad_checkpointing == "segments"
-            else copies * stream * self.model.num_layers
-        )
+        # Tracing a huge batch is slow, so a lower bound comes first: each block keeps so many
+        # 16-bit copies of the residual stream.
+        copies = {"none": 8, "segments": 0}.get(self.settings.grad_checkpointing, 1)
+        stream = 2 * self.micro_batch * self.length * self.model.embedding_shape[-1]
+        least = copies * stream * self.model.num_blocks
         return max(self.floor_bytes, least) <= budget and self.peak_bytes <= budget

@@ -1,13 +1,11 @@
 """A plan as the user reads it."""
 
 import dataclasses
-from typing import Any, get_args
+from typing import Any
 
 import torch
 
-from mindtrain.backends.config import Mode
 from mindtrain.console import format_bytes, format_duration
-from mindtrain.model.weights import count_parameters
 from mindtrain.planning.cards import CARDS, Card
 from mindtrain.planning.plan import Plan
 
@@ -18,6 +16,24 @@ _LABELS = {
     "workspaces": "cuBLAS workspaces",
 }
 _IF_ANY = ("offloaded", "workspaces")
+
+
+def describe_model(plan: Plan) -> str:
+    spec = plan.model
+    total, trained = spec.count_parameters(), spec.count_parameters(trained_only=True)
+    text = f"{spec.name}: {total:,} parameters, {spec.describe()}, vocabulary {spec.vocab_size:,}"
+    who = "LoRA" if spec.names_with_role("adapter") else "the run"
+    return text if trained == total else f"{text}; {who} trains {trained:,}"
+
+
+def describe_kernels(plan: Plan) -> str:
+    return ", ".join(f"{op}: {name}" for op, name in plan.backend.kernels.names().items())
+
+
+def describe_backend(plan: Plan) -> str:
+    options = plan.backend.native_options().items()
+    lines = (f"{'':<9}{switch}: {text}" for switch, text in options if isinstance(text, str))
+    return "\n".join((plan.backend.config.name, *lines))
 
 
 def chosen_flags(plan: Plan) -> str:
@@ -59,7 +75,7 @@ def itemised(plan: Plan) -> str:
 
 
 def modes(plan: Plan) -> dict[str, dict[str, float]]:
-    plans = {mode: plan.with_mode(mode) for mode in get_args(Mode)}
+    plans = {mode: plan.with_mode(mode) for mode in plan.model.recomputation_modes}
     return {
         mode: {
             "peak_bytes": other.peak_bytes,
@@ -115,10 +131,30 @@ def cards_table(plan: Plan, steps: int | None) -> str:
     return "\n".join(lines)
 
 
+def out_of_memory(plan: Plan, error: RuntimeError) -> str:
+    """Explains an allocation that failed all the same, and lists the flags that would help."""
+    settings, sharded = plan.backend.config, plan.with_settings(name="fsdp")
+    halved = f"--batch-size {plan.micro_batch // 2} --global-batch {plan.global_batch}"
+    recomputes_all = settings.grad_checkpointing == "block" and not settings.recompute_layers
+    may_shard = plan.world.size > 1 and sharded.is_possible
+    helps = {
+        "--memory-budget with less than the device has free": plan.is_traceable,
+        halved: plan.micro_batch > 1,
+        "--grad-checkpointing block": not recomputes_all,
+        "--amp": settings.precision == "fp32",
+        "--backend fsdp": may_shard and sharded.floor_bytes < plan.floor_bytes,
+        "--optimizer adamw8bit": plan.optimizer.name == "adamw" and not plan.footprint.sharded,
+        "--backend auto --offload all": settings.offload != "all",
+    }
+    cause = ". ".join(str(error).split(". ")[:3])
+    cures = "; or ".join(cure for cure, would_help in helps.items() if would_help)
+    return f"Out of memory: {cause}\n{itemised(plan) if plan.is_traceable else ''}\nTry {cures}."
+
+
 def as_record(plan: Plan) -> dict[str, Any]:
     settings = plan.backend.config
     return {
-        "parameters": count_parameters(plan.model),
+        "parameters": plan.model.count_parameters(),
         "peak_bytes": plan.peak_bytes,
         "tensor_bytes": plan.tensor_bytes,
         "items": plan.items | {"allowance": plan.peak_bytes - plan.tensor_bytes},
@@ -131,6 +167,6 @@ def as_record(plan: Plan) -> dict[str, Any]:
         "grad_accum": plan.accumulation,
         "grad_checkpointing": settings.grad_checkpointing,
         "recompute_layers": settings.recompute_layers,
-        "kernels": plan.backend.kernels(plan.blueprint).names(),
-        "native_options": plan.backend.native_options(plan.blueprint),
+        "kernels": plan.backend.kernels.names(),
+        "native_options": plan.backend.native_options(),
     }

@@ -6,20 +6,40 @@ import math
 from collections.abc import Iterator, Sequence
 
 from mindtrain.backends.config import SHARDING_SWITCHES, BackendConfig
-from mindtrain.console import format_bytes
+from mindtrain.console import format_bytes, say
 from mindtrain.errors import ConfigError
+from mindtrain.kernels.hardware import Hardware
+from mindtrain.optim.eight_bit import AdamW8bitSpec
+from mindtrain.planning.config import MemoryConfig
 from mindtrain.planning.plan import Plan
 
-# By their extra compute. The others save less than one of these for about as much.
+# These are in order of extra compute. The other modes save less for about the same cost.
 _MODES = ("none", "selective", "ffn", "block")
 _SHARDINGS = (
     {"name": "deepspeed", "zero_stage": 1},
     {"name": "deepspeed", "zero_stage": 2},
     {"name": "fsdp"},
 )
-_SHARDINGS_FOR_MUON = ({"name": "fairscale"},)
+_SHARDINGS_OF_WHOLE_MATRICES = ({"name": "fairscale"},)
 _MOST_FILLER = 0.1
 _SHORTEST_SUGGESTION = 128
+_DETERMINISTIC_SHARE = 0.9  # of a card, which leaves room for a desktop
+
+
+def usable_budget(
+    config: MemoryConfig, deterministic: bool, free: int, hardware: Hardware
+) -> int | None:
+    budget = config.budget_bytes(free)
+    if budget is None or not hardware.is_cuda:  # a CPU's memory is no hard limit
+        return budget
+    if config.is_auto and deterministic:
+        # Free memory varies from start to start, and another micro-batch rounds differently.
+        budget = int(_DETERMINISTIC_SHARE * hardware.memory)
+    if budget > free:
+        say(f"The device has {format_bytes(free)} to give, less than the budget: using that.")
+        if deterministic:
+            say("Warning: a resume is bit for bit only if it comes to the same settings as below.")
+    return min(budget, free)
 
 
 def fit_budget(asked: Plan, budget: int, may_shard: bool) -> Plan:
@@ -40,7 +60,8 @@ def _shardings(asked: Plan, may_shard: bool) -> Iterator[Plan]:
     yield asked
     chosen = any(getattr(asked.settings, s) != getattr(BackendConfig, s) for s in SHARDING_SWITCHES)
     if may_shard and asked.world.size > 1 and not chosen:
-        choices = _SHARDINGS_FOR_MUON if asked.optim.name == "muon" else _SHARDINGS
+        whole = asked.optimizer.needs_whole_matrices
+        choices = _SHARDINGS_OF_WHOLE_MATRICES if whole else _SHARDINGS
         yield from (plan for s in choices if (plan := asked.with_settings(**s)).is_possible)
 
 
@@ -49,12 +70,13 @@ def _leanest(plan: Plan) -> Plan:
 
 
 def _least_recomputation(plan: Plan, budget: int) -> Plan:
-    """At least what was asked for."""
+    """It never recomputes less than what was asked for."""
     if plan.fits(budget):
         return plan
-    asked, layers = plan.settings.grad_checkpointing, plan.model.num_layers
+    asked, layers = plan.settings.grad_checkpointing, plan.model.num_blocks
     stronger = _MODES[max(1, _MODES.index(asked) if asked in _MODES else len(_MODES) - 1) :]
-    mode = next(mode for mode in stronger if plan.with_mode(mode).fits(budget))
+    offered = (mode for mode in stronger if mode in plan.model.recomputation_modes)
+    mode = next(mode for mode in offered if plan.with_mode(mode).fits(budget))
     return _first_that_fits([plan.with_mode(mode, k) for k in (*range(1, layers), None)], budget)
 
 
@@ -73,7 +95,7 @@ def _micro_batches(asked: Plan) -> list[int]:
 
 
 def _first_that_fits(plans: Sequence[Plan], budget: int) -> Plan:
-    """They shrink as they go, and the last one fits."""
+    """The plans must be in order of falling memory, and the last must fit."""
     return plans[bisect.bisect_left(plans, True, hi=len(plans) - 1, key=lambda p: p.fits(budget))]
 
 
@@ -93,13 +115,15 @@ def _refusal(asked: Plan, budget: int, may_shard: bool) -> str:
 
 
 def _alternatives(lean: Plan, asked: BackendConfig, budget: int) -> Iterator[tuple[str, Plan]]:
-    """Changes that are the user's to make. Of each kind, the mildest that is enough."""
+    """Yields changes that only the user may make: of each kind, the mildest that fits."""
     replace, plain = dataclasses.replace, {s: getattr(BackendConfig, s) for s in SHARDING_SWITCHES}
     unsharded = lean.with_settings(name="auto", **plain)
     given = [f"--{s.replace('_', '-')}" for s in plain if getattr(asked, s) != plain[s]]
     instead = f", in place of {' and '.join(given)}" if given else ""
     backend = "" if asked.name == unsharded.backend.config.name else " --backend auto"
-    eight_bit = replace(unsharded, optim=replace(lean.optim, name="adamw8bit"))
+    eight_bit = replace(
+        unsharded, optimizer=AdamW8bitSpec(replace(lean.optimizer.config, name="adamw8bit"))
+    )
     smaller = {f"--optimizer adamw8bit{backend}{instead}": eight_bit}
     if lean.world.device.type == "cuda" and asked.precision == "fp32":
         both = {
@@ -108,7 +132,7 @@ def _alternatives(lean: Plan, asked: BackendConfig, budget: int) -> Iterator[tup
         }
         smaller = {"--amp": lean.with_settings(precision="bf16")} | smaller | both
     lengths = [lean.length >> n for n in (1, 2, 3) if lean.length >> n >= _SHORTEST_SUGGESTION]
-    sides = 2 if lean.task.objective.name == "dpo" else 1
+    sides = lean.task.sequences_per_example
     counts = [count for count in (2, 4, 8, 16, 64) if count > lean.world.size]
 
     def on(devices: int) -> Plan:

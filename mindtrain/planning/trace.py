@@ -9,49 +9,51 @@ import functools
 import gc
 import importlib
 import operator
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_leaves
 
 from mindtrain.constants import MAX_SEQUENCES
 from mindtrain.data.loading.batch import Batch
+from mindtrain.errors import ConfigError
 from mindtrain.kernels.choice import Kernels, Workload, choose_kernels
 from mindtrain.kernels.fusion import Function, fusing
 from mindtrain.kernels.hardware import Hardware
 from mindtrain.kernels.loss import Head
-from mindtrain.model.config import ModelConfig
-from mindtrain.model.gpt import GPT
-from mindtrain.model.matrices import hidden_matrices
-from mindtrain.model.weights import load_model
-from mindtrain.model.workload import model_workload
-from mindtrain.objectives.config import ObjectiveConfig
-from mindtrain.objectives.contract import Objective, Start
-from mindtrain.objectives.registry import make_objective
-from mindtrain.planning.allocations import AllocationLog
-from mindtrain.planning.fusing import after_fusing
+from mindtrain.model.spec import ModelSpec, materialize
+from mindtrain.objectives.base import Context, Objective, Pretraining
+from mindtrain.objectives.language_model import LanguageModel
+from mindtrain.objectives.loss import Loss
+from mindtrain.planning.allocations import AllocationLog, after_fusing
 from mindtrain.transforms.recompute import Recomputation, apply_recomputation
 from mindtrain.transforms.working_copies import WorkingCopies
 
 
+class TraceError(ConfigError):
+    """The user's model or objective does not run on tensors without values."""
+
+
 @dataclass(frozen=True)
 class Task:
-    objective: ObjectiveConfig = ObjectiveConfig()  # noqa: RUF009
+    make_objective: Callable[[], Objective] = Pretraining  # each trace starts a fresh one
     is_packed: bool = False
-    teacher: ModelConfig | None = None
+    sequences_per_example: int = 1  # 2 for preference pairs, whose rows are twice as long
+    extra_models: tuple[tuple[str, ModelSpec], ...] = ()
 
-    def workload(self, model: ModelConfig, dtype: torch.dtype, tf32: bool = False) -> Workload:
-        """Of a further model, such as the teacher, which sees the same rows and is not compiled."""
-        return replace(model_workload(model, dtype), is_packed=self.is_packed, tf32=tf32)
+    def workload(self, spec: ModelSpec, dtype: torch.dtype, tf32: bool = False) -> Workload:
+        """An extra model, such as a teacher, sees the same rows and is not compiled."""
+        return replace(spec.workload(dtype), is_packed=self.is_packed, tf32=tf32)
 
 
 @dataclass(frozen=True)
 class MicroStep:
-    model: ModelConfig
+    model: ModelSpec
     rows: int
     length: int
     dtype: torch.dtype
@@ -79,13 +81,13 @@ class Trace:
 
 @functools.lru_cache(maxsize=256)
 def trace(step: MicroStep) -> Trace:
-    what, extra = step.recomputation, step.model.num_layers - 2
-    if extra <= 3 or what.layers or what.mode == "segments":
-        return _trace_every_block(step)
+    spec, what, extra = step.model, step.recomputation, step.model.num_blocks - 2
+    if extra <= 3 or what.layers or what.mode == "segments" or not spec.has_identical_blocks:
+        return _trace_blocks(step, spec.num_blocks)
     # With all blocks alike, each figure is linear in their number, and the peak is at an end.
-    two, three = (trace(replace(step, model=replace(step.model, num_layers=n))) for n in (2, 3))
+    two, three = _trace_blocks(step, 2), _trace_blocks(step, 3)
     per_block = len(three.moments) - len(two.moments)
-    tables = 0 if step.model.lora_rank else 1 + (step.model.positions == "learned")
+    tables = sum(spec.parameters[name].is_trained for name in spec.names_with_role("embedding"))
     tail = 1 + per_block + tables  # from the first block on
     head = len(two.moments) - tail + 1
     pairs = zip(
@@ -97,57 +99,68 @@ def trace(step: MicroStep) -> Trace:
     return Trace(moments, two.flops + (three.flops - two.flops) * extra)
 
 
-def _trace_every_block(step: MicroStep) -> Trace:
-    tied_shape = torch.Size((step.model.vocab_size, step.model.hidden_size))
-    log = AllocationLog(step.hardware, tied_shape, step.length, step.deterministic)
-    if step.kernels.linear != "reference":  # its import builds real tensors
+def _trace_blocks(step: MicroStep, count: int) -> Trace:
+    """Traces the model cut down to its first `count` blocks."""
+    spec = step.model
+    log = AllocationLog(step.hardware, spec.embedding_shape, step.length, step.deterministic)
+    if step.kernels.linear not in ("reference", None):  # its import builds real tensors
         importlib.import_module("mindtrain.kernels.float8")
-    with FakeTensorMode(), _without_collector():
-        stored = step.dtype if step.casts_weights else torch.float32
-        model = load_model(
-            step.model,
-            lambda _, shape: torch.empty(shape, dtype=stored),
-            "cpu",
-            _traceable(step.kernels),
-        )
-        if step.keeps_copies:
-            for copy in WorkingCopies(model, list(hidden_matrices(step.model)), step.dtype).copies:
-                log.ignore(copy)
-        _instrument(model, log)
-        apply_recomputation(model, step.recomputation)
-        objective = _started_objective(step, log)
-
-        def forward(*inputs: Any, head: Head, **options: Any) -> Any:
-            return model(*inputs, head=functools.partial(_watched, head, log), **options)
-
-        with log, fusing(functools.partial(_as_if_fused, log)):
-            ids = torch.zeros(step.rows, step.length, dtype=torch.long)
-            packing = [ids.clone(), ids.new_zeros(step.rows, MAX_SEQUENCES)] * step.task.is_packed
-            batch = Batch(ids, ids.clone(), ids.new_zeros(step.rows), *packing)
-            if step.task.is_packed and step.hardware.is_cuda:
-                batch = replace(batch, bounds=ids.new_zeros(step.rows + 1, dtype=torch.int32))
-            casting = stored != step.dtype
-            with torch.autocast(
-                "cpu", step.dtype if casting else None, casting, cache_enabled=False
-            ):
-                sums = objective.sums(forward, batch)
-            torch.stack([sums[term] for term in objective.weights]).sum().backward()
+    model, objective = spec.empty_model(_traceable(step.kernels)), step.task.make_objective()
+    del spec.blocks_of(model)[count:]
+    try:
+        # The buffers of a user's model are real tensors.
+        with FakeTensorMode(allow_non_fake_inputs=True), _without_garbage_collection():
+            _run_micro_step(step, model, objective, log)
+    except Exception as error:  # the user's code may raise anything
+        cause = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+        raise TraceError(
+            f"The memory cannot be predicted, because a step does not run on tensors without "
+            f"values ({cause}). `fit` works without --memory-budget and --report-memory."
+        ) from error
     return Trace(_moments(log, step.compiled), log.flops)
 
 
-def _started_objective(step: MicroStep, log: AllocationLog) -> Objective:
-    def teacher_weight(name: str, shape: torch.Size) -> Tensor:
-        log.ignore(weight := torch.empty(shape, dtype=step.dtype))
-        return weight
+def _run_micro_step(
+    step: MicroStep, model: nn.Module, objective: Objective, log: AllocationLog
+) -> None:
+    spec, stored = step.model, step.dtype if step.casts_weights else torch.float32
+    materialize(model, lambda _, shape: torch.empty(shape, dtype=stored), "cpu", log.ignore)
+    if step.keeps_copies:
+        names = [n for n, _ in model.named_parameters() if spec.parameters[n].role == "hidden"]
+        for copy in WorkingCopies(model, names, step.dtype).copies:
+            log.ignore(copy)
+    apply_recomputation(model, spec, step.recomputation)
+    _instrument(model, spec.blocks_of(model), log)
 
-    def kernels_for(model: ModelConfig) -> Kernels:
-        return _traceable(choose_kernels(step.hardware, step.task.workload(model, step.dtype)))
+    def forward(*inputs: Any, head: Head, **options: Any) -> Any:
+        return model(*inputs, head=functools.partial(_logging_head, head, log), **options)
 
-    teacher = (step.task.teacher, teacher_weight) if step.task.teacher else None
-    objective = make_objective(step.task.objective, step.model, teacher)
-    cpu = torch.device("cpu")
-    objective.start(Start(cpu, step.dtype, {}, 1, lambda _: None, lambda x: x, kernels_for))
-    return objective
+    extras = {name: _extra_model(extra, step, log) for name, extra in step.task.extra_models}
+    inference: Any = functools.partial(nullcontext, LanguageModel(forward))
+    objective.start(Context(torch.device("cpu"), None, inference, extras, list, 1, lambda x: x))
+    loss, casting = Loss(objective, spec), stored != step.dtype
+    with log, fusing(functools.partial(_as_if_fused, log)):
+        batch = objective.batches([_example_batch(step)])[0].split(step.rows)[0]
+        with torch.autocast("cpu", step.dtype if casting else None, casting, cache_enabled=False):
+            sums = loss.sums(forward, batch)
+        torch.stack([sums[term] for term in loss.weights]).sum().backward()
+
+
+def _example_batch(step: MicroStep) -> Batch:
+    ids = torch.zeros(step.rows, step.length, dtype=torch.long)
+    batch = Batch(input_ids=ids, targets=ids.clone(), lengths=ids.new_zeros(step.rows))
+    if not step.task.is_packed:
+        return batch
+    bounds = ids.new_zeros(step.rows + 1, dtype=torch.int32) if step.hardware.is_cuda else None
+    sequences = ids.new_zeros(step.rows, MAX_SEQUENCES)
+    return replace(batch, positions=ids.clone(), sequences=sequences, bounds=bounds)
+
+
+def _extra_model(spec: ModelSpec, step: MicroStep, log: AllocationLog) -> LanguageModel:
+    kernels = choose_kernels(step.hardware, step.task.workload(spec, step.dtype))
+    model = spec.empty_model(_traceable(kernels)).requires_grad_(False).eval()
+    materialize(model, lambda _, shape: torch.empty(shape, dtype=step.dtype), "cpu", log.ignore)
+    return LanguageModel(model)
 
 
 def _traceable(kernels: Kernels) -> Kernels:
@@ -155,7 +168,7 @@ def _traceable(kernels: Kernels) -> Kernels:
     return replace(kernels, norm="lean") if kernels.norm == "fused" else kernels
 
 
-def _watched(head: Head, log: AllocationLog, *inputs: Any) -> dict[str, Tensor]:
+def _logging_head(head: Head, log: AllocationLog, *inputs: Any) -> dict[str, Tensor]:
     log.in_head = True
     results = head(*inputs)
     log.in_head = False
@@ -174,34 +187,37 @@ def _as_if_fused(log: AllocationLog, function: Function) -> Function:
     return call
 
 
-def _instrument(model: GPT, log: AllocationLog) -> None:
-    def hand_over(parameter: Tensor) -> None:  # from here on it is the backend's to account for
+def _instrument(model: nn.Module, blocks: nn.ModuleList, log: AllocationLog) -> None:
+    def release_gradient(parameter: Tensor) -> None:  # the backend's footprint accounts for it
         parameter.grad = None
         log.finish_gradient(parameter.numel())
 
-    def between_blocks(is_first: bool, is_last: bool, module: nn.Module, inputs: Any) -> None:
+    def at_boundary(stream: Any, is_first: bool, is_last: bool) -> None:
         """Each block is compiled by itself, so what passes between two of them is stored."""
 
         def on_gradient(gradient: Tensor) -> None:
             log.materialise(gradient)
             log.may_fuse = not is_first
 
-        log.materialise(inputs[0])
+        x = next(leaf for leaf in tree_leaves(stream) if isinstance(leaf, Tensor))
+        log.materialise(x)
         log.may_fuse = not is_last
-        inputs[0].register_hook(on_gradient)
+        if x.requires_grad:
+            x.register_hook(on_gradient)
 
     for parameter in model.parameters():
-        log.ignore(parameter)
         if parameter.requires_grad:
-            parameter.register_post_accumulate_grad_hook(hand_over)
-    for module in (*model.blocks, model.norm):
-        ends = module is model.blocks[0], module is model.norm
-        module.register_forward_pre_hook(functools.partial(between_blocks, *ends))
+            parameter.register_post_accumulate_grad_hook(release_gradient)
+    for block in blocks:
+        block.register_forward_pre_hook(
+            lambda block, *inputs: at_boundary(inputs, block is blocks[0], False), with_kwargs=True
+        )
+    blocks[-1].register_forward_hook(lambda _, __, output: at_boundary(output, False, True))
 
 
 def _moments(log: AllocationLog, compiled: bool) -> list[Moment]:
     stored = after_fusing(log.allocations, log.unfused_times) if compiled else log.allocations
-    # Each is a time, then changes to the three figures. What dies at a time outlives what is born.
+    # Each is a time, then changes to the three figures. An operator allocates before it frees.
     changes: list[tuple[float, int, int, int]] = [
         (time, 0, 0, size) for time, size in log.gradients
     ]
@@ -219,8 +235,8 @@ def _moments(log: AllocationLog, compiled: bool) -> list[Moment]:
 
 
 @contextmanager
-def _without_collector() -> Iterator[None]:
-    """So that a trace is the same each time, and quicker."""
+def _without_garbage_collection() -> Iterator[None]:
+    """This makes a trace the same each time, and quicker."""
     enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,1 +1,1 @@
-"""Run assembly and the training loop."""
+"""The trainer, its callbacks, and the assembly of a run. Start with `trainer.py`."""

@@ -1,170 +1,257 @@
-"""Run assembly: the one place where the parts meet."""
+"""The assembled parts of a run, and how they are described to the user."""
 
-from collections.abc import Callable, Generator
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+import shlex
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from mindtrain.backends.contract import Backend, Blueprint
-from mindtrain.backends.devices import DTYPES
-from mindtrain.backends.registry import make_backend
-from mindtrain.backends.startup import without_broken_kernels
+from mindtrain.backends.base import Backend
+from mindtrain.backends.devices import describe_device
+from mindtrain.backends.launcher import Launch
 from mindtrain.backends.world import World
 from mindtrain.checkpoint.manifest import Position
-from mindtrain.checkpoint.reading import Checkpoint
-from mindtrain.config import resume as recipe
-from mindtrain.config.schema import Config
+from mindtrain.checkpoint.reading import Checkpoint, ModelSource
 from mindtrain.console import progress, say
-from mindtrain.data.inputs import PreparedData
 from mindtrain.data.loading.batch import Batch
 from mindtrain.data.loading.loader import evaluation_batches, training_steps
-from mindtrain.errors import DataError
-from mindtrain.evaluation.config import parse_task
-from mindtrain.evaluation.exams import read_exam
+from mindtrain.data.prepare import PreparedData
+from mindtrain.errors import ConfigError
 from mindtrain.evaluation.questions import Question
 from mindtrain.kernels.choice import Kernels, choose_kernels
-from mindtrain.model.config import ModelConfig
-from mindtrain.model.lora import is_adapter
-from mindtrain.model.weights import WeightSource, initial_weight
-from mindtrain.objectives.contract import Forward, Objective, Start
-from mindtrain.objectives.registry import make_objective
+from mindtrain.model.spec import ModelSpec, WeightSource
+from mindtrain.objectives.base import Context
+from mindtrain.objectives.language_model import Forward, LanguageModel
+from mindtrain.objectives.loss import Loss
+from mindtrain.optim.schedule import learning_rate, warmup_steps
+from mindtrain.planning import report
 from mindtrain.planning.plan import Plan
 from mindtrain.tokenizer.base import Tokenizer
-from mindtrain.training import batching, memory
-from mindtrain.training.ingredients import Ingredients
+from mindtrain.tracking.metrics_file import Record, read_metrics
+from mindtrain.transforms.lora import with_new_adapters
 
-Inference = Callable[[], AbstractContextManager[Forward]]
+_MANY_PASSES = 4.5
 
 
-@dataclass(frozen=True)
+@dataclass
 class Run:
-    config: Config
     backend: Backend
-    blueprint: Blueprint
-    plan: Plan
-    objective: Objective
+    plan: Plan  # its micro-batch is lowered if memory runs out
+    loss: Loss
     tokenizer: Tokenizer
     data: PreparedData
     exams: dict[str, list[Question]]
+    extra_models: dict[str, ModelSource]
+    source: ModelSource | None  # of the first weights
     resumed: Checkpoint | None
+    seed: int
     start: Position
-    total_steps: int
+    total_steps: int  # of the schedule
+    last_step: int  # of this sitting, which --stop-after may end earlier
+    # These three are what a checkpoint says about the run.
+    settings: dict[str, dict[str, Any]]
+    config_yaml: str
+    components: dict[str, str]
+    # `open_run` sets the rest. `verify` has no use for them.
+    out_dir: Path = Path()
+    history: Path = Path()  # the run folder whose records this run continues
+    start_evaluation: Record | None = None  # the one that was due at the step resumed from
+    owes_evaluation: bool = False  # the run had stopped between that step's save and evaluation
 
     @property
-    def last_step(self) -> int:
-        return min(self.total_steps, self.config.train.stop_after or self.total_steps)
+    def world(self) -> World:
+        return self.backend.world
 
-    def allocate(self) -> None:
-        backend = self.backend
-        backend.setup(self.blueprint)
-        if self.resumed:
-            backend.import_state(self.resumed.state)
-        self.start_objective(backend.inference, backend.world, DTYPES[backend.config.precision])
+    @property
+    def is_already_done(self) -> bool:
+        return self.start.step >= self.last_step and not self.owes_evaluation
 
-    def start_objective(self, inference: Inference, world: World, dtype: torch.dtype) -> None:
-        def sweep(visit: Callable[[Forward, Batch], None]) -> None:
-            say("Scoring the data with the first weights, once.")
-            size = self.blueprint.micro_batch
-            for rows in (self.data.train, self.data.val):
-                batches = evaluation_batches(
-                    rows, micro_batch=size, rank=world.rank, world_size=world.size
-                )
-                with inference() as model, progress("scoring", len(rows)) as report:
-                    for done, batch in enumerate(batches, 1):
-                        visit(model, batch.to(world.device))
-                        report(done * size * world.size)
+    def learning_rate(self, step: int) -> float:
+        return learning_rate(self.plan.optimizer.config, step, self.total_steps)
 
-        def kernels_for(model: ModelConfig) -> Kernels:
-            work = self.plan.task.workload(model, dtype, self.plan.settings.tf32)
-            return choose_kernels(world.hardware, work)
-
-        saved = self.resumed.state if self.resumed else {}
-        self.objective.start(
-            Start(world.device, dtype, saved, self.data.sequences, sweep, world.sum, kernels_for)
-        )
-
-    def batches(self, world: World, micro_batch: int) -> Generator[list[Batch], None, None]:
-        train = self.config.train
+    def loader(
+        self, world: World | None = None, micro_batch: int | None = None
+    ) -> Generator[list[Batch], None, None]:
+        world = world or self.world
         return training_steps(
             self.data.train,
-            seed=train.seed,
+            seed=self.seed,
             cursor=self.start.cursor,
-            global_batch=batching.global_batch(train),
-            micro_batch=micro_batch,
+            global_batch=self.plan.global_batch,
+            micro_batch=micro_batch or self.plan.micro_batch,
             rank=world.rank,
             world_size=world.size,
             pin_memory=world.device.type == "cuda",
         )
 
+    def first_weights(self) -> WeightSource:
+        """Do not keep the result: for a user's model it holds a whole copy on the host."""
+        if self.resumed:
+            return self.resumed.stored_weight
+        spec = self.plan.model
+        weights = self.source.weight if self.source else spec.initial_weights(self.seed)
+        return with_new_adapters(weights, spec, self.seed)
 
-def assemble(config: Config, backend: Backend, resume_from: Path | None = None) -> Run:
-    """Prepares the data and checks every setting. Allocates no model."""
-    world, resumed = backend.world, Checkpoint(resume_from) if resume_from else None
-    given = Ingredients(config, resumed)
-    # A tokenizer that must be trained can wait until the settings are sound, and known to fit.
-    asked = world.first_rank_first(given.fitted_config)
-    config = batching.settle_global_batch(asked, world.size, resumed.manifest if resumed else None)
-    if resumed:
-        recipe.check_resume(config, resumed)
-    else:
-        recipe.check_initialisation(config, given.source)
-    plan = world.first_rank_first(lambda: memory.plan_of(config, backend.config, world, given))
-    backend.native_options(plan.blueprint)  # may refuse
-    plan, backend = _with_working_kernels(plan, backend)
-    plan, backend = memory.apply_budget(asked, plan, backend)
-    if memory.leaves_batch_size_open(asked):
-        config = config.changed("train", batch_size=None)
+    def allocate(self) -> None:
+        backend, weights = self.backend, self.first_weights()
+        if "model" in self.components and not self.source and self.world.size > 1:
+            self._check_ranks_agree(weights)
+        backend.setup(weights)
+        del weights
+        if self.source:
+            self.source.load_buffers(backend.model)
+        if self.resumed:
+            backend.import_state(self.resumed.state)
+            if state := self.resumed.state_of("objective"):
+                self.loss.objective.load_state_dict(state)
 
-    exams = world.first_rank_first(lambda: _read_exams(config))
-    data = world.first_rank_first(lambda: given.corpus.prepare(given.tokenizer, given.kind))
-    if len(set(world.gather((data.train.fingerprint, data.val.fingerprint)))) > 1:
-        raise DataError("The ranks have read different data. Give every node the same files.")
-    if resumed:
-        recipe.check_resumed_data(config, data.train.fingerprint, resumed)
+        def kernels_for(spec: ModelSpec) -> Kernels:
+            work = self.plan.task.workload(spec, backend.dtype, backend.config.tf32)
+            return choose_kernels(self.world.hardware, work)
 
-    start = resumed.manifest.position if resumed else Position()
-    teacher = (given.teacher.model_config, given.teacher.weight) if given.teacher else None
-    return Run(
-        config=config,
-        backend=backend,
-        blueprint=replace(plan.blueprint, weights=_first_weights(config, given)),
-        plan=plan,
-        objective=make_objective(config.objective, config.model, teacher),
-        tokenizer=given.tokenizer,
-        data=data,
-        exams=exams,
-        resumed=resumed,
-        start=start,
-        total_steps=batching.total_steps(config.train, len(data.train), start),
-    )
+        context = self.context(backend.inference, self.world, backend.dtype, kernels_for)
+        self.loss.objective.start(context)
 
+    def _check_ranks_agree(self, weights: WeightSource) -> None:
+        infos = self.plan.model.parameters.items()
+        samples = [
+            weights(name, info.shape).flatten()[:4].numpy().tobytes() for name, info in infos
+        ]
+        if any(other != samples for other in self.world.gather(samples)):
+            raise ConfigError(
+                "The model's initial weights differ between ranks. Draw them from torch's default "
+                "generator, or from the one that `init` is given: those are seeded."
+            )
 
-def _with_working_kernels(plan: Plan, backend: Backend) -> tuple[Plan, Backend]:
-    workloads = [backend.workload(plan.blueprint)]
-    if plan.task.teacher:
-        dtype, tf32 = workloads[0].dtype, workloads[0].tf32
-        workloads.append(plan.task.workload(plan.task.teacher, dtype, tf32))
-    world = without_broken_kernels(backend.world, workloads)
-    plan = replace(plan, world=replace(plan.world, hardware=world.hardware))
-    return plan, make_backend(backend.config, world)
+    def context(
+        self,
+        inference: Callable[[], AbstractContextManager[Forward]],
+        world: World,
+        dtype: torch.dtype,
+        kernels_for: Callable[[ModelSpec], Kernels],
+    ) -> Context:
+        """Loads the objective's extra models, and returns what it may use."""
 
+        @contextmanager
+        def language_model() -> Iterator[LanguageModel]:
+            with inference() as forward:
+                yield LanguageModel(forward)
 
-def _first_weights(config: Config, given: Ingredients) -> WeightSource:
-    def weight(name: str, shape: torch.Size) -> Tensor:
-        if given.source and not is_adapter(name):
-            return given.source.weight(name, shape)
-        return initial_weight(config.train.seed, name, shape, config.model.initial_std)
+        def all_batches() -> Iterator[Batch]:
+            say("Scoring the data, once.")
+            size = self.plan.micro_batch
+            for rows in (self.data.train, self.data.val):
+                batches = evaluation_batches(
+                    rows, micro_batch=size, rank=world.rank, world_size=world.size
+                )
+                with progress("scoring", len(rows)) as show:
+                    for done, batch in enumerate(batches, 1):
+                        yield batch.to(world.device)
+                        show(done * size * world.size)
 
-    return given.resumed.stored_weight if given.resumed else weight
+        def frozen(source: ModelSource) -> LanguageModel:
+            spec = source.spec
+            model = spec.load(
+                lambda *key: source.weight(*key).to(dtype), world.device, kernels_for(spec)
+            )
+            return LanguageModel(model.requires_grad_(False).eval())
 
+        extras = {name: frozen(source) for name, source in self.extra_models.items()}
+        data = all_batches, self.data.sequences
+        return Context(world.device, self.tokenizer, language_model, extras, *data, world.sum)
 
-def _read_exams(config: Config) -> dict[str, list[Question]]:
-    exams: dict[str, list[Question]] = {}
-    for task, path in map(parse_task, config.train.tasks):
-        files = replace(config.data, paths=(path,), weights=())
-        exams[task] = exams.get(task, []) + read_exam(task, files, limit=config.train.task_limit)
-        say(f"{task}: {len(exams[task]):,} questions at each evaluation.")
-    return exams
+    def summary(self, folder: Path | None = None) -> str:
+        plan, world, optim, train = (
+            self.plan,
+            self.world,
+            self.plan.optimizer.config,
+            self.data.train,
+        )
+        settings, rows = self.backend.config, plan.global_batch
+        filler_rows = plan.micro_batch * plan.accumulation * world.size - rows
+        filler = f" - {filler_rows} filler row(s)" if filler_rows else ""
+        warmup = warmup_steps(optim, self.total_steps)
+        unreached = ", so it never reaches that rate" if warmup > self.total_steps else ""
+        flags = {
+            "TF32": settings.tf32,
+            "compiled": settings.compile,
+            "deterministic": settings.deterministic,
+        }
+        switches = ", ".join(
+            [settings.precision, *(name for name, is_on in flags.items() if is_on)]
+        )
+        layers = settings.recompute_layers
+        lines = {
+            "model": report.describe_model(plan),
+            "data": f"{train.tokens:,} tokens to train on, {self.data.val.tokens:,} held out"
+            + self._describe_objective(),
+            "batch": f"batch {plan.micro_batch} × length {plan.length} × accumulation "
+            f"{plan.accumulation} × devices {world.size}{filler} = "
+            f"{rows * plan.length:,} tokens a step",
+            "schedule": f"{self.total_steps:,} steps ({self._total_rows / len(train):.2f} epochs), "
+            f"{plan.optimizer.name} at {optim.lr:g}, {optim.schedule} after {warmup} warm-up "
+            f"steps{unreached}",
+            "device": f"{describe_device(world.device)}, {switches}, checkpointing "
+            + settings.grad_checkpointing
+            + (f" on the first {layers} block(s)" if layers else ""),
+            "kernels": report.describe_kernels(plan),
+            "backend": report.describe_backend(plan),
+        }
+        if folder:
+            lines["folder"] = str(folder)
+        if self.resumed:
+            lines["resuming"] = f"after step {self.start.step}, from {self.resumed.folder}"
+        elif self.source:
+            lines["weights"] = f"from {self.source.name}"
+        return "\n".join(f"{label:<9}{text}" for label, text in lines.items())
+
+    def _describe_objective(self) -> str:
+        rows, name = self.data.train, self.components.get("objective")
+        filled = (
+            f", rows {rows.tokens / (len(rows) * rows.length):.0%} full" if rows.is_packed else ""
+        )
+        sources = "".join(f" from {source.name}" for source in self.extra_models.values())
+        is_plain = self.loss.objective.data_kind == "text" and not name
+        return (
+            "" if is_plain else f"{filled}; {name or self.settings['objective']['name']}{sources}"
+        )
+
+    def warn_of_repeats(self) -> None:
+        passes = self.data.train.passes(self._total_rows)
+        names = self.settings["data"]["paths"] if len(passes) > 1 else ["its data"]
+        for name, count in zip(names, passes, strict=True):
+            if count > _MANY_PASSES:
+                say(
+                    f"Warning: this run repeats {name} {count:,.0f} times, and the model will "
+                    "memorise it. Add data, or shorten the run."
+                )
+
+    @property
+    def _total_rows(self) -> int:
+        return self.start.cursor + (self.total_steps - self.start.step) * self.plan.global_batch
+
+    def earlier_result(self) -> dict[str, Any]:
+        latest = {
+            key: value for record in read_metrics(self.history) for key, value in record.items()
+        }
+        return {
+            "out_dir": str(self.history),
+            **latest,
+            "finished": self.start.step >= self.total_steps,
+        }
+
+    def closing_message(self, step: int, stop_reason: str) -> str:
+        where = shlex.quote(str(self.out_dir))
+        if step < self.total_steps:
+            stopped = f"Stopped after step {step} {stop_reason}".rstrip()
+            if self.components:
+                return f"{stopped}. To go on, run it again with `resume` set to {where}"
+            return f"{stopped}. To go on: {Launch.detect().program} fit --resume {where}"
+        if "model" in self.components:
+            return f"Done. Open it with mindtrain.load({str(self.out_dir)!r}, model=YOUR_SPEC)"
+        if self.data.train.is_packed:
+            return f"Done. Try it: mindtrain chat --checkpoint {where}"
+        return f'Done. Try it: mindtrain generate --checkpoint {where} --prompt "The"'

@@ -10,18 +10,17 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from mindtrain.checkpoint import manifest
-from mindtrain.checkpoint.config import LATEST
+from mindtrain.checkpoint.config import LATEST, CheckpointConfig
 from mindtrain.checkpoint.folders import (
     CHECKPOINTS,
     CONFIG,
     candidates,
     choose_run_folder,
     has_saved_config,
-    newest_sound,
+    newest_valid,
     saved_steps,
     step_folder,
 )
-from mindtrain.config.schema import Config
 from mindtrain.console import say
 from mindtrain.errors import CheckpointError
 from mindtrain.tracking.metrics_file import METRICS, restart_records
@@ -39,21 +38,21 @@ class RunFolder:
         """The run whose records this one continues."""
         return (_run_of(self.resume_from) if self.resume_from else None) or self.path
 
-    def begin(self, config: Config, step: int) -> None:
+    def begin(self, config_yaml: str, step: int) -> None:
         """Leaves the folder as if the run had just reached `step`."""
         for later in saved_steps(self.path):
             if later > step:
                 _set_aside(step_folder(self.path, later))
         partial = self.path / f".{CONFIG}.partial"
-        partial.write_text(config.to_yaml(), encoding="utf-8")
+        partial.write_text(config_yaml, encoding="utf-8")
         partial.replace(self.path / CONFIG)
         restart_records(self.path, self.history, step)
 
 
 @contextmanager
-def claim_run_folder(config: Config) -> Iterator[RunFolder]:
-    """Keeps other runs out. A run that ends before it has begun leaves nothing behind."""
-    path, created = _make_folder(config)
+def claim_run_folder(config: CheckpointConfig, default_name: str) -> Iterator[RunFolder]:
+    """Locks the folder. If the run fails before its first step, a new folder is removed."""
+    path, created = _make_folder(config, default_name)
     lock = FileLock(path / _LOCK, timeout=0)
     try:
         lock.acquire()
@@ -62,7 +61,7 @@ def claim_run_folder(config: Config) -> Iterator[RunFolder]:
             f"Another run is using {path}. Stop it first, or choose another --out-dir."
         ) from None
     try:
-        yield _examine(path, config.checkpoint.resume)
+        yield _examine(path, config.resume)
     finally:
         lock.release()
         if created and not (path / CONFIG).exists():
@@ -72,11 +71,11 @@ def claim_run_folder(config: Config) -> Iterator[RunFolder]:
                     folder.rmdir()
 
 
-def _make_folder(config: Config) -> tuple[Path, list[Path]]:
-    """The folder, and those that had to be created for it, innermost first."""
-    must_be_new = not (config.checkpoint.out_dir or config.checkpoint.resume)
+def _make_folder(config: CheckpointConfig, default_name: str) -> tuple[Path, list[Path]]:
+    """Returns the folder, and those that had to be created for it, innermost first."""
+    must_be_new = not (config.out_dir or config.resume)
     while True:
-        path = choose_run_folder(config.checkpoint, config.model.preset)
+        path = choose_run_folder(config, default_name)
         missing = [folder for folder in (path, *path.parents) if not folder.exists()]
         _refuse_foreign_files(path)
         try:
@@ -108,7 +107,7 @@ def _examine(path: Path, resume: str | None) -> RunFolder:
         say(f"There is no checkpoint in {path} to resume: starting from the beginning.")
     elif resume:
         choices = candidates(path if resume == LATEST else Path(resume))
-        source = newest_sound(choices, weights_only=False)
+        source = newest_valid(choices, weights_only=False)
     continuing = resume == LATEST or (source and _run_of(source) == path.resolve())
     if not continuing and any((path / name).exists() for name in (CONFIG, METRICS, CHECKPOINTS)):
         raise CheckpointError(

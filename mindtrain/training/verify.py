@@ -1,30 +1,33 @@
-"""A few steps of the user's settings, beside plain training on the same rows."""
+"""A few steps with the user's settings, beside plain fp32 training on the same rows.
+
+The reference shares no backend, fast kernel or hand-written gradient with the run that it checks.
+"""
 
 import math
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
+from mindtrain.backends.base import evaluating
 from mindtrain.backends.config import BackendConfig
 from mindtrain.backends.memory import release_cached_memory
 from mindtrain.backends.process_settings import matmul_precision
-from mindtrain.backends.registry import open_backend
-from mindtrain.backends.transforms import evaluating
 from mindtrain.backends.world import World
-from mindtrain.checkpoint import keys
-from mindtrain.config.schema import Config
+from mindtrain.checkpoint.tensors import weight_key
 from mindtrain.console import say
-from mindtrain.data.prepare import check_sources
-from mindtrain.kernels.hardware import detect_hardware
-from mindtrain.model.weights import load_model
+from mindtrain.kernels.choice import REFERENCES
+from mindtrain.objectives.loss import Loss
+from mindtrain.optim.base import OptimizerSpec, parameters_of, set_learning_rate
 from mindtrain.optim.schedule import learning_rate
-from mindtrain.training.batching import global_batch
-from mindtrain.training.reference import Trajectory, train_plainly
-from mindtrain.training.run import Run, assemble
-from mindtrain.training.step import train_step
-from mindtrain.training.summary import summary
+from mindtrain.training.assembly.inputs import Inputs
+from mindtrain.training.assembly.runs import open_trial_run
+from mindtrain.training.run import Run
+from mindtrain.training.trainer import train_step
 
 # Adam turns a rounding error in a gradient near zero into a whole step for that weight, so the
 # weights are compared as one vector, against the distance that they have moved.
@@ -32,31 +35,35 @@ _EXACT = {"loss": 1e-4, "grad_norm": 1e-4, "weights": 1e-2}
 _REDUCED = {"loss": 2e-2, "grad_norm": 2e-2, "weights": 0.25}
 _FP8 = {"loss": 5e-2, "grad_norm": 0.1, "weights": 0.5}
 _ATTEMPTS_PER_STEP = 20
+# Plain attention keeps a length × length matrix for each head, so longer rows recompute it.
+_LONGEST_WITHOUT_RECOMPUTING = 512
 
 
-def verify(config: Config, steps: int) -> dict[str, Any]:
-    """`ok`, and the largest differences with their limits. Writes nothing."""
-    check_sources(config.data)
-    if config.model.dropout:
-        say("Dropout is off here: its masks depend on how a batch is divided.")
-    with open_backend(config.backend) as backend:
-        run, world = assemble(config.changed("model", dropout=0.0), backend), backend.world
-        backend = run.backend
-        say(summary(run))
+@dataclass(frozen=True)
+class Trajectory:
+    steps: Tensor  # [steps, 2], float64: the loss and the gradient norm
+    weights: dict[str, Tensor]  # after the last step, on the CPU
+
+
+def verify(inputs: Inputs, steps: int) -> dict[str, Any]:
+    """Returns `ok`, and the largest differences with their limits. It writes nothing."""
+    with open_trial_run(inputs) as run:
+        say(run.summary())
         # Early warm-up steps would move the weights by no more than their own rounding.
-        rates = [
-            max(
-                config.optim.lr / 10, learning_rate(config.optim, step, max(steps, run.total_steps))
-            )
-            for step in range(1, steps + 1)
-        ]
-        plain = _reference(run, rates) if world.rank == 0 else None
-        world.barrier()
+        optim, total = run.plan.optimizer.config, max(steps, run.total_steps)
+        rates = [max(optim.lr / 10, learning_rate(optim, s + 1, total)) for s in range(steps)]
+        plain = _reference(run, rates) if run.world.rank == 0 else None
+        run.world.barrier()
         say(f"Training {steps} steps with your settings.")
-        losses, norms = _train(run, rates)
-        weights = _weight_differences(run, plain)
-        limits = _limits(backend.config)
-        return world.on_first_rank(lambda: _verdict(plain, losses, norms, weights, limits))
+        actual = _train(run, rates)
+        differences = _weight_differences(run, plain.weights if plain else {})
+        if plain:  # torch's max, unlike Python's, does not lose a NaN
+            differences["loss"] = (actual - plain.steps)[:, 0].abs().max().item()
+            differences["grad_norm"] = (actual / plain.steps - 1)[:, 1].abs().max().item()
+        differences, limits = run.world.gather(differences)[0], _limits(run.backend.config)
+    ok = all(differences[name] <= limit for name, limit in limits.items())
+    named = {f"{name}_difference": value for name, value in differences.items()}
+    return {"ok": ok, "steps": steps, **named, "limits": limits}
 
 
 def _limits(config: BackendConfig) -> dict[str, float]:
@@ -66,69 +73,75 @@ def _limits(config: BackendConfig) -> dict[str, float]:
 
 
 def _reference(run: Run, rates: list[float]) -> Trajectory:
-    def train_on(device: torch.device) -> Trajectory:
-        say(f"Training {len(rates)} steps of plain fp32 on {device}.")
-        world = World(device, hardware=replace(detect_hardware(device), has_triton=False))
-        with (
-            matmul_precision("highest"),
-            closing(run.batches(world, global_batch(run.config.train))) as steps,
-        ):
-            pairs = ((batch, lr) for lr, (batch,) in zip(rates, steps, strict=False))
-            model = load_model(run.blueprint.model, run.blueprint.weights, device)
-            run.start_objective(lambda: evaluating(model, BackendConfig()), world, torch.float32)
-            return train_plainly(model, run.blueprint, run.objective, pairs)
-
     try:
-        trajectory = train_on(run.backend.world.device)
+        trajectory = train_plainly(run, rates, run.world.device)
     except torch.OutOfMemoryError:
         trajectory = None
     release_cached_memory()
-    return trajectory or train_on(torch.device("cpu"))
+    return trajectory or train_plainly(run, rates, torch.device("cpu"))
 
 
-def _train(run: Run, rates: list[float]) -> tuple[list[float], list[float]]:
+@matmul_precision("highest")
+def train_plainly(run: Run, rates: list[float], device: torch.device) -> Trajectory:
+    say(f"Training {len(rates)} steps of plain fp32 on {device}.")
+    spec, world, optim = run.plan.model, World(device), run.plan.optimizer
+    model = spec.load(run.first_weights(), device, REFERENCES)
+    if run.source:
+        run.source.load_buffers(model)
+    for block in spec.blocks_of(model) if run.plan.length > _LONGEST_WITHOUT_RECOMPUTING else ():
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    objective = run.plan.task.make_objective()
+    objective.start(
+        run.context(partial(evaluating, model), world, torch.float32, lambda _: REFERENCES)
+    )
+    if optim.has_8bit_state:
+        optim = OptimizerSpec(replace(optim.config, name="adamw"))
+    optimizer = optim.build(optim.groups(spec, model), REFERENCES, False, torch.float32)
+    optim.allocate_state(optimizer, parameters_of(optimizer))
+    loss, history = Loss(objective, spec), []
+    with closing(run.loader(world, run.plan.global_batch)) as loader:
+        for lr in rates:
+            # One row at a time, so that it fits wherever the run itself does.
+            rows = [row for batch in objective.batches(next(loader)) for row in batch.split(1)]
+            counts = {t: max(sum(loss.counts(row)[t] for row in rows), 1) for t in loss.weights}
+            mean = 0.0
+            for row in rows:
+                sums = loss.sums(model, row.to(device), objective.reference_sums)
+                torch.stack(
+                    [w * sums[t] / counts[t] for t, w in loss.weights.items()]
+                ).sum().backward()
+                mean += sums["loss"].item() / counts["loss"]
+            limit = optim.config.grad_clip or torch.inf
+            history.append((mean, torch.nn.utils.clip_grad_norm_(model.parameters(), limit).item()))
+            set_learning_rate(optimizer, lr)
+            optimizer.step()
+            optimizer.zero_grad()
+    weights = {name: parameter.detach().cpu() for name, parameter in model.named_parameters()}
+    return Trajectory(torch.tensor(history, dtype=torch.float64), weights)
+
+
+def _train(run: Run, rates: list[float]) -> Tensor:
     run.allocate()
-    records = []
-    with closing(run.batches(run.backend.world, run.blueprint.micro_batch)) as steps:
-        for lr, batches in zip(rates, steps, strict=False):
+    history = []
+    with closing(run.loader()) as loader:
+        for lr in rates:
+            batches = run.loss.objective.batches(next(loader))
+            batches = [part for batch in batches for part in batch.split(run.plan.micro_batch)]
             for _ in range(_ATTEMPTS_PER_STEP):  # fp16 skips steps until its loss scale settles
-                outcome = train_step(run.backend, run.objective, batches, lr)
-                if outcome.applied:
+                result = train_step(run.backend, run.loss, batches, lr)
+                if result.applied:
                     break
-            records.append(outcome.metrics(run.objective, run.backend.world))
-    return [record["loss"] for record in records], [record["grad_norm"] for record in records]
+            metrics = result.metrics(run.loss, run.world)
+            history.append((metrics["loss"], metrics["grad_norm"]))
+    return torch.tensor(history, dtype=torch.float64)
 
 
-def _weight_differences(run: Run, plain: Trajectory | None) -> dict[str, float]:
-    names = {keys.weight(name): name for name in plain.weights} if plain else {}
+def _weight_differences(run: Run, expected: dict[str, Tensor]) -> dict[str, float]:
+    names, first = {weight_key(name): name for name in expected}, run.first_weights()
     error = moved = largest = 0.0
     for key, actual in run.backend.export_state():
-        if plain and key in names:
-            expected = plain.weights[names[key]]
-            error += (actual - expected).square().sum().item()
-            moved += (
-                (expected - run.blueprint.weights(names[key], expected.shape)).square().sum().item()
-            )
-            largest = max(largest, (actual - expected).abs().max().item())
+        if name := names.get(key):
+            error += (actual - expected[name]).square().sum().item()
+            moved += (expected[name] - first(name, actual.shape)).square().sum().item()
+            largest = max(largest, (actual - expected[name]).abs().max().item())
     return {"weights": math.sqrt(error / max(moved, 1e-30)), "largest_weight": largest}
-
-
-def _verdict(
-    plain: Trajectory | None,
-    losses: list[float],
-    norms: list[float],
-    weights: dict[str, float],
-    limits: dict[str, float],
-) -> dict[str, Any]:
-    assert plain
-    differences = weights | {  # torch's max, unlike Python's, does not lose a NaN
-        "loss": (_exact(losses) - _exact(plain.losses)).abs().max().item(),
-        "grad_norm": (_exact(norms) / _exact(plain.grad_norms) - 1).abs().max().item(),
-    }
-    ok = all(differences[name] <= limit for name, limit in limits.items())
-    named = {f"{name}_difference": value for name, value in differences.items()}
-    return {"ok": ok, "steps": len(losses), **named, "limits": limits}
-
-
-def _exact(values: list[float]) -> torch.Tensor:
-    return torch.tensor(values, dtype=torch.float64)

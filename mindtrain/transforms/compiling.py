@@ -1,34 +1,34 @@
-"""torch.compile for the blocks and the loss head, which a run outlives if it fails."""
+"""torch.compile for the blocks and the loss head. If it fails, the run goes on without it."""
 
 import functools
 from typing import Any
 
 import torch
+from torch import nn
 
 from mindtrain.console import say
 from mindtrain.kernels.fusion import Function, fusing
-from mindtrain.model.gpt import GPT
 
 
 class Compiler:
     def __init__(self) -> None:
         self.failed: set[str] = set()  # the parts that run uncompiled after all
 
-    def compile_model(self, model: GPT, cuda_graphs: bool) -> None:
+    def compile_model(self, model: nn.Module, blocks: nn.ModuleList, cuda_graphs: bool) -> None:
         # All blocks share one graph, and the hooks that backends put on a block stay outside it.
         mode = "reduce-overhead" if cuda_graphs else None
-        for block in model.blocks:
+        for block in blocks:
             block.forward = self._compiled(block.forward, "the blocks", mode)
         for_head = functools.cache(lambda function: self._compiled(function, "the loss head"))
-        model.forward = fusing(for_head)(model.forward)  # type: ignore[method-assign]
+        model.forward = fusing(for_head)(model.forward)
 
     def _compiled(self, function: Function, part: str, mode: str | None = None) -> Function:
         compiled = torch.compile(function, dynamic=False, mode=mode)
 
-        def call(*inputs: Any) -> Any:
+        def call(*inputs: Any, **options: Any) -> Any:
             if part not in self.failed:
                 try:
-                    return compiled(*inputs)
+                    return compiled(*inputs, **options)
                 except torch._dynamo.exc.TorchDynamoException as error:
                     if isinstance(cause := _cause(error), torch.OutOfMemoryError):
                         raise cause from None
@@ -37,13 +37,13 @@ class Compiler:
                         f"Compiling {part} failed ({_first_line(cause)}). Going on without, which "
                         "is slower and takes more memory than planned."
                     )
-            return function(*inputs)
+            return function(*inputs, **options)
 
         return call
 
 
 def compiler_failure(device: torch.device) -> str | None:
-    """Why not even the smallest function compiles. Known early, that can change the plan."""
+    """Why the compiler fails on a trivial function. Known early, that can change the plan."""
     try:
         torch.compile(_smallest_function, dynamic=False)(torch.ones(8, device=device))
     except Exception as error:  # a broken toolchain raises all kinds

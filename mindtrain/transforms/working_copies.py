@@ -3,18 +3,19 @@
 import torch
 from torch import Tensor, nn
 
+from mindtrain.model.spec import set_tensor
+
 
 class WorkingCopies:
-    """Of the named parameters, which must be used through `working_weight`."""
+    """The model must read the named parameters through `working_weight`."""
 
     def __init__(self, model: nn.Module, names: list[str], dtype: torch.dtype) -> None:
-        # The parameters themselves: a backend may move their data.
+        # These are the parameters and not their data, which a backend may move.
         self._weights: list[Tensor] = [model.get_parameter(name) for name in names]
         self.copies = [weight.detach().to(dtype) for weight in self._weights]
         for name, copy in zip(names, self.copies, strict=True):
-            owner, _, leaf = name.rpartition(".")
-            # Not a buffer, which DDP would broadcast at every step.
-            setattr(model.get_submodule(owner), f"{leaf}_copy", copy)
+            # It is a plain attribute, because DDP would broadcast a buffer at every step.
+            set_tensor(model, f"{name}_copy", copy)
 
     @torch.no_grad()
     def refresh(self) -> None:

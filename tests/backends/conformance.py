@@ -3,36 +3,42 @@
 import json
 import random
 import sys
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 
+from mindtrain.backends.base import Job
 from mindtrain.backends.config import BackendConfig
-from mindtrain.backends.contract import Blueprint
 from mindtrain.backends.devices import DTYPES
-from mindtrain.backends.registry import open_backend
+from mindtrain.backends.registry import make_backend, open_world
 from mindtrain.data.loading.batch import Batch
 from mindtrain.errors import ConfigError
+from mindtrain.model.gpt_spec import gpt_spec
 from mindtrain.model.presets import from_preset
-from mindtrain.model.weights import initial_weight
-from mindtrain.objectives.config import ObjectiveConfig
-from mindtrain.objectives.contract import Start
-from mindtrain.objectives.registry import make_objective
+from mindtrain.objectives.base import Context
+from mindtrain.objectives.config import ObjectiveConfig, objective_factory
+from mindtrain.objectives.language_model import LanguageModel
+from mindtrain.objectives.loss import Loss
+from mindtrain.optim.base import optimizer_spec
 from mindtrain.optim.config import OptimConfig
-from mindtrain.training.step import train_step
-from tests.support import packed_batch
+from mindtrain.training.trainer import train_step
+from mindtrain.transforms.config import LoraConfig
+from mindtrain.transforms.lora import with_lora, with_new_adapters
+from tests.support import packed_batch, random_gpt
 
 STEPS, ROWS, LENGTH, VOCABULARY, MICRO_BATCH = 10, 8, 12, 61, 2
 OPTIM = OptimConfig(lr=2e-3, grad_clip=0.1, weight_decay=0.3)
 SHAPE = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_layers": 4, "num_heads": 4}
-MODELS = {
+GPTS = {
     "dense": from_preset("tiny", **SHAPE, ffn_size=48),
     "untied": from_preset("gpt-406m", **SHAPE, ffn_size=48, max_positions=LENGTH),
     "moe": from_preset("tiny-moe", **SHAPE, ffn_size=24, qk_norm=True),
-    "lora": from_preset("tiny", **SHAPE, ffn_size=48, lora_rank=3, lora_targets=("q", "v", "down")),
 }
+MODELS = {name: gpt_spec(config) for name, config in GPTS.items()}
+MODELS["lora"] = with_lora(MODELS["dense"], LoraConfig(3, lora_targets=("q", "v", "down")))
 BACKENDS = {
     "ddp": {"name": "ddp"},
     "fsdp": {"name": "fsdp"},
@@ -101,8 +107,8 @@ SUITES = {
 }
 
 
-def weights(name, shape):
-    return initial_weight(0, name, shape)
+def weights(spec):
+    return with_new_adapters(spec.initial_weights(0, 0.02), spec, 0)
 
 
 def _rule(ids):
@@ -131,32 +137,40 @@ def global_batch(step, objective="pretrain"):
 
 
 def started_objective(case, inference, world, saved=None):
-    def sweep(visit):
+    @contextmanager
+    def model():
         with inference() as forward:
-            for step in range(STEPS):
-                for batch in share(global_batch(step, case.objective), world):
-                    visit(forward, batch.to(world.device))
+            yield LanguageModel(forward)
 
-    config = ObjectiveConfig(
-        case.objective, dpo_beta=0.5, teacher="t" if case.objective == "distill" else None
+    def batches():
+        for step in range(STEPS):
+            for batch in share(global_batch(step, case.objective), world):
+                yield batch.to(world.device)
+
+    config = ObjectiveConfig(case.objective, dpo_beta=0.5, teacher="t")
+    teacher = random_gpt(GPTS["untied"], 1, 0.3).to(world.device, DTYPES[case.precision])
+    objective, extras = objective_factory(config)(), {"teacher": LanguageModel(teacher.eval())}
+    if saved:
+        objective.load_state_dict(saved)
+    objective.start(
+        Context(world.device, None, model, extras, batches, 4 * ROWS * STEPS, world.sum)
     )
-    teacher = MODELS["untied"], lambda name, shape: initial_weight(1, name, shape, 0.3)
-    objective = make_objective(config, MODELS[case.model], teacher)
-    dtype = DTYPES[case.precision]
-    objective.start(Start(world.device, dtype, saved or {}, 4 * ROWS * STEPS, sweep, world.sum))
-    return objective
+    return Loss(objective, MODELS[case.model])
 
 
 def share(batch, world):
     return batch.split(ROWS // world.size)[world.rank].split(MICRO_BATCH)
 
 
-def build(backend, model, source=weights, optimizer="adamw"):
-    accumulation = ROWS // MICRO_BATCH // backend.world.size
-    optim = replace(OPTIM, name=optimizer)
-    blueprint = Blueprint(model, source, optim, MICRO_BATCH, LENGTH, accumulation)
-    backend.native_options(blueprint)  # may refuse
-    backend.setup(blueprint)
+@contextmanager
+def built(config, model, source, optimizer):
+    with open_world(config) as (config, world):
+        accumulation = ROWS // MICRO_BATCH // world.size
+        optim = optimizer_spec(replace(OPTIM, name=optimizer))
+        backend = make_backend(config, world, Job(model, optim, MICRO_BATCH, LENGTH, accumulation))
+        backend.validate()
+        backend.setup(source)
+        yield backend
 
 
 def train(backend, objective, steps, kind="pretrain"):
@@ -176,7 +190,9 @@ def poisoned(objective):
         result = objective.sums(model, batch)
         return result | {"loss": result["loss"] * torch.nan}
 
-    return SimpleNamespace(weights=objective.weights, counts=objective.counts, sums=sums)
+    return SimpleNamespace(
+        weighted_mean=objective.weighted_mean, counts=objective.counts, sums=sums
+    )
 
 
 def run_case(settings, case):
@@ -190,13 +206,13 @@ def run_case(settings, case):
     model, half = MODELS[case.model], STEPS // 2
     kind, counters = case.objective, torch._dynamo.utils.counters
     counters.clear()
-    with open_backend(config) as backend:
-        build(backend, model, optimizer=case.optimizer)
+    with built(config, model, weights(model), case.optimizer) as backend:
         objective = started_objective(case, backend.inference, backend.world)
         records = train(backend, objective, range(half), kind)
         with backend.inference() as forward:
             batch = global_batch(half, kind)
-            nats = objective.sums(forward, batch.to(backend.world.device))["loss"].item()
+            held_out = objective.objective.held_out_sums
+            nats = objective.sums(forward, batch.to(backend.world.device), held_out)["loss"].item()
         halfway = backend.world.gather(export(backend))[0]
         result = {"inference": nats / objective.counts(batch)["loss"]}
         if case.precision != "fp16":  # where it would halve the scale, and so change the rounding
@@ -209,10 +225,13 @@ def run_case(settings, case):
         records += train(backend, objective, range(half, STEPS), kind)
         final = export(backend)
 
-    with open_backend(config) as backend:
-        build(backend, model, lambda name, shape: halfway[f"model/{name}"].clone(), case.optimizer)
+    def saved(name, shape):
+        return halfway[f"model/{name}"].clone()
+
+    state = objective.objective.state_dict()
+    with built(config, model, saved, case.optimizer) as backend:
         backend.import_state(halfway)
-        objective = started_objective(case, backend.inference, backend.world, objective.state())
+        objective = started_objective(case, backend.inference, backend.world, state)
         resumed = train(backend, objective, range(half, STEPS), kind)
         same_state = all(value.equal(final[key]) for key, value in export(backend).items())
     return result | {

@@ -5,9 +5,9 @@ import signal
 import sys
 
 from mindtrain.cli.main import main
-from mindtrain.training import loop
+from mindtrain.training import run
 
-schedule = loop.learning_rate
+schedule = run.learning_rate
 
 
 def faulty_schedule(config, step, total):
@@ -22,5 +22,5 @@ def faulty_schedule(config, step, total):
 
 
 if __name__ == "__main__":
-    loop.learning_rate = faulty_schedule
+    run.learning_rate = faulty_schedule
     sys.exit(main())

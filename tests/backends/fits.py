@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from unittest.mock import patch
 
 from mindtrain.backends.launcher import Launch
-from mindtrain.backends.native import TorchBackend
+from mindtrain.backends.torch_backend import TorchBackend
 from mindtrain.cli.main import _dispatch
 
 accumulate = TorchBackend.accumulate

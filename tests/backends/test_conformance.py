@@ -8,23 +8,21 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mindtrain.backends.config import BackendConfig
-from mindtrain.backends.transforms import evaluating
+from mindtrain.backends.base import evaluating
 from mindtrain.backends.world import World
-from mindtrain.model.matrices import hidden_matrices
-from mindtrain.model.weights import load_model
-from mindtrain.optim.optimizers import allocate_state, make_optimizer, parameter_groups
+from mindtrain.optim.base import optimizer_spec
 from tests.backends import conformance
 from tests.backends.conformance import BACKENDS, MODELS, OPTIM, STEPS, SUITES, global_batch
 from tests.launching import torchrun
+from tests.support import make_optimizer, random_gpt
 
 pytestmark = pytest.mark.timeout(1500)
 
 
 @functools.cache
 def plain_training(name, optimizer_name="adamw", kind="pretrain"):
-    config = MODELS[name]
-    model = load_model(config, conformance.weights)
+    spec = MODELS[name]
+    model = spec.load(conformance.weights(spec))
     groups = [
         {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": 0.3},
         {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0.0},
@@ -32,12 +30,11 @@ def plain_training(name, optimizer_name="adamw", kind="pretrain"):
     optimizer = torch.optim.AdamW(groups, lr=OPTIM.lr, betas=(0.9, 0.95))
     if optimizer_name == "muon":  # which test_muon.py holds against torch's
         optim = replace(OPTIM, name="muon")
-        groups = parameter_groups(optim, model.named_parameters(), hidden_matrices(config))
-        allocate_state(optimizer := make_optimizer(optim, groups))
+        optimizer = make_optimizer(optim, optimizer_spec(optim).groups(spec, model))
     losses, norms = [], []
     case = conformance.Case(name, objective=kind)
     objective = conformance.started_objective(
-        case, lambda: evaluating(model, BackendConfig()), World(torch.device("cpu"))
+        case, lambda: evaluating(model), World(torch.device("cpu"))
     )
     for batch in (global_batch(step, kind) for step in range(STEPS)):
         if kind == "pretrain":
@@ -50,9 +47,9 @@ def plain_training(name, optimizer_name="adamw", kind="pretrain"):
             out, counts = objective.sums(model, batch), objective.counts(batch)
             loss, balance = (
                 out["loss"] / counts["loss"],
-                out.get("balance_loss", 0) / counts["balance_loss"],
+                out.get("balance_loss", 0) / (batch.sequences >= 0).sum(),
             )
-        (loss + config.balance_weight * balance).backward()
+        (loss + model.config.balance_weight * balance).backward()
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), OPTIM.grad_clip).item())
         losses.append(loss.item())
         optimizer.step()
@@ -95,11 +92,11 @@ def results(tmp_path_factory):
 
 
 def cases():
-    for suite, members in SUITES.items():
+    for suite, suite_cases in SUITES.items():
         for backend in BACKENDS:
             marks = [pytest.mark.slow] if suite != "eager" or is_slow(backend) else []
             # Offload changes where state lives, which the first suite covers.
-            for case in members if suite == "eager" or "offload" not in backend else ():
+            for case in suite_cases if suite == "eager" or "offload" not in backend else ():
                 yield pytest.param(suite, backend, case, id=f"{backend}-{case}", marks=marks)
 
 
@@ -129,7 +126,7 @@ def test_backend_follows_plain_training(results, suite, backend, case):
 
 
 def test_the_second_rank_really_starves_an_expert():
-    model, batch = load_model(MODELS["moe"], conformance.weights), global_batch(1)
+    model, batch = random_gpt(conformance.GPTS["moe"]), global_batch(1)
     load = model(batch.input_ids[4:], head=lambda *_: {})["expert_load"]
     assert (load == 0).any(dim=1).all()
     assert (global_batch(3).targets[6:] == -100).all()

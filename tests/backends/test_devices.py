@@ -7,8 +7,7 @@ import torch
 from mindtrain import MindtrainError
 from mindtrain.backends.loss_scale import LossScale
 from mindtrain.backends.process_settings import matmul_precision
-from mindtrain.training.recovery import Stepper
-from tests.support import assert_identical_runs, command, series
+from tests.support import assert_identical_runs, before_each_step, command, series
 
 
 def test_what_the_machine_lacks_is_said_and_done_without(fit, monkeypatch, capsys):
@@ -63,14 +62,14 @@ def process_settings():
 
 
 def test_process_wide_settings_hold_during_a_fit_and_are_restored_after(fit, monkeypatch):
-    def fail(stepper, *arguments):
+    def fail(trainer, step):
         raise ZeroDivisionError(process_settings()[:3])
 
     monkeypatch.delenv("PYTORCH_CUDA_ALLOC_CONF", raising=False)
     before = process_settings()
     fit(deterministic=True, zero_stage=1, dropout=0.1)
     assert process_settings() == before
-    monkeypatch.setattr(Stepper, "take", fail)
+    before_each_step(monkeypatch, fail)
     with pytest.raises(ZeroDivisionError, match="True, False, False"):
         fit("failed", deterministic=True, compile=True)
     assert process_settings() == before

@@ -9,12 +9,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from mindtrain.model.matrices import flops_per_token
+from mindtrain.model.gpt_spec import gpt_spec
 from mindtrain.model.presets import from_preset
 from mindtrain.planning.cards import recognise_card
-from mindtrain.training import recorder
-from mindtrain.training.recovery import Stepper
-from tests.support import records, series
+from mindtrain.training import metrics
+from tests.support import before_each_step, records, series
 
 AMP = {"amp": True, "force_precision": True}
 READS = {"item", "tolist", "cpu", "__bool__", "__int__", "__float__", "__index__", "nonzero"}
@@ -47,17 +46,16 @@ class Waits(TorchDispatchMode):
 
 def reads_in_the_second_step(fit, monkeypatch, **settings):
     """From that step's start to the next one's, so the whole of the loop."""
-    seen, take = Counter(), Stepper.take
+    seen = Counter()
     modes = Reads(seen), Waits(seen)
 
-    def watched(stepper, step, *args):
+    def watched(trainer, step):
         for mode in modes if step == 2 else ():
             mode.__enter__()
         for mode in modes[::-1] if step == 3 else ():
             mode.__exit__(None, None, None)
-        return take(stepper, step, *args)
 
-    monkeypatch.setattr(Stepper, "take", watched)
+    before_each_step(monkeypatch, watched)
     fit(**{"train_steps": 3, "log_every": 10, "grad_accum": 2} | settings)
     return seen
 
@@ -126,16 +124,16 @@ def test_the_arithmetic_is_what_torch_counts_in_transformers():
     with FlopCounterMode(display=False) as counter:
         model(torch.zeros(1, 64, dtype=torch.long)).logits.sum().backward()
     masked_half = 6 * 2 * 128 * 64
-    assert flops_per_token(config, 64) == pytest.approx(
+    assert gpt_spec(config).flops_per_token(64) == pytest.approx(
         counter.get_total_flops() / 64 - masked_half, rel=1e-3
     )
 
 
 def test_utilisation_is_logged_on_a_known_card(fit, monkeypatch):
     assert "mfu" not in records(fit("unknown"))[0]
-    monkeypatch.setattr(recorder, "card_name", lambda device: "NVIDIA GeForce RTX 3090")
+    monkeypatch.setattr(metrics, "card_name", lambda device: "NVIDIA GeForce RTX 3090")
     record = records(fit(train_steps=1))[0]
-    flops = flops_per_token(from_preset("tiny", hidden_size=32, vocab_size=320), 32)
+    flops = gpt_spec(from_preset("tiny", hidden_size=32, vocab_size=320)).flops_per_token(32)
     assert record["mfu"] == pytest.approx(record["tokens_per_s"] * flops / 35.6e12, rel=0.15)
     names = ("NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-40GB", "NVIDIA H100 PCIe", "RTX A1000")
     cards = [recognise_card(name) or SimpleNamespace(name=None) for name in names]

@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 from mindtrain import MindtrainError
 from mindtrain.backends import deepspeed_state
 from mindtrain.backends.launcher import prefer_expandable_segments
-from mindtrain.backends.native import TorchBackend
+from mindtrain.backends.torch_backend import TorchBackend
 from tests.support import ROOT, SMALL, command, flags, series
 
 

@@ -13,7 +13,7 @@ import torch
 
 import mindtrain
 from mindtrain.config.resolve import load_config
-from mindtrain.training.fit import fit
+from mindtrain.training.trainer import fit
 from tests.support import series, write_corpus, write_records
 
 SHAPE = {

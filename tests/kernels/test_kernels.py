@@ -18,9 +18,8 @@ from mindtrain.kernels.linear import block_linear, linear
 from mindtrain.kernels.norm import rms_norm
 from mindtrain.kernels.router import fp32_matmul
 from mindtrain.model.presets import from_preset
-from mindtrain.model.weights import initial_weight, load_model
 from tests.kernels.support import assert_same_function, grouped_by_formula, randoms
-from tests.support import packed_batch
+from tests.support import packed_batch, random_gpt
 
 
 def attention_by_formula(q, k, v):
@@ -74,7 +73,7 @@ def test_bounds_features_and_masks_keep_the_same_documents_apart(monkeypatch):
     documents = Documents.from_positions(batch.positions, bounds)
     varlen = Kernels(attention="flash", packed_attention="varlen")
     by_mask, by_features, by_bounds = (
-        load_model(config, partial(initial_weight, 0, std=0.3), kernels=kernels)
+        random_gpt(config, 0, std=0.3, kernels=kernels)
         for kernels in (Kernels(), Kernels(attention="blocked"), varlen)
     )
     logits = by_bounds(batch.input_ids, documents=documents)

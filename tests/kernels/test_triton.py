@@ -16,10 +16,10 @@ from mindtrain.kernels.hardware import Hardware
 from mindtrain.kernels.loss import loss_head
 from mindtrain.kernels.rope import rotate
 from mindtrain.model.presets import from_preset
-from mindtrain.model.weights import initial_weight, load_model
+from mindtrain.optim.base import update_unless
 from mindtrain.optim.config import OptimConfig
-from mindtrain.optim.optimizers import make_optimizer, update_unless
 from tests.kernels.support import assert_same_function, grouped_by_formula, randoms
+from tests.support import make_optimizer, random_gpt
 
 pytestmark = pytest.mark.cuda_build
 TRITON = Kernels(grouped_mm="triton", rope="triton", adamw8bit="triton")
@@ -68,7 +68,7 @@ def test_a_whole_model_has_the_gradients_of_the_references():
     config = from_preset("tiny-moe", vocab_size=40, hidden_size=24, ffn_size=20, qk_norm=True)
     ids, gradients = torch.randint(40, (2, 9)), []
     for kernels in (TRITON, Kernels()):
-        model = load_model(config, partial(initial_weight, 0, std=0.2), kernels=kernels)
+        model = random_gpt(config, 0, std=0.2, kernels=kernels)
         model(ids, head=loss_head(ids))["loss"].backward()
         gradients.append({name: p.grad for name, p in model.named_parameters()})
     torch.testing.assert_close(*gradients)

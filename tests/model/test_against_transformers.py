@@ -3,8 +3,8 @@ import torch
 import transformers
 
 from mindtrain.kernels.loss import loss_head
+from mindtrain.model.gpt_spec import gpt_spec
 from mindtrain.model.presets import from_preset
-from mindtrain.model.weights import count_parameters, load_model
 
 SHAPE = {"vocab_size": 96, "hidden_size": 32, "num_layers": 2, "num_heads": 4}
 
@@ -23,7 +23,7 @@ SHAPE = {"vocab_size": 96, "hidden_size": 32, "num_layers": 2, "num_heads": 4}
     ],
 )
 def test_presets_have_the_published_sizes(preset, parameters):
-    assert count_parameters(from_preset(preset)) == parameters
+    assert gpt_spec(from_preset(preset)).count_parameters() == parameters
 
 
 def llama_like(kind, config, **extra):
@@ -139,7 +139,7 @@ def test_logits_and_gradients_match(case):
     config = from_preset(preset, **SHAPE, **overrides)
     theirs = randomised(their_config(config))
     weights = in_our_layout({n: p.detach() for n, p in theirs.named_parameters()}, config)
-    ours = load_model(config, lambda name, shape: weights[name].clone().contiguous())
+    ours = gpt_spec(config).load(lambda name, shape: weights[name].clone().contiguous())
     ids = torch.randint(96, (3, 25))
 
     expected = theirs(ids, labels=ids)

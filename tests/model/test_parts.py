@@ -1,5 +1,3 @@
-from functools import partial
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,16 +5,16 @@ import torch.nn.functional as F
 from mindtrain.kernels import loss
 from mindtrain.kernels.attention import AttentionContext, KVCache
 from mindtrain.kernels.choice import Kernels
+from mindtrain.model.gpt import rope_table
 from mindtrain.model.presets import from_preset
-from mindtrain.model.rope import rope_table
-from mindtrain.model.weights import initial_weight, load_model
+from tests.support import random_gpt
 
 
 def build(preset, seed=0, **overrides):
     config = from_preset(
         preset, **{"vocab_size": 64, "hidden_size": 48, "num_layers": 2} | overrides
     )
-    return load_model(config, partial(initial_weight, seed))
+    return random_gpt(config, seed)
 
 
 def test_initial_weights_depend_on_seed_and_name_alone():

@@ -1,14 +1,14 @@
 import functools
-from functools import partial
 
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from mindtrain.kernels.loss import loss_head
+from mindtrain.model.gpt_spec import gpt_spec
 from mindtrain.model.presets import from_preset
-from mindtrain.model.weights import initial_weight, load_model
 from mindtrain.transforms.recompute import Recomputation, apply_recomputation, segment_layers
+from tests.support import random_gpt
 
 MODES = ["selective", "ffn", "attention", "block", "segments"]
 
@@ -19,8 +19,8 @@ def backward_pass(preset, what):
     config = from_preset(
         preset, vocab_size=64, hidden_size=48, num_layers=4, dropout=0.2, ffn_size=160
     )
-    model = load_model(config, partial(initial_weight, 0))
-    apply_recomputation(model, what)
+    model = random_gpt(config, 0)
+    apply_recomputation(model, gpt_spec(config), what)
     torch.manual_seed(0)
     ids = torch.randint(64, (3, 16))
     with FlopCounterMode(display=False) as counter:
@@ -42,8 +42,8 @@ def test_every_mode_gives_the_loss_and_gradients_of_none(preset, mode, layers):
 def test_selective_keeps_the_routing_that_its_kept_rows_are_sorted_by():
     def gradients(nudge):
         config = from_preset("tiny-moe", vocab_size=64, hidden_size=48, num_layers=1)
-        model = load_model(config, partial(initial_weight, 0))
-        apply_recomputation(model, Recomputation("selective"))
+        model = random_gpt(config, 0)
+        apply_recomputation(model, gpt_spec(config), Recomputation("selective"))
         ffn, ids = model.blocks[0].ffn, torch.arange(64).view(2, 32)
         ffn.router.data[:] = ffn.router.data[0] + 1e-7 * ffn.router.data  # all are near ties
         loss = model(ids, head=loss_head(ids))["loss"]

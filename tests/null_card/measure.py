@@ -14,13 +14,13 @@ from unittest.mock import patch
 
 import torch
 import torch._inductor.config
+from mindtrain.training.recovery import Stepper
 
 from mindtrain.backends.launcher import Launch, prefer_expandable_segments
 from mindtrain.backends.process_group import release_sent_tensors
 from mindtrain.cli.main import _dispatch
 from mindtrain.errors import MindtrainError
 from mindtrain.training import run as assembly
-from mindtrain.training.recovery import Stepper
 from tests.null_card.events import take_events
 
 # The first step compiles, CUDA graphs are recorded in the second, and DDP times its first ten.

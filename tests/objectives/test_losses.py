@@ -1,6 +1,7 @@
 """Packed and chunked, against each sequence alone with all its logits."""
 
 import math
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -9,12 +10,13 @@ import torch.nn.functional as F
 
 from mindtrain.kernels import loss
 from mindtrain.kernels.choice import Kernels
+from mindtrain.model.gpt_spec import gpt_spec
 from mindtrain.model.presets import from_preset
-from mindtrain.model.weights import initial_weight, load_model
-from mindtrain.objectives.config import ObjectiveConfig
-from mindtrain.objectives.contract import Start
-from mindtrain.objectives.registry import make_objective
-from tests.support import packed_batch
+from mindtrain.objectives.base import Context
+from mindtrain.objectives.config import ObjectiveConfig, objective_factory
+from mindtrain.objectives.language_model import LanguageModel
+from mindtrain.objectives.loss import Loss
+from tests.support import packed_batch, random_gpt
 
 SHAPE = {"vocab_size": 40, "hidden_size": 32, "num_layers": 2, "num_heads": 4}
 ROWS = [[5, 9, 2, 7], [20, 3], []]
@@ -25,7 +27,7 @@ KERNELS = Kernels(
 
 def build(preset="tiny", seed=0, **changes):
     config = from_preset(preset, **SHAPE | changes)
-    return load_model(config, partial(initial_weight, seed, std=0.3), kernels=KERNELS)
+    return random_gpt(config, seed, std=0.3, kernels=KERNELS)
 
 
 @pytest.fixture(autouse=True)
@@ -47,13 +49,12 @@ def alone(batch):
 
 
 def started(config, model, batch, reference=None, teacher=None):
-    source = teacher and (teacher.config, lambda name, shape: teacher.get_parameter(name).detach())
-    objective = make_objective(config, model.config, source)
+    objective = objective_factory(config)()
+    inference = partial(nullcontext, LanguageModel(reference))
+    extras = {"teacher": LanguageModel(teacher)}
     with torch.no_grad():
-        objective.start(
-            Start("cpu", torch.float32, {}, 6, lambda visit: visit(reference, batch), lambda x: x)
-        )
-    return objective
+        objective.start(Context("cpu", None, inference, extras, lambda: [batch], 6, lambda x: x))
+    return Loss(objective, gpt_spec(model.config))
 
 
 def assert_same(actual, expected, model):
@@ -80,7 +81,7 @@ def test_packed_sequences_are_each_alone(preset, batch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_the_most_sequences_that_a_row_takes_see_nothing_of_each_other(dtype):
     model, batch = build().to(dtype), packed_batch([[2] * 256], 512, 40)
-    objective = make_objective(ObjectiveConfig("sft"), model.config)
+    objective = started(ObjectiveConfig("sft"), model, batch)
     batch.targets[0, :-2] = -100
     before = objective.sums(model, batch)["loss"]
     batch.input_ids[0, :-2] = batch.input_ids[0, :-2].roll(1)
@@ -98,14 +99,18 @@ def test_dpo_is_its_formula_and_starts_at_ln_2(batch):
     sums, rewards = objective.sums(model, batch), 0.3 * (scores(model) - scores(reference).detach())
     margins = rewards[::2] - rewards[1::2]
     assert_same(sums["loss"], -F.logsigmoid(margins).sum(), model)
+    plain = objective.sums(model, batch, objective.objective.reference_sums)
+    expected = 0.3 * (scores(model) - scores(reference).detach())
+    assert_same(plain["loss"], -F.logsigmoid(expected[::2] - expected[1::2]).sum(), model)
     metrics = objective.metrics(sums, objective.counts(batch))
     assert metrics["margin"] == pytest.approx(margins.mean().item(), abs=1e-4)
     assert metrics["accuracy"] == (margins > 0).sum().item() / 3
     assert objective.sums(reference, batch)["loss"].item() == pytest.approx(3 * math.log(2))
 
 
+@pytest.mark.parametrize("method", ["sums", "reference_sums"])
 @pytest.mark.parametrize("teachers_vocabulary", [40, 64])
-def test_distillation_is_its_formula(batch, teachers_vocabulary):
+def test_distillation_is_its_formula(batch, teachers_vocabulary, method):
     model, teacher = build(), build("gpt-406m", 1, hidden_size=48, vocab_size=teachers_vocabulary)
     config = ObjectiveConfig("distill", teacher="t", distill_temperature=1.5, teacher_weight=0.7)
     expected = 0
@@ -117,6 +122,5 @@ def test_distillation_is_its_formula(batch, teachers_vocabulary):
         expected += 0.7 * 1.5**2 * kl + 0.3 * F.cross_entropy(
             ours, targets[targets >= 0], reduction="sum"
         )
-    assert_same(
-        started(config, model, batch, teacher=teacher).sums(model, batch)["loss"], expected, model
-    )
+    whole = started(config, model, batch, teacher=teacher)
+    assert_same(whole.sums(model, batch, getattr(whole.objective, method))["loss"], expected, model)

@@ -3,9 +3,9 @@ import torch
 
 from mindtrain import MindtrainError
 from mindtrain.optim import eight_bit
+from mindtrain.optim.base import update_unless
 from mindtrain.optim.config import OptimConfig
-from mindtrain.optim.optimizers import make_optimizer, update_unless
-from tests.support import assert_identical_runs, series
+from tests.support import assert_identical_runs, make_optimizer, series
 
 RECIPE = {"hidden_size": 64, "vocab_size": 321, "train_steps": 8}
 

@@ -1,20 +1,12 @@
-from functools import partial
-
 import pytest
 import torch
 
 from mindtrain import MindtrainError
-from mindtrain.model.matrices import hidden_matrices
+from mindtrain.model.gpt_spec import gpt_spec
 from mindtrain.model.presets import from_preset
-from mindtrain.model.weights import initial_weight, load_model
+from mindtrain.optim.base import optimizer_spec, update_unless
 from mindtrain.optim.config import OptimConfig
-from mindtrain.optim.optimizers import (
-    allocate_state,
-    make_optimizer,
-    parameter_groups,
-    update_unless,
-)
-from tests.support import assert_identical_runs, series
+from tests.support import assert_identical_runs, make_optimizer, random_gpt, series
 
 MODEL = from_preset("tiny-moe", hidden_size=16, vocab_size=20, ffn_size=8, shared_experts=2)
 OPTIM = OptimConfig(name="muon", lr=0.01, muon_lr_scale=2)
@@ -32,11 +24,10 @@ def separately(name, tensor):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 1e-5), (torch.float32, 0.05)])
 def test_it_is_torchs_muon_on_each_matrix_and_adamw_on_the_rest(dtype, tolerance):
-    start = partial(initial_weight, 0)
-    ours, theirs = (dict(load_model(MODEL, start).named_parameters()) for _ in range(2))
-    groups = parameter_groups(OPTIM, ours.items(), hidden_matrices(MODEL))
+    model, start = random_gpt(MODEL), gpt_spec(MODEL).initial_weights(0, 0.02)
+    ours, theirs = (dict(each.named_parameters()) for each in (model, random_gpt(MODEL)))
+    groups = optimizer_spec(OPTIM).groups(gpt_spec(MODEL), model)
     optimizer = make_optimizer(OPTIM, groups, dtype=dtype)
-    allocate_state(optimizer)
     parts = {name: separately(name, p.detach()) for name, p in theirs.items()}
     matrices = [matrix for some in parts.values() for matrix in some]
     rest = [

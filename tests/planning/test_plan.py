@@ -7,18 +7,18 @@ import torch
 
 from mindtrain.backends.config import BackendConfig
 from mindtrain.backends.world import World
-from mindtrain.config.schema import Config
 from mindtrain.kernels.choice import choose_kernels
 from mindtrain.kernels.hardware import Hardware
+from mindtrain.model.gpt_spec import gpt_spec
 from mindtrain.model.presets import from_preset
-from mindtrain.model.workload import model_workload
+from mindtrain.optim.base import optimizer_spec
 from mindtrain.optim.config import OptimConfig
 from mindtrain.planning import trace
 from mindtrain.planning.cards import find_card
+from mindtrain.planning.config import MemoryConfig
 from mindtrain.planning.plan import Plan
-from mindtrain.planning.search import fit_budget
-from mindtrain.training.memory import usable_budget
-from mindtrain.training.recorder import Recorder
+from mindtrain.planning.search import fit_budget, usable_budget
+from mindtrain.training.callbacks.evaluation import Evaluator
 from tests.support import command, flags, process, records, series, write_records
 
 
@@ -27,7 +27,15 @@ def plan_of(preset="tiny", devices=1, rows=8, overrides=None, **settings):
     world = World(
         torch.device("cuda"), size=devices, node_size=devices, hardware=find_card("3090").hardware
     )
-    return Plan(model, OptimConfig(), BackendConfig(**settings), world, 512, rows * devices, rows)
+    return Plan(
+        gpt_spec(model),
+        optimizer_spec(OptimConfig()),
+        BackendConfig(**settings),
+        world,
+        512,
+        rows * devices,
+        rows,
+    )
 
 
 def planned(capsys, line):
@@ -59,15 +67,15 @@ def test_the_plan_is_what_torchs_profiler_sees_and_nothing_later_is_higher(
     elif "objective" in settings:
         pairs = [{"prompt": "a dog", "chosen": "the cat", "rejected": "小猫"}] * 40
         settings = settings | {"data": write_records(tmp_path / "pairs.jsonl", pairs)}
-    seen, evaluate = {}, Recorder.evaluate
+    seen, evaluate = {}, Evaluator._evaluate
 
-    def mark(recorder, *args):
-        seen["plan"] = recorder._run.plan
+    def mark(evaluator, trainer):
+        seen["plan"] = trainer.run.plan
         with torch.profiler.record_function("training is over"):
-            return evaluate(recorder, *args)
+            return evaluate(evaluator, trainer)
 
-    monkeypatch.setattr(Recorder, "evaluate", mark)
-    monkeypatch.setattr(Recorder, "compare_memory", lambda *_: None)
+    monkeypatch.setattr(Evaluator, "_evaluate", mark)
+    monkeypatch.setattr(Plan, "is_traceable", False)
     shape = {
         "hidden_size": 64,
         "num_layers": 6,
@@ -91,13 +99,13 @@ def test_the_plan_is_what_torchs_profiler_sees_and_nothing_later_is_higher(
 @pytest.mark.parametrize("preset", ["tiny", "gpt-406m"])
 @pytest.mark.parametrize("mode", ["none", "selective", "block"])
 def test_extending_a_short_trace_gives_the_long_one(preset, mode):
-    model = from_preset(preset, hidden_size=64, vocab_size=500, num_layers=7)
+    model = gpt_spec(from_preset(preset, hidden_size=64, vocab_size=500, num_layers=7))
     cpu = Hardware("cpu")
-    kernels = choose_kernels(cpu, model_workload(model, torch.bfloat16))
+    kernels = choose_kernels(cpu, model.workload(torch.bfloat16))
     step = trace.MicroStep(
         model, 2, 32, torch.bfloat16, False, False, trace.Recomputation(mode), False, cpu, kernels
     )
-    short, long = trace.trace(step), trace._trace_every_block(step)
+    short, long = trace.trace(step), trace._trace_blocks(step, 7)
     assert set(short.moments) < set(long.moments)
     assert (short.moments[-1], short.flops) == (long.moments[-1], long.flops)
     for per_gradient in (0, 4):
@@ -173,13 +181,13 @@ def test_auto_raises_the_micro_batch_on_a_card_unless_a_flag_overrides_the_confi
 
 
 def test_a_deterministic_budget_does_not_follow_the_free_memory(capsys):
-    config, card = Config().changed("memory", budget="auto"), find_card("3090").hardware
+    config, card = MemoryConfig(budget="auto"), find_card("3090").hardware
     budgets = [
-        {usable_budget(asked, free * 2**30, card) for free in (22, 23)}
-        for asked in (config, config.changed("backend", deterministic=True))
+        {usable_budget(config, deterministic, free * 2**30, card) for free in (22, 23)}
+        for deterministic in (False, True)
     ]
     assert list(map(len, budgets)) == [2, 1]
-    assert usable_budget(config.changed("backend", deterministic=True), 2**30, card) == 2**30
+    assert usable_budget(config, True, 2**30, card) == 2**30
     assert "bit for bit only if" in capsys.readouterr().err
 
 

@@ -10,9 +10,8 @@ from mindtrain import MindtrainError
 from mindtrain.config.schema import Config
 from mindtrain.data.config import DataConfig
 from mindtrain.redaction import redact
-from mindtrain.training.recovery import Stepper
 from tests.launching import Job, free_port
-from tests.support import records, series
+from tests.support import before_each_step, records, series
 
 
 def test_one_local_mlflow_run_across_a_resume(fit, monkeypatch):
@@ -69,17 +68,16 @@ def test_a_server_gets_a_run_and_its_death_stalls_nothing(fit, tmp_path, monkeyp
         assert client.get_run(number).data.metrics["loss"] == series(run, "loss")[-1]
         assert {"config.yaml", "samples"} <= {a.path for a in client.list_artifacts(number)}
 
-        take, times = Stepper.take, []
+        times = []
 
-        def with_the_server_gone(stepper, step, *args):
+        def with_the_server_gone(trainer, step):
             while step == 2 and not (tmp_path / "cut/mlflow_run_id").exists():
                 time.sleep(0.2)
             if step == 2:
                 server.__exit__()
             times.append(time.monotonic())
-            return take(stepper, step, *args)
 
-        monkeypatch.setattr(Stepper, "take", with_the_server_gone)
+        before_each_step(monkeypatch, with_the_server_gone)
         assert len(records(fit("cut", tracker="mlflow", train_steps=40))) == len(times) == 40
     assert "MLflow has not recorded everything" in capsys.readouterr().err
 

@@ -12,12 +12,15 @@ import torch
 import mindtrain
 from mindtrain import MindtrainError
 from mindtrain.checkpoint.folders import saved_steps
-from mindtrain.training import loop, saving
+from mindtrain.planning.plan import Plan
+from mindtrain.training.callbacks import checkpointing
+from mindtrain.training.callbacks.evaluation import Evaluator
 from tests.launching import Job, torchrun
 from tests.support import (
     ROOT,
     SMALL,
     assert_identical_runs,
+    before_each_step,
     command,
     flags,
     last_checkpoint,
@@ -46,14 +49,10 @@ def wait_for_steps(run, count=3):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT], ids=str)
 def test_a_signal_saves_and_the_printed_command_goes_on(fit, monkeypatch, capsys, number):
-    unbroken, schedule = fit("unbroken", dropout=0.1), loop.learning_rate
+    unbroken = fit("unbroken", dropout=0.1)
     handler = signal.getsignal(number)
     with monkeypatch.context() as patch:
-        patch.setattr(
-            loop,
-            "learning_rate",
-            lambda *a: (a[1] == 2 and signal.raise_signal(number)) or schedule(*a),
-        )
+        before_each_step(patch, lambda _, step: step == 2 and signal.raise_signal(number))
         run = fit(dropout=0.1)
     assert (saved_steps(run), signal.getsignal(number)) == ([2], handler)
     assert (
@@ -164,13 +163,13 @@ def test_a_failed_save_in_the_background_stops_the_run(fit):
 
 
 def test_a_background_save_has_its_own_step_while_training_goes_on(fit, monkeypatch, tmp_path):
-    expected, save = tensors(fit("two", stop_after=2)), saving.save_checkpoint
+    expected, save = tensors(fit("two", stop_after=2)), checkpointing.save_checkpoint
 
     def late(*args):
         wait_for_steps(tmp_path / "run", 3)
         return save(*args)
 
-    monkeypatch.setattr(saving, "save_checkpoint", late)
+    monkeypatch.setattr(checkpointing, "save_checkpoint", late)
     shutil.rmtree(last_checkpoint(run := fit(checkpoint_every=2)))
     torch.testing.assert_close(tensors(run), expected, atol=0, rtol=0)
 
@@ -178,7 +177,7 @@ def test_a_background_save_has_its_own_step_while_training_goes_on(fit, monkeypa
 def test_a_non_finite_step_is_skipped_and_counted(fit, monkeypatch):
     backward, calls = torch.Tensor.backward, iter([1, torch.nan, 1, 1, 1])
     monkeypatch.setattr(torch.Tensor, "backward", lambda loss: backward(loss * next(calls, 1)))
-    monkeypatch.setattr(loop.Recorder, "compare_memory", lambda *_: None)
+    monkeypatch.setattr(Plan, "is_traceable", False)
     fit(stop_after=3)
     run = fit(resume=True)
     assert series(run, "skipped_steps") == [0, 1, 1, 1]
@@ -233,7 +232,7 @@ def test_a_run_that_dies_in_its_last_evaluation_has_saved_and_evaluates_on_resum
     fit, monkeypatch, tmp_path
 ):
     with monkeypatch.context() as patch:
-        patch.setattr(loop.Recorder, "evaluate", lambda *_: 1 / 0)
+        patch.setattr(Evaluator, "_evaluate", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             fit()
     assert saved_steps(tmp_path / "run") == [4]

@@ -1,7 +1,5 @@
 """The recipe decides the result; how it is executed changes only the rounding."""
 
-from functools import partial
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,14 +8,13 @@ import mindtrain
 from mindtrain.data.config import DataConfig
 from mindtrain.data.loading.loader import training_steps
 from mindtrain.data.prepare import Corpus
-from mindtrain.model.weights import initial_weight, load_model
-from tests.support import assert_identical_runs, records, series
+from tests.support import assert_identical_runs, random_gpt, records, series
 
 
 def test_training_is_that_of_a_plain_torch_loop(fit, corpus):
     run = fit(batch_size=2, grad_accum=4, grad_clip=0.5, weight_decay=0.5, train_steps=6)
     trained, tokenizer = mindtrain.load(run)
-    model = load_model(trained.config, partial(initial_weight, 0, std=0.5 / 32**0.5))
+    model = random_gpt(trained.config, 0, std=0.5 / 32**0.5)
     groups = [
         {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": 0.5},
         {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0.0},

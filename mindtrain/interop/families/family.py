@@ -12,7 +12,8 @@ from torch import Tensor
 from mindtrain.errors import ConfigError
 from mindtrain.interop.layouts import Layout, NamedTensors, split_into_parts
 from mindtrain.model.config import ModelConfig
-from mindtrain.model.weights import WeightSource, parameter_shapes
+from mindtrain.model.gpt_spec import parameter_shapes
+from mindtrain.model.spec import WeightSource
 
 Model = tuple[ModelConfig, WeightSource]
 TRAINED_LENGTH = "mindtrain_trained_length"  # Our own exports have this key in config.json.

@@ -11,7 +11,7 @@ from mindtrain.interop.families.family import ConfigReader, Key, Model, with_zer
 from mindtrain.interop.families.llama import Llama
 from mindtrain.interop.layouts import NamedTensors
 from mindtrain.model.config import ModelConfig
-from mindtrain.model.weights import WeightSource
+from mindtrain.model.spec import WeightSource
 
 _SHARED_GATE, _SHARED_DOWN = ".shared_expert_gate.weight", ".shared_expert.down_proj.weight"
 _SHARED_WIDTH = "shared_expert_intermediate_size"

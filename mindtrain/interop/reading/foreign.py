@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from mindtrain.checkpoint.source import ModelSource
+from mindtrain.checkpoint.reading import ModelSource
 from mindtrain.data.sources.files import name_some
 from mindtrain.errors import CheckpointError
 from mindtrain.interop.layouts import Layout, join_parts

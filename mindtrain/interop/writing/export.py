@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from mindtrain.errors import CheckpointError, ConfigError
 
 if TYPE_CHECKING:  # The command line reads FORMATS for its help, which must not import torch.
-    from mindtrain.checkpoint.source import ModelSource
+    from mindtrain.checkpoint.reading import ModelSource
     from mindtrain.tokenizer.base import Tokenizer
 
 

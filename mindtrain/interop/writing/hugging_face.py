@@ -12,7 +12,7 @@ from mindtrain.interop.families import family_of
 from mindtrain.interop.families.family import TRAINED_LENGTH, Model
 from mindtrain.interop.writing.job import SAMPLE, Job
 from mindtrain.interop.writing.tokenizer_json import describe_tokenizer
-from mindtrain.model.weights import count_parameters
+from mindtrain.model.gpt_spec import gpt_spec
 from mindtrain.tokenizer.files import CONFIG_FILE, JSON_FILE
 
 _KEPT_TOKENS = ("bos_token", "pad_token", "unk_token")
@@ -97,6 +97,7 @@ def _model_card(job: Job) -> str:
         if job.tokenizer.chat_template
         else "It continues text. A chat template is included, but it was not trained with one."
     )
+    parameters = gpt_spec(config).count_parameters()
     return f"""---
 library_name: transformers
 pipeline_tag: text-generation
@@ -105,7 +106,7 @@ tags: [mindtrain]
 
 # {job.title}
 
-A {kind} model exported by mindtrain: {count_parameters(config):,} parameters, {config.num_layers} \
+A {kind} model exported by mindtrain: {parameters:,} parameters, {config.num_layers} \
 layers of width {config.hidden_size}, and a vocabulary of {config.vocab_size:,}. It has been \
 trained on up to {config.trained_length or config.max_positions:,} tokens at a time. {use}
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mindtrain.backends.devices import DTYPES
-from mindtrain.checkpoint.source import ModelSource
+from mindtrain.checkpoint.reading import ModelSource
 from mindtrain.data.chat.template import ChatTemplate
 from mindtrain.errors import CheckpointError
 from mindtrain.model.config import ModelConfig

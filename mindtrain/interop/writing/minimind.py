@@ -13,7 +13,7 @@ from mindtrain.interop.reading.foreign import ForeignModel
 from mindtrain.interop.reading.state_files import MINIMIND_SHARED, minimind_config
 from mindtrain.interop.writing.job import Job
 from mindtrain.model.config import ModelConfig
-from mindtrain.model.weights import WeightSource
+from mindtrain.model.spec import WeightSource
 
 _FIXED = {"positions": "rope", "norm": "rms", "activation": "swiglu", "num_heads": 8}
 _FIXED |= dict.fromkeys(("qkv_bias", "attention_bias", "ffn_bias", "head_bias"), False)

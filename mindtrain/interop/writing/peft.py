@@ -16,7 +16,7 @@ from mindtrain.console import say
 from mindtrain.interop.families import family_of
 from mindtrain.interop.writing import hugging_face
 from mindtrain.interop.writing.job import Job
-from mindtrain.model.lora import joint_factors
+from mindtrain.transforms.lora import joint_factors
 
 
 def obstacle(job: Job) -> str | None:
@@ -55,7 +55,7 @@ def write(job: Job, folder: Path) -> None:
 
 
 def _settings(source: Checkpoint, ranks: dict[str, int]) -> dict[str, Any]:
-    rank, scale = source.stored_config.lora_rank, source.stored_config.lora_scale
+    rank, scale = source.lora.lora_rank, source.lora.scale
     wider = {module: own for module, own in ranks.items() if own != rank}
     return {
         "peft_type": "LORA",

@@ -1,0 +1,237 @@
+"""What the trainer and the planner need from a backend.
+
+From `setup` on, all calls are collective: every rank must make them, in the same order.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mindtrain.backends.config import SHARDING_SWITCHES, BackendConfig
+from mindtrain.backends.devices import DTYPES
+from mindtrain.backends.loss_scale import LossScale
+from mindtrain.backends.world import World
+from mindtrain.errors import ConfigError, require_extra
+from mindtrain.kernels.choice import FP8_TILE, Kernels, Workload, choose_kernels
+from mindtrain.model.spec import ModelSpec, WeightSource, set_tensor
+from mindtrain.objectives.language_model import Forward
+from mindtrain.optim.base import OptimizerSpec
+from mindtrain.transforms.compiling import Compiler
+from mindtrain.transforms.recompute import Checkpointer, Recomputation, apply_recomputation
+
+
+@dataclass(frozen=True)
+class Job:
+    """What to train. The backend builds it itself, so that it can shard before it allocates."""
+
+    model: ModelSpec
+    optimizer: OptimizerSpec
+    micro_batch: int
+    length: int
+    accumulation: int
+    is_packed: bool = False
+
+
+class Update(NamedTuple):
+    """These are tensors, so the caller chooses when to read them and wait for the device."""
+
+    grad_norm: Tensor  # global, before clipping
+    applied: Tensor  # false when the gradient was not finite, and nothing was changed
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The bytes that a backend holds on each device, apart from activations."""
+
+    weights: float
+    gradients: float  # they appear during the first backward pass
+    optimizer: float
+    persistent_gradients: float = 0  # the part of `gradients` that is never freed
+    buffers: float = 0  # for communication, while a block runs backward
+    late_buffers: float = 0  # at their largest once the activations are gone
+    host: float = 0  # offloaded, per rank
+    runtime: int = 0  # what the library itself takes, where the device is the host
+    sharded: bool = False
+    casts_weights: bool = False  # 16-bit weights and residual stream, in place of autocast
+    keeps_copies: bool = False  # of the blocks' matrices in 16 bits, counted in `weights`
+
+
+class Sizes:
+    """Counts of parameters. The root holds those that are in no block."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        sizes = [(info, info.shape.numel()) for info in spec.parameters.values()]
+        self.each_trained = [size for info, size in sizes if info.is_trained]
+        self.total, self.trained = spec.count_parameters(), sum(self.each_trained)
+        self.largest = max(self.each_trained)
+        self.root = sum(size for info, size in sizes if info.block is None)
+        self.trained_root = sum(n for info, n in sizes if info.block is None and info.is_trained)
+        blocks = range(spec.num_blocks)
+        self.block = max(sum(size for info, size in sizes if info.block == i) for i in blocks)
+
+
+class Backend(ABC):
+    def __init__(self, config: BackendConfig, world: World, job: Job) -> None:
+        """This is cheap and needs no other rank, since the planner makes many backends."""
+        self.config, self.world, self.job = config, world, job
+        self.dtype = DTYPES[config.precision]
+        self.compiler = Compiler()
+
+    def validate(self) -> None:
+        """Refuses what this backend cannot do, with the reason and the nearest thing that works."""
+        spec, mode = self.job.model, self.config.grad_checkpointing
+        if not (spec.num_blocks and spec.count_parameters(trained_only=True)):
+            raise ConfigError(f"{spec.name} needs at least one block and one trainable parameter.")
+        if mode not in spec.recomputation_modes:
+            raise ConfigError(f"{spec.name} has no --grad-checkpointing {mode}. Use block.")
+        if (self.config.recompute_layers or 0) > spec.num_blocks:
+            raise ConfigError(
+                f"--recompute-layers {self.config.recompute_layers} is more than the model's "
+                f"{spec.num_blocks} layers. Leave it out for all of them."
+            )
+        if self.config.precision == "fp8":
+            _validate_fp8(spec)
+        self.job.optimizer.validate(spec)
+
+    def _validate_distributed(self, *switches: str, cuts_matrices: bool = False) -> None:
+        """The checks that all backends but `single` share. `switches` are those that it has."""
+        name, optimizer = self.config.name, self.job.optimizer
+        self._refuse_sharding_switches(but=switches)
+        if self.config.cuda_graphs:
+            raise ConfigError("--cuda-graphs needs --backend single, on one device. Leave it out.")
+        if self.world.device.type == "mps":
+            raise ConfigError(f"--backend {name} cannot use MPS. Use --backend single.")
+        if not optimizer.can_shard_state and self.footprint().sharded:
+            raise ConfigError(
+                f"--backend {name} shards or offloads fp32 optimizer state, and cannot take "
+                f"{optimizer.name}'s. Use --optimizer adamw, or {optimizer.name} on one device or "
+                "with ddp."
+            )
+        if optimizer.needs_whole_matrices and cuts_matrices:
+            raise ConfigError(
+                f"The optimizer {optimizer.name} needs whole matrices, and --backend {name} cuts "
+                "them up. Use --backend ddp or fairscale, or --optimizer adamw."
+            )
+
+    def _refuse_sharding_switches(self, but: tuple[str, ...] = ()) -> None:
+        for name, cure in SHARDING_SWITCHES.items():
+            if name not in but and getattr(self.config, name) != getattr(BackendConfig, name):
+                flag = "--" + name.replace("_", "-")
+                raise ConfigError(f"--backend {self.config.name} has no {flag}. Use {cure}.")
+
+    @property
+    def workload(self) -> Workload:
+        config = self.config
+        return replace(
+            self.job.model.workload(self.dtype),
+            is_packed=self.job.is_packed,
+            has_8bit_state=self.job.optimizer.has_8bit_state,
+            fp8=config.precision == "fp8",
+            tf32=config.tf32,
+            compiled=config.compile,
+            cuda_graphs=config.cuda_graphs,
+            deterministic=config.deterministic,
+        )
+
+    @cached_property
+    def kernels(self) -> Kernels:
+        return choose_kernels(self.world.hardware, self.workload)
+
+    @property
+    def recomputation(self) -> Recomputation:
+        config = self.config
+        return Recomputation(
+            config.grad_checkpointing, config.recompute_layers, config.recompute_segments
+        )
+
+    @abstractmethod
+    def native_options(self) -> dict[str, Any]:
+        """Returns the library's own settings that the switches become."""
+
+    @abstractmethod
+    def footprint(self) -> Footprint: ...
+
+    def setup(self, weights: WeightSource) -> None:
+        """Builds the model and the optimizer, in the order recompute, compile, shard."""
+        job, device = self.job, self.world.device
+        self.model: Any = job.model.empty_model(self.kernels)
+        self.blocks = job.model.blocks_of(self.model)
+        apply_recomputation(self.model, job.model, self.recomputation, self._checkpointer())
+        if self.config.compile:
+            self.compiler.compile_model(self.model, self.blocks, self.config.cuda_graphs)
+        tokens = job.micro_batch * job.length * job.accumulation
+        self._loss_scale = LossScale(device, tokens) if self.config.precision == "fp16" else None
+        # The libraries wipe buffers or cast them to 16 bits, so they are put back afterwards.
+        buffers = dict(self.model.named_buffers(remove_duplicate=False))
+        for name, buffer in buffers.items():
+            set_tensor(self.model, name, buffer.to(device, copy=True))
+        self._allocate(weights)
+        for name, buffer in buffers.items():
+            set_tensor(self.model, name, buffer.to(device))
+
+    def _checkpointer(self) -> Checkpointer | None:
+        """Returns the library's activation checkpointing, or None for torch's."""
+        return None
+
+    @abstractmethod
+    def _allocate(self, weights: WeightSource) -> None:
+        """Gives `self.model` its weights, shards it, and makes the optimizer."""
+
+    @abstractmethod
+    def accumulate(self, loss_fn: Callable[[Forward], Tensor], last: bool) -> None:
+        """Runs one micro-batch forward and backward. Gradients add up over calls and ranks."""
+
+    def abandon_step(self) -> bool:
+        """After a step has failed: clears the gradients, and returns whether it can be redone."""
+        return False
+
+    @abstractmethod
+    def step(self, lr: float) -> Update:
+        """Clips the gradients, updates the weights, and clears the gradients."""
+
+    @abstractmethod
+    def inference(self) -> AbstractContextManager[Forward]:
+        """Yields the model without gradients or dropout."""
+
+    @abstractmethod
+    def export_state(self) -> Iterator[tuple[str, Tensor]]:
+        """Yields whole tensors on the CPU, one at a time, under the keys of `checkpoint.tensors`.
+
+        Every rank must exhaust it, but only the first is sure to be given them.
+        """
+
+    @abstractmethod
+    def import_state(self, state: Mapping[str, Tensor]) -> None:
+        """Restores all but the weights, which `setup` was given."""
+
+    def _eagerly(self) -> AbstractContextManager[Any]:
+        """For rare passes, where a second graph would cost more to compile than it saves."""
+        return torch.compiler.set_stance("force_eager") if self.config.compile else nullcontext()
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[Forward]:
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield model
+    finally:
+        model.train()
+
+
+def _validate_fp8(spec: ModelSpec) -> None:
+    if spec.fp8_sizes is None:
+        raise ConfigError(f"fp8 is only for the built-in GPT, not {spec.name}. Use bf16.")
+    require_extra("torchao", "--precision fp8", extra="fp8")
+    for name, size in spec.fp8_sizes.items():
+        if size % FP8_TILE:
+            raise ConfigError(
+                f"fp8 needs sizes that are multiples of {FP8_TILE}, and this model's {name} "
+                f"is {size}. Change it, or use --precision bf16."
+            )

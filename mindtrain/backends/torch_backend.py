@@ -1,0 +1,151 @@
+"""What the backends that step a torch optimizer on .grad have in common."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mindtrain.backends.base import Backend, Footprint, Update, evaluating
+from mindtrain.checkpoint.tensors import LOSS_SCALE, optimizer_key, slot_reader, weight_key
+from mindtrain.model.spec import WeightSource, materialize
+from mindtrain.objectives.language_model import Forward
+from mindtrain.optim.base import Groups, parameters_of, update_unless
+from mindtrain.transforms.working_copies import WorkingCopies
+
+
+class TorchBackend(Backend):
+    """It keeps whole fp32 weights under autocast. A subclass overrides what it distributes."""
+
+    def native_options(self) -> dict[str, Any]:
+        precision, clip = self.config.precision, self.job.optimizer.config.grad_clip
+        recomputing = self.config.grad_checkpointing != "none"
+        return {
+            "accumulation": f"{self.job.accumulation} × backward() into .grad",
+            "precision": "float32" if precision == "fp32" else f"autocast({self.dtype})",
+            "clipping": f"global norm, at {clip}" if clip else "off",
+            "checkpointing": "torch's checkpoint(use_reentrant=False)" if recomputing else "off",
+        }
+
+    def footprint(self) -> Footprint:
+        spec = self.job.model
+        state, temporaries = self.job.optimizer.state_bytes(spec, self.kernels)
+        copies = 2 * sum(spec.parameters[name].shape.numel() for name in self._copied_weights())
+        return Footprint(
+            weights=4 * spec.count_parameters() + copies,
+            gradients=4 * spec.count_parameters(trained_only=True),
+            optimizer=state,
+            late_buffers=temporaries,
+            keeps_copies=copies > 0,
+        )
+
+    def _copied_weights(self) -> list[str]:
+        """Returns the weights to cast to 16 bits once a step, and not in every micro-step.
+
+        That costs no memory unless blocks are recomputed, as the backward pass keeps the casts.
+        """
+        spec = self.job.model
+        reused = self.job.accumulation > 1 and self.config.precision != "fp32"
+        free = self.config.grad_checkpointing == "none" and not self.config.cuda_graphs
+        return (
+            spec.names_with_role("hidden") if reused and free and spec.reads_working_copies else []
+        )
+
+    def _allocate(self, weights: WeightSource) -> None:
+        self._load_weights(weights)
+        self.parameters = dict(self.model.named_parameters())
+        groups = self.job.optimizer.groups(self.job.model, self.model)
+        self.optimizer = self._build_optimizer(groups)
+        copied = self._copied_weights()
+        self._copies = WorkingCopies(self.model, copied, self.dtype) if copied else None
+        self.wrapped = self._wrap()
+        self.job.optimizer.allocate_state(self.optimizer, parameters_of(self.optimizer))
+
+    def _load_weights(self, weights: WeightSource) -> None:
+        materialize(self.model, weights, self.world.device)
+
+    def _build_optimizer(self, groups: Groups) -> torch.optim.Optimizer:
+        return self.job.optimizer.build(groups, self.kernels, self.config.compile, self.dtype)
+
+    def _wrap(self) -> Any:
+        return self.model
+
+    def accumulate(self, loss_fn: Callable[[Forward], Tensor], last: bool) -> None:
+        with self._micro_step(last):
+            with self._precision():
+                loss = loss_fn(self.wrapped) * self.world.size  # the libraries average over ranks
+            (loss * self._loss_scale.scale if self._loss_scale else loss).backward()
+
+    def _micro_step(self, last: bool) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def _precision(self) -> AbstractContextManager[Any]:
+        if self.config.precision == "fp32":
+            return nullcontext()
+        return torch.autocast(self.world.device.type, self.dtype, cache_enabled=False)
+
+    def step(self, lr: float) -> Update:
+        if self._loss_scale:
+            self._loss_scale.unscale(self._local_gradients())
+        norm = self._clip()
+        finite = norm.isfinite()
+        self._update(lr, skip=~finite)
+        self._clear_gradients()
+        if self._copies:
+            self._copies.refresh()
+        if self._loss_scale:
+            self._loss_scale.update(finite)
+        return Update(norm, finite)
+
+    def _local_gradients(self) -> list[Tensor]:
+        return [p.grad for p in self.parameters.values() if p.grad is not None]
+
+    def _clip(self) -> Tensor:
+        """This is clip_grad_norm_'s formula, on a norm that may span ranks."""
+        gradients, limit = self._local_gradients(), self.job.optimizer.config.grad_clip
+        norm = self._global_norm(nn.utils.get_total_norm(gradients))
+        if limit:
+            scale = (limit / (norm + 1e-6)).clamp(max=1.0)
+            torch._foreach_mul_(gradients, scale.to(gradients[0].device))
+        return norm
+
+    def _global_norm(self, local_norm: Tensor) -> Tensor:
+        return local_norm
+
+    def _update(self, lr: float, skip: Tensor) -> None:
+        update_unless(skip, self.optimizer, lr)
+
+    def _clear_gradients(self) -> None:
+        self.optimizer.zero_grad()
+
+    @contextmanager
+    def inference(self) -> Iterator[Forward]:
+        with evaluating(self.model), self._eagerly(), self._precision():
+            yield self.model
+
+    def export_state(self) -> Iterator[tuple[str, Tensor]]:
+        for name, parameter in self.parameters.items():
+            yield weight_key(name), self._whole(parameter.detach())
+            for slot, value in self._optimizer_state(parameter) if parameter.requires_grad else ():
+                yield optimizer_key(name, slot), self._whole(value)
+        if self._loss_scale:
+            yield LOSS_SCALE, self._loss_scale.state()
+
+    def _optimizer_state(self, parameter: Tensor) -> Iterator[tuple[str, Tensor]]:
+        return iter(self.job.optimizer.export(self.optimizer, parameter).items())
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        return tensor.cpu()
+
+    def import_state(self, state: Mapping[str, Tensor]) -> None:
+        own = set(parameters_of(self.optimizer))
+        for name, parameter in self.parameters.items():
+            if parameter in own:
+                read = slot_reader(state, name)
+                self.job.optimizer.restore(self.optimizer, parameter, read, self._fill)
+        if self._loss_scale and LOSS_SCALE in state:
+            self._loss_scale.restore(state[LOSS_SCALE])
+
+    def _fill(self, tensor: Tensor, whole: Tensor) -> None:
+        tensor.copy_(whole)

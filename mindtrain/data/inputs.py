@@ -1,3 +1,0 @@
-from mindtrain.data.prepare import PreparedData
-
-__all__ = ["PreparedData"]

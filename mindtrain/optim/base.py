@@ -1,0 +1,103 @@
+"""What the backends and the planner need to know about an optimizer."""
+
+import pkgutil
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mindtrain.kernels.choice import Kernels
+from mindtrain.model.spec import ModelSpec
+from mindtrain.optim.config import OPTIMIZERS, OptimConfig
+
+Groups = list[dict[str, Any]]
+ReadSlot = Callable[[str], Tensor | None]  # gives a parameter's saved state, such as exp_avg
+Fill = Callable[[Tensor, Tensor], Any]  # copies a whole tensor into one that may be sharded
+
+
+class OptimizerSpec:
+    """This describes torch's fused AdamW. A subclass overrides what differs in its optimizer."""
+
+    needs_whole_matrices = False
+    can_shard_state = True
+    has_8bit_state = False
+
+    def __init__(self, config: OptimConfig) -> None:
+        self.config, self.name = config, config.name
+
+    def validate(self, spec: ModelSpec) -> None:
+        """Raises ConfigError if this optimizer cannot train this model."""
+
+    def groups(self, spec: ModelSpec, model: nn.Module) -> Groups:
+        """Roles with equal options share a group, since each group costs a kernel launch."""
+        groups: dict[tuple[Any, ...], dict[str, Any]] = {}
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                options = self._group_options(spec.parameters[name].role)
+                group = groups.setdefault(tuple(options.items()), {"params": [], **options})
+                group["params"].append(parameter)
+        return list(groups.values())
+
+    def _group_options(self, role: str) -> dict[str, Any]:
+        return {"weight_decay": 0.0 if role == "vector" else self.config.weight_decay}
+
+    def build(
+        self, groups: Groups, kernels: Kernels, compiled: bool, dtype: torch.dtype
+    ) -> torch.optim.Optimizer:
+        config, betas = self.config, (self.config.beta1, self.config.beta2)
+        return torch.optim.AdamW(groups, lr=config.lr, betas=betas, eps=config.eps, fused=True)
+
+    def state_bytes(self, spec: ModelSpec, kernels: Kernels) -> tuple[int, int]:
+        """Returns the size of the state, and that of the temporaries of an update."""
+        return 8 * spec.count_parameters(trained_only=True), 0
+
+    def allocate_state(
+        self, optimizer: torch.optim.Optimizer, parameters: Iterable[Tensor]
+    ) -> None:
+        """The state is made at the start, so that the first step takes as much memory as any."""
+        for p in parameters:
+            optimizer.state[p] = {
+                "step": torch.zeros((), dtype=torch.float32, device=p.device),
+                "exp_avg": torch.zeros_like(p),
+                "exp_avg_sq": torch.zeros_like(p),
+            }
+
+    def export(self, optimizer: torch.optim.Optimizer, parameter: Tensor) -> Mapping[str, Tensor]:
+        state = optimizer.state.get(parameter, {})
+        return {slot: torch.as_tensor(value) for slot, value in state.items() if value is not None}
+
+    def restore(
+        self, optimizer: torch.optim.Optimizer, parameter: Tensor, read: ReadSlot, fill: Fill
+    ) -> None:
+        for slot, value in optimizer.state[parameter].items():
+            saved = read(slot)
+            assert saved is not None, slot
+            fill(value, saved)
+
+
+def optimizer_spec(config: OptimConfig) -> OptimizerSpec:
+    return pkgutil.resolve_name(OPTIMIZERS[config.name].class_path)(config)
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def set_learning_rate(optimizer: torch.optim.Optimizer, lr: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = lr * group.get("lr_scale", 1.0)
+
+
+def update_unless(skip: Tensor, optimizer: torch.optim.Optimizer, lr: float) -> None:
+    """A fused optimizer reads `found_inf` on the device, so the host need not wait for `skip`."""
+    # Before torch 2.13, the kernel for MPS ignores found_inf.
+    skips_itself = getattr(optimizer, "_step_supports_amp_scaling", False)
+    if (skip.device.type == "mps" or not skips_itself) and skip:
+        return
+    set_learning_rate(optimizer, lr)
+    if skips_itself:
+        # With offload it must be moved here: the optimizer's own copy would not wait for it.
+        device = parameters_of(optimizer)[0].device
+        optimizer.found_inf = skip.float().to(device)  # type: ignore[attr-defined]
+    optimizer.step()

@@ -1,0 +1,240 @@
+"""From the inputs to a run that is ready for its first step. All of this is collective."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from torch import nn
+
+from mindtrain.backends.config import BackendConfig
+from mindtrain.backends.launcher import expandable_segments
+from mindtrain.backends.memory import (
+    free_memory,
+    hold_memory_under,
+    is_out_of_memory,
+    reset_peak_memory,
+    reuse_freed_memory,
+)
+from mindtrain.backends.registry import make_backend, open_world, without_broken_kernels
+from mindtrain.backends.world import World
+from mindtrain.checkpoint.manifest import Position
+from mindtrain.checkpoint.reading import Checkpoint
+from mindtrain.config import resume
+from mindtrain.config.schema import Config
+from mindtrain.console import say
+from mindtrain.errors import DataError, MindtrainError
+from mindtrain.evaluation.config import parse_task
+from mindtrain.evaluation.exams import read_exam
+from mindtrain.evaluation.questions import Question
+from mindtrain.model.spec import ModelSpec
+from mindtrain.objectives.loss import Loss
+from mindtrain.planning import report
+from mindtrain.planning.plan import Plan
+from mindtrain.tracking.metrics_file import read_metrics
+from mindtrain.tracking.trackers import check_tracker
+from mindtrain.training.assembly import plans
+from mindtrain.training.assembly.inputs import Inputs
+from mindtrain.training.callbacks.base import Callback, CallbackList, is_due
+from mindtrain.training.callbacks.checkpointing import Checkpointer
+from mindtrain.training.callbacks.evaluation import Evaluator, Sampler
+from mindtrain.training.callbacks.logging import Logger
+from mindtrain.training.callbacks.stopping import DivergenceGuard, GracefulStop
+from mindtrain.training.run import Run
+from mindtrain.training.run_folder import claim_run_folder
+
+
+@contextmanager
+def open_run(inputs: Inputs) -> Iterator[tuple[Run, list[Callback]]]:
+    """Takes the device and the run folder, prepares the data, and allocates the model."""
+    began = time.monotonic()
+    check_tracker(inputs.config.tracking)
+    inputs.check_data()
+    config = inputs.config
+    with (
+        expandable_segments(),
+        open_world(config.backend) as (settings, world),
+        ExitStack() as held,
+    ):
+        reset_peak_memory()
+        claim = claim_run_folder(config.checkpoint, config.model.preset)
+        folder = world.on_first_rank(lambda: held.enter_context(claim))
+        inputs.resumed = Checkpoint(folder.resume_from) if folder.resume_from else None
+        run = assemble(inputs, settings, world)
+        run.out_dir, run.history = folder.path, folder.history
+        _find_start_evaluation(run, config.train.eval_every)
+        if run.is_already_done:
+            say(
+                f"{folder.resume_from} is already at step {run.start.step}: nothing to do. "
+                "Raise --train-steps, --epochs or --stop-after to go on."
+            )
+            yield run, []
+            return
+        say(run.summary(folder.path))
+        run.warn_of_repeats()
+        if config.memory.report and world.rank == 0:
+            say(f"\n{report.itemised(run.plan)}\n\n{report.modes_table(run.plan)}\n")
+        if run.resumed:
+            _restore_callbacks(inputs.callbacks, run.resumed)
+        try:
+            run.allocate()
+            world.on_first_rank(lambda: folder.begin(run.config_yaml, run.start.step))
+            yield run, [*inputs.callbacks, *_standard_callbacks(config, began)]
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            raise MindtrainError(report.out_of_memory(run.plan, error)) from None
+
+
+def _standard_callbacks(config: Config, began: float) -> list[Callback]:
+    """The order matters: the ranks agree whether to stop, and then log, save and evaluate."""
+    train, limit = config.train, config.train.time_limit_seconds
+    logger = Logger(config.tracking, also_every=(train.eval_every, config.checkpoint.every))
+    has_tracker = config.tracking.tracker != "none"
+    return [
+        GracefulStop(began + limit if limit else None),
+        logger,
+        DivergenceGuard(),
+        Checkpointer(config.checkpoint),
+        Evaluator(train.eval_every, train.eval_rows),
+        *([Sampler(logger.log_text, config.data.max_seq_len)] if has_tracker else []),
+    ]
+
+
+def _restore_callbacks(callbacks: list[Callback], checkpoint: Checkpoint) -> None:
+    named = CallbackList(callbacks).by_name()
+    saved = {name.rpartition(".")[0] for name in checkpoint.manifest.files}
+    for name in sorted(name for name in saved if name.startswith("callback-")):
+        if name in named:
+            named[name].load_state_dict(checkpoint.state_of(name))
+        else:
+            say(f"Warning: this run leaves out {name.replace('-', ' ')}, whose state was saved.")
+
+
+def _find_start_evaluation(run: Run, every: int) -> None:
+    step = run.start.step
+    if step > 0 and (step == run.total_steps or is_due(step, every)):
+        records = (r for r in read_metrics(run.history) if r["step"] == step and "val_loss" in r)
+        run.start_evaluation = run.world.on_first_rank(lambda: next(records, None))
+        run.owes_evaluation = run.start_evaluation is None
+
+
+def assemble(inputs: Inputs, settings: BackendConfig, world: World) -> Run:
+    """Checks every setting and prepares the data, but allocates no model."""
+    resumed = inputs.resumed
+    asked = world.first_rank_first(inputs.completed_config)
+    config = plans.with_global_batch(asked, world.size, resumed.manifest if resumed else None)
+    if not resumed:
+        plans.check_start(config, inputs)
+    plan = world.first_rank_first(lambda: plans.make_plan(config, inputs, settings, world))
+    components = _component_names(inputs, plan)
+    if resumed:
+        resume.check_resume(config, components, resumed)
+    make_backend(settings, world, plan.job).validate()
+    world = _with_working_kernels(plan, world)
+    plan = _apply_budget(asked, replace(plan, world=replace(world, hosts=None)), world)
+    if plans.leaves_batch_size_open(asked):  # a resume chooses again, for its own devices
+        config = config.changed("train", batch_size=None)
+
+    exams = world.first_rank_first(lambda: _read_exams(config))
+    data = world.first_rank_first(lambda: inputs.corpus.prepare(inputs.tokenizer, inputs.kind))
+    if len(set(world.gather((data.train.fingerprint, data.val.fingerprint)))) > 1:
+        raise DataError("The ranks have read different data. Give every node the same files.")
+    if resumed:
+        resume.check_resumed_data(config, data.train.fingerprint, resumed)
+
+    train, start = config.train, resumed.manifest.position if resumed else Position()
+    rows_left = max(0, math.ceil((train.epochs or 1) * len(data.train)) - start.cursor)
+    total_steps = train.steps or start.step + math.ceil(rows_left / plan.global_batch)
+    return Run(
+        backend=make_backend(plan.settings, world, plan.job),
+        plan=plan,
+        loss=Loss(inputs.objective, plan.model),
+        tokenizer=inputs.tokenizer,
+        data=data,
+        exams=exams,
+        extra_models=inputs.extra_models,
+        source=inputs.source,
+        resumed=resumed,
+        seed=train.seed,
+        start=start,
+        total_steps=total_steps,
+        last_step=min(total_steps, train.stop_after or total_steps),
+        settings=config.saved_settings(),
+        config_yaml=config.to_yaml() + _python_parts_note(config, components),
+        components=components,
+    )
+
+
+def _component_names(inputs: Inputs, plan: Plan) -> dict[str, str]:
+    names = {
+        "model": inputs.users_model and plan.model.name,
+        "objective": inputs.users_objective and type(inputs.objective).__name__,
+        "optimizer": inputs.users_optimizer and plan.optimizer.name,
+    }
+    return {part: name for part, name in names.items() if name}
+
+
+def _python_parts_note(config: Config, components: dict[str, str]) -> str:
+    parts = [
+        f"the {p} {name}" for p, name in components.items() if not getattr(config.components, p)
+    ]
+    return (
+        f"# Python gave this run {', '.join(parts)}. Pass the same to repeat it.\n" if parts else ""
+    )
+
+
+def _with_working_kernels(plan: Plan, world: World) -> World:
+    own = plan.backend.workload
+    extras = [plan.task.workload(spec, own.dtype, own.tf32) for _, spec in plan.task.extra_models]
+    return without_broken_kernels(world, [own, *extras])
+
+
+def _apply_budget(asked: Config, plan: Plan, world: World) -> Plan:
+    reuse_freed_memory(world.device)
+    if asked.memory.budget is None:
+        return plan
+    free = min(world.gather(free_memory(world)))
+
+    def choose() -> tuple[BackendConfig, int, int, int, int]:
+        chosen, budget = plans.fit_to_budget(asked, plan, free)
+        return (
+            chosen.settings,
+            chosen.micro_batch,
+            budget or 0,
+            chosen.peak_bytes,
+            chosen.runtime_bytes,
+        )
+
+    settings, micro_batch, *sizes = world.on_first_rank(choose)
+    hold_memory_under(world.device, *sizes)
+    return replace(plan, settings=settings, micro_batch=micro_batch)
+
+
+def _read_exams(config: Config) -> dict[str, list[Question]]:
+    exams: dict[str, list[Question]] = {}
+    for task, path in map(parse_task, config.train.tasks):
+        files = replace(config.data, paths=(path,), weights=())
+        exams[task] = exams.get(task, []) + read_exam(task, files, limit=config.train.task_limit)
+        say(f"{task}: {len(exams[task]):,} questions at each evaluation.")
+    return exams
+
+
+@contextmanager
+def open_trial_run(inputs: Inputs) -> Iterator[Run]:
+    """For `verify`: a run with no folder and no dropout, whose model is not yet allocated."""
+    inputs.check_data()
+    if inputs.config.model.dropout:
+        say("Dropout is off here: its masks depend on how a batch is divided.")
+    inputs.config = inputs.config.changed("model", dropout=0.0)
+    if spec := inputs.users_model:
+        inputs.users_model = spec.configured(0, _without_dropout)
+    with expandable_segments(), open_world(inputs.config.backend) as (settings, world):
+        yield assemble(inputs, settings, world)
+
+
+def _without_dropout(model: nn.Module, spec: ModelSpec) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0

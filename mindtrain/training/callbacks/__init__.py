@@ -1,0 +1,1 @@
+"""The Callback interface, and the callbacks that every run has."""

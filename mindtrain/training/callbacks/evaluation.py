@@ -1,0 +1,99 @@
+"""Held-out scores, exams and text samples during a run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from mindtrain.console import say
+from mindtrain.constants import IGNORED
+from mindtrain.evaluation.grading import describe, grade
+from mindtrain.evaluation.held_out import held_out_scores
+from mindtrain.evaluation.multiple_choice import log_likelihoods
+from mindtrain.generation.config import SamplingConfig
+from mindtrain.generation.sampling import choose_token, last_logits
+from mindtrain.objectives.language_model import Forward
+from mindtrain.tracking.metrics_file import Record
+from mindtrain.training.callbacks.base import Callback, is_due, is_last_step
+from mindtrain.training.metrics import LazyRecord
+from mindtrain.training.run import Run
+
+if TYPE_CHECKING:
+    from mindtrain.training.trainer import Trainer
+
+_NOT_LOGGED = ("tokens", "balance_loss", "expert_load", "expert_load_max")
+_SAMPLE_TOKENS, _SHORTEST_PROMPT = 32, 8
+
+
+class Evaluator(Callback):
+    """It runs after the step's checkpoint is saved, because an evaluation can take long."""
+
+    takes_lazy_records = True
+
+    def __init__(self, every: int, rows: int | None) -> None:
+        self._every, self._rows = every, rows
+
+    def on_start(self, trainer: Trainer) -> None:
+        run = trainer.run
+        if run.owes_evaluation:
+            self._evaluate(trainer)
+        elif run.resumed and run.start_evaluation:
+            # The callbacks' states were saved before this evaluation, so they get it again.
+            for name, callback in trainer.callbacks.by_name().items():
+                if run.resumed.state_of(name):
+                    callback.on_evaluate(trainer, dict(run.start_evaluation))
+
+    def on_step(self, trainer: Trainer, record: LazyRecord) -> None:
+        is_hurried = trainer.stop_reason and trainer.step < trainer.run.last_step
+        if (is_last_step(trainer) or is_due(trainer.step, self._every)) and not is_hurried:
+            self._evaluate(trainer)
+
+    def _evaluate(self, trainer: Trainer) -> None:
+        run, record = trainer.run, Record(step=trainer.step)
+        with trainer.meter.pause_timer():
+            with run.backend.inference() as model:
+                sizes = run.plan.micro_batch, self._rows
+                scores = held_out_scores(
+                    model, run.loss, run.data.val, run.tokenizer, run.world, *sizes
+                )
+                record |= {f"val_{k}": score for k, score in scores.items() if k not in _NOT_LOGGED}
+                record |= _exam_scores(run, model)
+            trainer.callbacks.on_evaluate(trainer, record | trainer.meter.peak_memory())
+
+
+def _exam_scores(run: Run, model: Forward) -> Record:
+    scores, sizes = Record(), (run.plan.model.max_positions, run.plan.micro_batch * run.plan.length)
+    for task, questions in run.exams.items():
+        result = grade(
+            questions, log_likelihoods(model, run.tokenizer, questions, run.world, *sizes)
+        )
+        scores |= {f"{task}_{key}": result[key] for key in ("acc", "acc_norm", "chance")}
+        say(describe({"task": task} | result | {"subjects": {}}))
+    return scores
+
+
+class Sampler(Callback):
+    """At each evaluation, it continues the start of a held-out row for the tracker."""
+
+    def __init__(self, log_text: Callable[[str, str, int], None], context: int) -> None:
+        self._log_text, self._context = log_text, context
+
+    def on_evaluate(self, trainer: Trainer, record: dict[str, Any]) -> None:
+        run, tokenizer, row = trainer.run, trainer.tokenizer, trainer.run.data.val[0]
+        first_target = int(np.argmax(row.targets != IGNORED))
+        prompt = row.input_ids[: max(_SHORTEST_PROMPT, first_target + 1)].tolist()
+        ids, generator = list(prompt), torch.Generator().manual_seed(0)
+        with run.backend.inference() as model:
+            for _ in range(_SAMPLE_TOKENS):  # each pass is collective, so none stops early
+                window = torch.tensor([ids[-self._context :]], device=run.world.device)
+                logits = model(window, head=last_logits)["logits"][0, : tokenizer.vocab_size]
+                ids.append(
+                    choose_token(logits.float().cpu().nan_to_num(), SamplingConfig(), generator)
+                )
+        text = (
+            f"prompt: {tokenizer.decode(prompt)}\nmodel: {tokenizer.decode(ids[len(prompt) :])}\n"
+        )
+        self._log_text(f"samples/step-{trainer.step:08d}.txt", text, trainer.step)

@@ -1,0 +1,160 @@
+"""Records for the console, for metrics.jsonl and for the tracker. Only the first rank writes."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from mindtrain.checkpoint.folders import NATIVE_OPTIONS
+from mindtrain.console import format_bytes, format_duration, say
+from mindtrain.planning import report
+from mindtrain.tracking.comparison import History
+from mindtrain.tracking.config import TrackingConfig
+from mindtrain.tracking.metrics_file import Record, append_record
+from mindtrain.tracking.plots import PICTURE, draw
+from mindtrain.tracking.trackers import Tracker, open_tracker
+from mindtrain.training.callbacks.base import Callback, is_due, is_last_step
+from mindtrain.training.metrics import LazyRecord
+from mindtrain.training.run import Run
+
+if TYPE_CHECKING:
+    from mindtrain.training.trainer import Trainer
+
+
+class Logger(Callback):
+    takes_lazy_records = True
+
+    def __init__(self, config: TrackingConfig, also_every: Iterable[int]) -> None:
+        """`also_every` are the intervals of saving and evaluating, whose steps are logged too."""
+        self._config, self._intervals = config, (config.log_every, *also_every)
+        self._tracker = Tracker()
+
+    def on_start(self, trainer: Trainer) -> None:
+        run = trainer.run
+        if trainer.rank == 0:
+            sections = run.settings | _write_native_options(run)
+            params = {f"{s}.{k}": v for s, values in sections.items() for k, v in values.items()}
+            self._tracker = open_tracker(self._config, run.out_dir, params, trainer.step)
+            trainer.resources.push(self._close_tracker)
+            self.log_text("config.yaml", run.config_yaml, trainer.step)
+            plan = report.itemised(run.plan) if run.plan.is_traceable else ""
+            self.log_text("memory_plan.txt", f"{run.summary()}\n\n{plan}\n", trainer.step)
+        compiling = " The first step also compiles the model." if run.backend.config.compile else ""
+        say(f"Training.{compiling}")
+        trainer.meter.restart_timer(trainer.position)
+
+    def on_step(self, trainer: Trainer, record: LazyRecord) -> None:
+        run, meter, step = trainer.run, trainer.meter, trainer.step
+        is_first, is_regular = (
+            step == run.start.step + 1,
+            any(map(partial(is_due, step), self._intervals)),
+        )
+        if not (is_first or is_regular or is_last_step(trainer)):
+            return
+        meter.progress_note = (
+            f"loss {record['loss']:.4f}  {record['tokens_per_s']:,.0f} tokens/s  "
+            f"{format_duration(meter.seconds_left(step))} left"
+        )
+        meter.restart_timer(trainer.position)
+        self._write(trainer, record.data, _training_line(trainer, record))
+        if is_first and trainer.rank == 0:  # the first step takes as much memory as any later one
+            say(_memory_line(run, record))
+            if run.backend.compiler.failed:
+                _write_native_options(run)
+
+    def on_evaluate(self, trainer: Trainer, record: dict[str, Any]) -> None:
+        self._write(trainer, record, _evaluation_line(record))
+
+    def on_end(self, trainer: Trainer) -> None:
+        self._tracker.status = "FINISHED" if trainer.step == trainer.total_steps else "KILLED"
+        if trainer.rank > 0 or not self._config.picture:
+            return
+        folder = trainer.out_dir
+        try:
+            draw([History.read(folder, folder.resolve().name, {})], folder / PICTURE)
+        except Exception as error:  # the run itself is saved, and has not failed
+            say(f"Could not draw {folder / PICTURE}: {error}.")
+        else:
+            self._tracker.log_picture(folder / PICTURE)
+
+    def log_text(self, name: str, text: str, step: int) -> None:
+        self._tracker.log_text(name, text, step)
+
+    def _write(self, trainer: Trainer, record: Record, line: str) -> None:
+        trainer.latest_metrics |= record
+        if trainer.rank == 0:
+            append_record(trainer.out_dir, record)
+            self._tracker.log(record)
+            say(line)
+
+    def _close_tracker(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        is_hurried = isinstance(error, KeyboardInterrupt)
+        if is_hurried:
+            self._tracker.status = "KILLED"
+        self._tracker.close(is_hurried)
+
+
+def _write_native_options(run: Run) -> dict[str, dict[str, Any]]:
+    """Records what a budget, a launcher and the machine made of the config, and returns that."""
+    backend, settings = run.backend, run.backend.config
+    in_effect = {
+        "backend": settings.name,
+        "devices": run.world.size,
+        "precision": settings.precision,
+        "compile": settings.compile and not backend.compiler.failed,
+        "deterministic": settings.deterministic,
+        "batch_size": backend.job.micro_batch,
+        "grad_accum": backend.job.accumulation,
+        "grad_checkpointing": settings.grad_checkpointing,
+        "recompute_layers": settings.recompute_layers,
+    }
+    sections: dict[str, dict[str, Any]] = {
+        "kernels": backend.kernels.names(),
+        "in_effect": in_effect,
+    }
+    options = {"backend": settings.name, **backend.native_options(), **sections}
+    (run.out_dir / NATIVE_OPTIONS).write_text(json.dumps(options, indent=2) + "\n")
+    return sections
+
+
+def _training_line(trainer: Trainer, record: Mapping[str, Any]) -> str:
+    parts = [
+        f"step {record['step']}/{trainer.total_steps}",
+        trainer.meter.progress_note,
+        f"grad norm {record['grad_norm']:.3f}  lr {record['lr']:.2e}",
+        trainer.run.loss.objective.describe(record),
+    ]
+    if "mfu" in record:
+        parts.append(f"{record['mfu']:.0%} of the peak rate")
+    if "expert_load" in record:
+        parts.append("experts " + " ".join(f"{share:.0%}" for share in record["expert_load"][:8]))
+    if record["skipped_steps"]:
+        parts.append(f"{record['skipped_steps']} skipped so far (gradient not finite)")
+    return "  ".join(filter(None, parts))
+
+
+def _evaluation_line(record: Record) -> str:
+    memory = format_bytes(record["peak_memory_bytes"])
+    if "peak_reserved_bytes" in record:
+        memory += f" allocated, {format_bytes(record['peak_reserved_bytes'])} reserved"
+    accuracy = f"accuracy {record['val_accuracy']:.0%}  " if "val_accuracy" in record else ""
+    return (
+        f"step {record['step']}  held-out loss {record['val_loss']:.4f}  {accuracy}"
+        f"perplexity {record['val_perplexity']:,.1f}  {record['val_bpb']:.3f} bits per byte  "
+        f"peak memory {memory}"
+    )
+
+
+def _memory_line(run: Run, record: Mapping[str, Any]) -> str:
+    measured = format_bytes(record["peak_memory_bytes"])
+    if not run.plan.is_traceable:
+        return f"memory: measured {measured}. `mindtrain plan` says why it was not predicted."
+    if "peak_reserved_bytes" in record:
+        return (
+            f"memory: predicted {format_bytes(run.plan.tensor_bytes)} of tensors, measured "
+            f"{measured} ({format_bytes(record['peak_reserved_bytes'])} reserved)"
+        )
+    predicted = format_bytes(run.plan.peak_bytes)
+    return f"memory: predicted {predicted}, measured {measured} for the process"

@@ -1,0 +1,92 @@
+"""Reasons to stop early: a signal, the time limit, or gradients that are no longer finite."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+import time
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from mindtrain.console import say
+from mindtrain.errors import MindtrainError
+from mindtrain.training.callbacks.base import Callback
+from mindtrain.training.metrics import LazyRecord
+
+if TYPE_CHECKING:
+    from mindtrain.training.trainer import Trainer
+
+_SIGNALS = [
+    getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)
+]
+_ONE_KEY_PRESS_SECONDS = 1  # a launcher passes on the Ctrl-C that the terminal has sent already
+
+
+class GracefulStop(Callback):
+    """Stops all ranks after the same step: on a signal, at the deadline, or when asked to."""
+
+    takes_lazy_records = True
+
+    def __init__(self, deadline: float | None) -> None:
+        """The deadline is on the clock of time.monotonic."""
+        self._deadline = deadline
+        self._signalled_at: float | None = None
+
+    def on_start(self, trainer: Trainer) -> None:
+        self._last_step_end, self._last_interval = time.monotonic(), 0.0
+        if threading.current_thread() is threading.main_thread():
+            for number in _SIGNALS:
+                before = signal.signal(number, partial(self._on_signal, trainer))
+                trainer.resources.callback(signal.signal, number, before or signal.SIG_DFL)
+
+    def _on_signal(self, trainer: Trainer, number: int, frame: Any) -> None:
+        now = time.monotonic()
+        if self._signalled_at is None:
+            self._signalled_at, trainer.interrupted = now, True
+            name = signal.Signals(number).name
+            note = f"\n{name}: saving after this step. Ctrl-C quits without.\n"
+            with suppress(OSError):  # it cannot use print, which the signal may have interrupted
+                os.write(2, note.encode() if trainer.rank == 0 else b"")
+        elif number == signal.SIGINT and now - self._signalled_at > _ONE_KEY_PRESS_SECONDS:
+            raise KeyboardInterrupt
+
+    def on_step(self, trainer: Trainer, record: LazyRecord) -> None:
+        now = time.monotonic()
+        # The shorter of two intervals, so that compiling or evaluating is not taken for a step.
+        interval = now - self._last_step_end
+        step_seconds = min(interval, self._last_interval)
+        self._last_step_end, self._last_interval = now, interval
+        is_late = self._deadline is not None and now + step_seconds > self._deadline
+        reasons = {"on a signal": trainer.interrupted, "at the time limit": is_late}
+        votes = trainer.run.world.sum_counts(reasons | {"": bool(trainer.should_stop)})
+        trainer.should_stop = any(votes.values())
+        trainer.stop_reason = next((reason for reason in reasons if votes[reason]), "")
+
+    def on_end(self, trainer: Trainer) -> None:
+        if trainer.run.world.any(trainer.interrupted):
+            trainer.interrupted = True
+
+
+class DivergenceGuard(Callback):
+    """Ends a run that only skips steps. It looks only when the record was read anyway."""
+
+    takes_lazy_records = True
+
+    def on_step(self, trainer: Trainer, record: LazyRecord) -> None:
+        # An fp16 loss scale may have to halve many times before it fits.
+        limit = 20 if trainer.run.backend.config.precision == "fp16" else 5
+        if record.is_read and (count := int(trainer.meter.skipped_in_a_row)) >= limit:
+            error = MindtrainError(
+                f"The gradient was not finite in the last {count} steps, so the run has stopped. "
+                "Its checkpoints are untouched, but the newest may hold the weights that diverged. "
+                "Give --resume the one before it, with a lower --lr or --grad-clip, or with bf16 "
+                "in place of fp16. `mindtrain verify` checks the settings."
+            )
+            error.on_every_rank = True
+            raise error
+
+    def on_end(self, trainer: Trainer) -> None:
+        if trainer.meter.skipped_in_a_row:
+            say("Warning: the last gradient was not finite, so the run may have diverged.")

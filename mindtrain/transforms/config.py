@@ -1,0 +1,31 @@
+"""LoRA's settings. Their keys are in the model's section, as in `model.lora_rank`."""
+
+from dataclasses import dataclass
+
+from mindtrain.errors import ConfigError
+from mindtrain.fields import check_fields, setting
+
+
+@dataclass(frozen=True)
+class LoraConfig:
+    lora_rank: int = setting(0, "train only adapters of this rank; 0: all weights", at_least=0)
+    lora_alpha: float | None = setting(
+        None, "adapters are scaled by alpha / rank; default: twice the rank", above=0
+    )
+    lora_targets: tuple[str, ...] = setting(
+        (), "of q, k, v, o, gate, up and down; default: all that the model has"
+    )
+
+    def __post_init__(self) -> None:
+        check_fields(self, "model")
+        object.__setattr__(self, "lora_targets", tuple(self.lora_targets))  # JSON gives a list
+        if not self.lora_rank and (self.lora_alpha or self.lora_targets):
+            raise ConfigError("--lora-alpha and --lora-targets need a --lora-rank.")
+
+    @property
+    def is_enabled(self) -> bool:
+        return self.lora_rank > 0
+
+    @property
+    def scale(self) -> float:
+        return self.lora_alpha / self.lora_rank if self.lora_alpha else 2.0
