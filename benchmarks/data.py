@@ -73,17 +73,17 @@ def waiting_share(sources: list[str], folder: str) -> float:
     import mindtrain
     from mindtrain.training.run import Run
 
-    batches, waits = Run.batches, []
+    open_loader, waits = Run.loader, []
 
     def timed(*args):
-        loader = batches(*args)
+        loader = open_loader(*args)
         while True:
             asked, step = time.perf_counter(), next(loader)
             waits.append((asked, time.perf_counter()))
             yield step
 
     settings = {"config": "quickstart", "data": sources, "train_steps": 100, "tracker": "none"}
-    with patch.object(Run, "batches", timed):
+    with patch.object(Run, "loader", timed):
         mindtrain.fit(settings | {"out_dir": f"{folder}/run", "tokenizer": folder})
     return sum(got - asked for asked, got in waits[5:]) / (waits[-1][1] - waits[5][0])
 

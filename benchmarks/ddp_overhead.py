@@ -7,7 +7,6 @@ import sys
 import tempfile
 import time
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -22,8 +21,8 @@ from benchmarks.harness import (
     ratios_by_round,
 )
 from mindtrain.kernels.loss import loss_head
+from mindtrain.model.gpt_spec import gpt_spec
 from mindtrain.model.presets import from_preset
-from mindtrain.model.weights import initial_weight, load_model
 
 MODEL, ROWS, LENGTH, ACCUMULATION, STEPS, ROUNDS = "minimind2-small", 1, 256, 2, 8, 3
 
@@ -41,7 +40,8 @@ def bare_loop() -> list[float]:
         f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu"
     )
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    model = load_model(from_preset(MODEL), partial(initial_weight, 0), device)
+    spec = gpt_spec(from_preset(MODEL))
+    model = spec.load(spec.initial_weights(0), device)
     wrapped = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     ids, speeds = torch.randint(model.config.vocab_size, (ROWS, LENGTH), device=device), []

@@ -4,7 +4,6 @@ import json
 import sys
 import tempfile
 import time
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -25,14 +24,15 @@ from mindtrain.data.sources.sample import sample_files
 from mindtrain.data.storage.cache import cache_root
 from mindtrain.generation.config import SamplingConfig
 from mindtrain.generation.sampling import Generation
+from mindtrain.model.gpt_spec import gpt_spec
 from mindtrain.model.presets import from_preset
-from mindtrain.model.weights import initial_weight, load_model
 
 PRESET, PROMPT, NEW, ROUNDS = "minimind2-small", 32, 128, 5
 
 
 def decoding(tokenizer, rows: int) -> None:
-    ours = load_model(from_preset(PRESET), partial(initial_weight, 0), DEVICE).eval()
+    spec = gpt_spec(from_preset(PRESET))
+    ours = spec.load(spec.initial_weights(0), DEVICE).eval()
     theirs = transformers_model(SimpleNamespace(**shape_of(PRESET))).to(DEVICE).eval()
     ids = torch.randint(5, tokenizer.vocab_size, (rows, PROMPT), device=DEVICE)
     greedy = SamplingConfig(max_new_tokens=NEW, temperature=0)

@@ -6,8 +6,9 @@ import torch
 
 from mindtrain.backends.config import BackendConfig
 from mindtrain.backends.world import World
+from mindtrain.model.gpt_spec import gpt_spec
 from mindtrain.model.presets import from_preset
-from mindtrain.model.weights import count_parameters
+from mindtrain.optim.base import optimizer_spec
 from mindtrain.optim.config import OptimConfig
 from mindtrain.planning.cards import find_card
 from mindtrain.planning.plan import Plan
@@ -29,12 +30,12 @@ def largest(card: str, optimizer: str, offload: str) -> str:
         precision="bf16", compile=True, grad_checkpointing="block", offload=offload
     )
     world = World(torch.device("cuda"), hardware=find_card(card).hardware)
-    optim = OptimConfig(name=optimizer)
-    plans = [Plan(model, optim, settings, world, 2048, 64, 1) for model in FAMILY]
+    optim = optimizer_spec(OptimConfig(name=optimizer))
+    plans = [Plan(gpt_spec(model), optim, settings, world, 2048, 64, 1) for model in FAMILY]
     plan = plans[bisect.bisect(plans, False, key=lambda p: not p.fits(find_card(card).memory)) - 1]
     host = f", {plan.footprint.host / 2**30:.0f} GiB of host memory" if plan.footprint.host else ""
-    shape = f"{plan.model.hidden_size} × {plan.model.num_layers}"
-    return f"{count_parameters(plan.model) / 1e9:.2f}B ({shape}){host}"
+    shape = f"{plan.model.config.hidden_size} × {plan.model.num_blocks}"
+    return f"{plan.model.count_parameters() / 1e9:.2f}B ({shape}){host}"
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from benchmarks import bf16_stand_in
 from benchmarks.harness import in_fresh_process, machine
 from benchmarks.live_tensors import counting_environment, start_counting
 from mindtrain.cli.main import main as command
-from mindtrain.training.recorder import Recorder
+from mindtrain.training.callbacks.evaluation import Evaluator
 
 SMALL = "--model minimind2-small --num-layers 6"
 MODES = ("none", "selective", "ffn", "attention", "block", "segments")
@@ -88,13 +88,13 @@ def measure(case: str, folder: str) -> dict:
         "--train.eval_rows",
         str(int(shape.split("x")[0]) * int(os.environ.get("WORLD_SIZE", 1))),
     ]
-    peaks, evaluate, read = {}, Recorder.evaluate, start_counting()
+    peaks, evaluate, read = {}, Evaluator._evaluate, start_counting()
 
-    def after_training(recorder, *args):
-        peaks.update(training=read(), predicted=recorder._run.plan.tensor_bytes)
-        return evaluate(recorder, *args)
+    def after_training(evaluator, trainer):
+        peaks.update(training=read(), predicted=trainer.run.plan.tensor_bytes)
+        return evaluate(evaluator, trainer)
 
-    with patch.object(Recorder, "evaluate", after_training):
+    with patch.object(Evaluator, "_evaluate", after_training):
         assert command(["fit", *flags]) == 0
     peaks["afterwards"] = read()
     if "WORLD_SIZE" in os.environ:

@@ -5,7 +5,6 @@ import json
 import statistics
 import sys
 import time
-from functools import partial
 
 import torch
 
@@ -18,15 +17,9 @@ from benchmarks.harness import (
     ratios_by_round,
 )
 from benchmarks.live_tensors import counting_environment, start_counting
+from benchmarks.steps import bare_step
 from mindtrain.backends.config import BackendConfig
-from mindtrain.backends.contract import Blueprint
-from mindtrain.backends.registry import open_backend
-from mindtrain.data.loading.batch import Batch
 from mindtrain.model.presets import from_preset
-from mindtrain.model.weights import initial_weight
-from mindtrain.objectives.language import LanguageModelling
-from mindtrain.optim.config import OptimConfig
-from mindtrain.training.step import train_step
 
 MODEL, LENGTH = from_preset("minimind2-small"), 512
 MODES = {
@@ -38,12 +31,9 @@ MODES = {
 def one_step(settings: dict, rows: int, model=MODEL, length: int = LENGTH) -> tuple[float, int]:
     read = start_counting()
     config = BackendConfig(**{"precision": "bf16"} | settings, force_precision=True)
-    with open_backend(config) as backend:
-        backend.setup(Blueprint(model, partial(initial_weight, 0), OptimConfig(), rows, length, 1))
-        ids = torch.randint(model.vocab_size, (rows, length))
-        batches = [Batch(ids, ids, torch.full((rows,), length))]
+    with bare_step(config, model, rows, length) as (_, step):
         began = time.perf_counter()
-        train_step(backend, LanguageModelling(model), batches, 1e-4).grad_norm.item()
+        step().grad_norm.item()
         return time.perf_counter() - began, read()
 
 

@@ -3,21 +3,14 @@
 import gc
 import json
 import sys
-from functools import partial
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from benchmarks.harness import in_fresh_process, machine
+from benchmarks.steps import bare_step
 from mindtrain.backends.config import BackendConfig
-from mindtrain.backends.contract import Blueprint
-from mindtrain.backends.registry import open_backend
-from mindtrain.data.loading.batch import Batch
 from mindtrain.model.presets import from_preset
-from mindtrain.model.weights import count_parameters, initial_weight
-from mindtrain.objectives.language import LanguageModelling
-from mindtrain.optim.config import OptimConfig
-from mindtrain.training.step import train_step
 
 
 def theory(n: int) -> dict:
@@ -56,15 +49,14 @@ def census(backend) -> list[int]:
 
 def measure(settings: dict) -> None:
     model, counted = from_preset("minimind2-small"), []
-    with open_backend(BackendConfig(**settings, precision="bf16", force_precision=True)) as backend:
-        backend.setup(Blueprint(model, partial(initial_weight, 0), OptimConfig(), 1, 4, 1))
-        ids = torch.randint(model.vocab_size, (1, 4))
-        batches, objective = [Batch(ids, ids, torch.tensor([4]))], LanguageModelling(model)
+    config = BackendConfig(**settings, precision="bf16", force_precision=True)
+    with bare_step(config, model, rows=1, length=4) as (backend, step):
         for _ in range(2):  # counted after the backward pass, before the update
-            train_step(backend, objective, batches, 1e-4, lambda _: counted.append(census(backend)))
+            step(on_progress=lambda _: counted.append(census(backend)))
         largest = map(max, zip(*backend.world.gather(counted[-1]), strict=True))
         if backend.world.rank == 0:
-            print(json.dumps([size / count_parameters(model) for size in largest]))
+            parameters = backend.job.model.count_parameters()
+            print(json.dumps([size / parameters for size in largest]))
 
 
 def main(ranks: int) -> None:

@@ -17,7 +17,7 @@ from mindtrain.backends.devices import DTYPES, adapt_to_device, card_name, choos
 from mindtrain.backends.memory import KEEP_FREED_PAGES
 from mindtrain.backends.process_settings import matmul_precision
 from mindtrain.errors import MindtrainError
-from mindtrain.model.matrices import flops_per_token
+from mindtrain.model.gpt_spec import gpt_spec
 from mindtrain.model.presets import from_preset
 from mindtrain.planning.cards import Card, recognise_card
 
@@ -39,9 +39,12 @@ def _known_card(case: dict) -> Card | None:
     return None if in_tf32 else recognise_card(card_name(torch.device(case["device"])))
 
 
+def _flops_per_token(case: dict) -> int:
+    return gpt_spec(from_preset(case["model"])).flops_per_token(case["max_seq_len"])
+
+
 def _utilisation(case: dict, card: Card, rate: float) -> float:
-    flops = flops_per_token(from_preset(case["model"]), case["max_seq_len"])
-    return rate * flops / card.flops(case["precision"])
+    return rate * _flops_per_token(case) / card.flops(case["precision"])
 
 
 def notes(case: dict, result: dict) -> list[str]:
@@ -148,10 +151,7 @@ def main() -> None:
 
 
 def report(case: dict, speeds: dict, remarks: dict, peaks: list[float]) -> None:
-    flops, ours = (
-        flops_per_token(from_preset(case["model"]), case["max_seq_len"]),
-        speeds["mindtrain"],
-    )
+    flops, ours = _flops_per_token(case), speeds["mindtrain"]
     print(f"Median (range) of {len(ours)} alternated round(s). Ratios are taken within each round.")
     print(f"matrix peak {median_and_spread([p / 1e9 for p in peaks])} GFLOP/s")
     for name, values in speeds.items():

@@ -60,32 +60,26 @@ def shape_of(preset: str) -> dict:
 def fit(case: dict) -> dict:
     """Data loading, logging and an evaluation included, and on a CPU a save."""
     extras = ["torchao.optim"] * (case.get("optimizer") == "adamw8bit")
-    for module in ("torch._dynamo", "mindtrain.training.fit", *extras):
+    for module in ("torch._dynamo", "mindtrain.training.trainer", *extras):
         importlib.import_module(module)
-    from mindtrain.training.recorder import Recorder
-    from mindtrain.training.saving import Saver
+    from mindtrain.training.callbacks.checkpointing import Checkpointer
 
     device, case = case["device"], {"log_every": 1} | case
-    before, sizes, evaluate = memory("VmRSS", device), [], Recorder.evaluate
-
-    def noting_the_micro_batch(recorder, position, micro_batch):
-        sizes.append(micro_batch)  # `fit` halves it by itself when memory runs out
-        return evaluate(recorder, position, micro_batch)
-
+    before = memory("VmRSS", device)
     with (
         tempfile.TemporaryDirectory() as folder,
-        patch.object(Recorder, "evaluate", noting_the_micro_batch),
         # It writes gigabytes, and adds nothing to a card's peak.
-        patch.object(Saver, "save") if device == "cuda" else nullcontext(),
+        patch.object(Checkpointer, "_save") if device == "cuda" else nullcontext(),
     ):
         fixed = {"out_dir": folder, "tracker": "none", "train.eval_rows": 1}
         fixed |= {"tracking.picture": False, "force_precision": device == "cpu"}
-        mindtrain.fit(case | fixed)
+        trainer = mindtrain.Trainer(case | fixed)
+        trainer.fit()
         records = [r for r in read_metrics(Path(folder)) if "loss" in r]
     return {
         "speeds": [r["tokens_per_s"] for r in records if r["step"] > case["log_every"]],
         "peak_bytes": memory("VmHWM", device) - before,
-        "batch_size": sizes[-1],
+        "batch_size": trainer.run.plan.micro_batch,  # it is halved when memory runs out
     }
 
 

@@ -6,13 +6,13 @@ cd "$(dirname "$0")/.."
 .ci/dependencies newest --install-only
 
 # The test tools and extras go in a layer over that environment, which must stay without them.
-stamp=$(cat constraints.txt .venv-newest/installed | cksum)
+tools=$(grep -E '^(pytest|deepspeed|fairscale|torchao|tensorboard|transformers)' constraints.txt)
+stamp=$(cat constraints.txt .venv-newest/installed <(echo "$tools") | cksum)
 if [ "$(cat .venv-cuda/installed 2>/dev/null)" != "$stamp" ]; then
   "${PYTHON:-python3}" -m venv --clear .venv-cuda
   packages() { "$1/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }
   printf '%s\n' "$(packages .venv-newest)" "$PWD" >"$(packages .venv-cuda)/layers.pth"
-  .venv-cuda/bin/pip install --quiet --no-compile \
-    $(grep -E '^(pytest|deepspeed|fairscale|torchao|tensorboard)' constraints.txt)
+  .venv-cuda/bin/pip install --quiet --no-compile $tools
   echo "$stamp" >.venv-cuda/installed
 fi
 unset PYTHONDONTWRITEBYTECODE

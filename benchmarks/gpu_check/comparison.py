@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,17 +13,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.gpu_check.results import Failed, WrongNumbers
 from benchmarks.gpu_check.runs import assembled, refuse_fallbacks
-from mindtrain.backends.config import BackendConfig
-from mindtrain.backends.transforms import evaluating
+from mindtrain.backends.base import evaluating
 from mindtrain.backends.world import World
 from mindtrain.data.loading.batch import Batch
 from mindtrain.kernels.choice import REFERENCE, REFERENCES, Kernels
-from mindtrain.model.matrices import hidden_matrices
-from mindtrain.model.weights import initial_weight, load_model
-from mindtrain.objectives.registry import make_objective
-from mindtrain.optim.optimizers import allocate_state, make_optimizer, parameter_groups
+from mindtrain.model.spec import WeightSource, weight_generator
+from mindtrain.objectives.loss import Loss
+from mindtrain.optim.base import optimizer_spec, parameters_of, set_learning_rate
+from mindtrain.training.metrics import StepResult
 from mindtrain.training.run import Run
-from mindtrain.training.step import Outcome, train_step
+from mindtrain.training.trainer import train_step
 
 Tensors = dict[str, Tensor]
 
@@ -48,16 +48,16 @@ _NOT_QUADRATIC = [
 
 def compare(settings: dict) -> str:
     with assembled(settings) as run:
-        run = _with_no_zero_weights(run)
+        run = _RunWithNoZeroWeights(**vars(run))
         run.allocate()
         backend, twin = run.backend, _Twin(run)
-        with closing(run.batches(backend.world, run.blueprint.micro_batch)) as batches:
+        with closing(run.loader()) as batches:
             steps = [_differences(run, twin, next(batches)) for _ in range(STEPS)]
             waits = _waits_in_a_step(run, next(batches))
         refuse_fallbacks(run, settings.get("compile", False))
     precision = "tf32" if backend.config.tf32 else backend.config.precision
     found, is_within = _verdict(steps, _limits(run, precision))
-    kernels = backend.kernels(run.blueprint)
+    kernels = backend.kernels
     fast = ", ".join(f"{op} {name}" for op, name in kernels.names().items() if name != REFERENCE)
     found = f"{precision}: {found}. Kernels: {fast}"
     if waits and not _must_wait(kernels):
@@ -67,55 +67,58 @@ def compare(settings: dict) -> str:
     return found
 
 
-def _with_no_zero_weights(run: Run) -> Run:
+class _RunWithNoZeroWeights(Run):
     """Zero biases and adapters, and norms of one, would hide a kernel that ignores them."""
-    first = run.blueprint.weights
 
-    def weight(name: str, shape: torch.Size) -> Tensor:
-        value = first(name, shape)
-        if value.min() < value.max():
-            return value
-        return value + initial_weight(0, f"{name}.noise", shape, 0.2 if value.any() else 0.02)
+    def first_weights(self) -> WeightSource:
+        first = super().first_weights()
 
-    return replace(run, blueprint=replace(run.blueprint, weights=weight))
+        def weight(name: str, shape: torch.Size) -> Tensor:
+            value = first(name, shape)
+            if value.min() < value.max():
+                return value
+            std, generator = 0.2 if value.any() else 0.02, weight_generator(0, f"{name}.noise")
+            return value + torch.empty(shape).normal_(std=std, generator=generator)
+
+        return weight
 
 
 class _Twin:
-    """The run's model, objective and optimizer on the CPU, with the reference kernels."""
+    """The run's model, objective and optimizer on the CPU, with the reference kernels.
+
+    Unlike `verify`'s reference, it starts each step from the device's weights, so that every
+    parameter's gradient and update can be held to a limit of its own.
+    """
 
     def __init__(self, run: Run) -> None:
-        model, optim = run.blueprint.model, run.blueprint.optim
-        self._model = load_model(model, run.blueprint.weights, "cpu", REFERENCES)
-        self._objective = make_objective(run.config.objective, model)
-        replace(run, objective=self._objective).start_objective(
-            lambda: evaluating(self._model, BackendConfig()),
-            World(torch.device("cpu")),
-            torch.float32,
-        )
+        spec, config = run.plan.model, run.plan.optimizer.config
+        self._model = spec.load(run.first_weights(), "cpu", REFERENCES)
+        self._loss = Loss(run.plan.task.make_objective(), spec)
+        inference, cpu = partial(evaluating, self._model), World(torch.device("cpu"))
+        self._loss.objective.start(run.context(inference, cpu, torch.float32, lambda _: REFERENCES))
         self._trained = {n: p for n, p in self._model.named_parameters() if p.requires_grad}
-        groups = parameter_groups(optim, self._trained.items(), hidden_matrices(model))
-        optim = replace(optim, name=optim.name.removesuffix("8bit"), lr=RATE, min_lr=None)
-        self._optimizer = make_optimizer(optim, groups)
-        allocate_state(self._optimizer)
+        optim = optimizer_spec(replace(config, name=config.name.removesuffix("8bit")))
+        groups = optim.groups(spec, self._model)
+        self._optimizer = optim.build(groups, REFERENCES, False, torch.float32)
+        optim.allocate_state(self._optimizer, parameters_of(self._optimizer))
 
     def loss_and_gradients(self, weights: Tensors, batches: Sequence[Batch]) -> tuple:
         for name, parameter in self._trained.items():
             parameter.data.copy_(weights[name])
             parameter.grad = None
-        objective, loss = self._objective, 0.0
-        counts = {t: sum(objective.counts(b)[t] for b in batches) for t in objective.weights}
+        term_weights, loss = self._loss.weights, 0.0
+        counts = {t: sum(self._loss.counts(b)[t] for b in batches) for t in term_weights}
         for batch in batches:
-            sums = objective.sums(self._model, batch)
+            sums = self._loss.sums(self._model, batch)
             means = {term: sums[term] / max(count, 1) for term, count in counts.items()}
-            sum(objective.weights[term] * mean for term, mean in means.items()).backward()
+            sum(term_weights[term] * mean for term, mean in means.items()).backward()
             loss += means["loss"].detach()
         return loss, {name: parameter.grad for name, parameter in self._trained.items()}
 
     def updated(self, gradients: Tensors) -> Tensors:
         for name, parameter in self._trained.items():
             parameter.grad = gradients[name].clone()
-        for group in self._optimizer.param_groups:
-            group["lr"] = RATE
+        set_learning_rate(self._optimizer, RATE)
         self._optimizer.step()
         return _on_the_cpu(self._trained)
 
@@ -135,9 +138,9 @@ def _differences(run: Run, twin: _Twin, batches: Sequence[Batch]) -> dict[str, d
                 break
     loss, expected = twin.loss_and_gradients(before, batches)
     norm = torch.nn.utils.get_total_norm(expected.values())
-    scale = (run.blueprint.optim.grad_clip / (norm + 1e-6)).clamp(max=1.0)
+    scale = (run.plan.optimizer.config.grad_clip / (norm + 1e-6)).clamp(max=1.0)
     expected = {name: gradient * scale for name, gradient in expected.items()}
-    metrics = outcome.metrics(run.objective, backend.world)
+    metrics = outcome.metrics(run.loss, backend.world)
     gradient_errors = _errors(gradients, expected)
     gradient_errors["the global norm"] = (metrics["grad_norm"] / norm - 1).abs().item()
     # From the device's own gradients, as Adam would turn their rounding into whole steps.
@@ -150,9 +153,9 @@ def _differences(run: Run, twin: _Twin, batches: Sequence[Batch]) -> dict[str, d
     }
 
 
-def _step(run: Run, batches: Sequence[Batch]) -> Outcome:
+def _step(run: Run, batches: Sequence[Batch]) -> StepResult:
     with sdpa_kernel(_NOT_QUADRATIC):
-        return train_step(run.backend, run.objective, batches, RATE)
+        return train_step(run.backend, run.loss, batches, RATE)
 
 
 def _on_the_cpu(tensors: Tensors) -> Tensors:
@@ -195,10 +198,10 @@ def _must_wait(kernels: Kernels) -> bool:
 
 
 def _limits(run: Run, precision: str) -> dict[str, float]:
-    model, (loss, gradient) = run.blueprint.model, _LIMITS[precision]
+    model, (loss, gradient) = run.plan.model.config, _LIMITS[precision]
     if precision != "fp32" and (model.use_moe or model.activation == "relu"):
         gradient = max(gradient, _LIMIT_WITH_FLIPS)
-    return {"loss": loss, "gradient": gradient, "update": _UPDATE_LIMITS[run.blueprint.optim.name]}
+    return {"loss": loss, "gradient": gradient, "update": _UPDATE_LIMITS[run.plan.optimizer.name]}
 
 
 def _verdict(steps: list[dict], limits: dict[str, float]) -> tuple[str, bool]:

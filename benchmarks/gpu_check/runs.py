@@ -15,10 +15,9 @@ from benchmarks.gpu_check.results import Failed, Skipped
 from mindtrain.backends.config import BackendConfig
 from mindtrain.backends.devices import adapt_to_device, choose_device
 from mindtrain.backends.launcher import Launch
-from mindtrain.backends.registry import open_backend
-from mindtrain.config.resolve import load_config
-from mindtrain.config.schema import Config
-from mindtrain.training.run import Run, assemble
+from mindtrain.training.assembly.inputs import Inputs
+from mindtrain.training.assembly.runs import open_trial_run
+from mindtrain.training.run import Run
 
 # The shipped config with a shorter step. Stages that share it share the compiler's cache.
 SHIPPED = {"config": "rtx3090.yaml", "batch_size": 32, "grad_accum": 2}
@@ -32,10 +31,6 @@ def scratch() -> Path:
 
 def new_folder() -> Path:
     return Path(tempfile.mkdtemp(dir=scratch()))
-
-
-def config_of(settings: dict) -> Config:
-    return load_config(settings)
 
 
 def require_package(name: str) -> None:
@@ -55,9 +50,8 @@ def require_setting(device: str, **settings: object) -> None:
 @contextmanager
 def assembled(settings: dict) -> Iterator[Run]:
     forget_earlier_runs()
-    config = config_of(settings)
-    with open_backend(config.backend) as backend:
-        yield assemble(config, backend)
+    with open_trial_run(Inputs(settings)) as run:
+        yield run
 
 
 def refuse_fallbacks(run: Run, compile_is_due: bool) -> None:

@@ -25,11 +25,11 @@ class Case:
     to_the_end: bool = False
     variables: tuple[tuple[str, str], ...] = ()
     oldest_torch: bool = False
+    after: str = ""  # a fit that runs to its end first, with no cleaning up in between
 
     def __str__(self):
-        return (
-            f"{self.ranks}x{self.card}{', oldest torch' if self.oldest_torch else ''} {self.line}"
-        )
+        machine = f"{self.ranks}x{self.card}{', oldest torch' if self.oldest_torch else ''}"
+        return f"{machine} {self.line}{', after another fit' if self.after else ''}"
 
 
 def _environment(python, case):
@@ -46,10 +46,14 @@ def run_all(cases, inputs, folder):
     for case in cases:
         groups[case.card, case.ranks, case.variables, case.oldest_torch].append(case)
 
+    def words(line):
+        return [word.format(**inputs) for word in shlex.split(line)]
+
     def run(group):
         jobs = [
             {
-                "words": [word.format(**inputs) for word in shlex.split(case.line)],
+                "words": words(case.line),
+                "after": words(case.after),
                 "to_the_end": case.to_the_end,
                 "result": str(files[case]),
             }

@@ -14,13 +14,14 @@ from unittest.mock import patch
 
 import torch
 import torch._inductor.config
-from mindtrain.training.recovery import Stepper
 
 from mindtrain.backends.launcher import Launch, prefer_expandable_segments
 from mindtrain.backends.process_group import release_sent_tensors
 from mindtrain.cli.main import _dispatch
 from mindtrain.errors import MindtrainError
-from mindtrain.training import run as assembly
+from mindtrain.model.gpt_spec import GPTSpec
+from mindtrain.tracking.metrics_file import read_metrics
+from mindtrain.training.trainer import Trainer
 from tests.null_card.events import take_events
 
 # The first step compiles, CUDA graphs are recorded in the second, and DDP times its first ten.
@@ -34,21 +35,24 @@ class Measured(Exception):
 
 def measure(words, to_the_end, folder):
     """For a fit, the events and memory of one whole turn of the loop. Else those of the command."""
-    seen, take = {}, Stepper.take
+    seen, take = {}, Trainer._train_step_within_memory
 
-    def watched(stepper, step, *arguments):
-        steady = STEADY_DDP_STEP if stepper._run.backend.config.name == "ddp" else STEADY_STEP
-        if hasattr(stepper._run.backend, "engine"):
-            _engines.add(stepper._run.backend.engine)
+    def watched(trainer, *arguments):
+        step, backend = trainer.step + 1, trainer.run.backend
+        steady = STEADY_DDP_STEP if backend.config.name == "ddp" else STEADY_STEP
+        if hasattr(backend, "engine"):
+            _engines.add(backend.engine)
+        elif step == trainer.run.start.step + 1:
+            seen["state_at_start"] = _bytes_on_the_card(backend.optimizer.state)
         if step == steady:
             seen["first_allocated"] = torch.cuda.max_memory_allocated()
             torch.cuda.reset_peak_memory_stats()
             take_events()
         if step == steady + 1:
-            seen.update(_description(stepper), step=take_events())
+            seen.update(_description(trainer.run), step=take_events())
             if not to_the_end:
                 raise Measured
-        return take(stepper, step, *arguments)
+        return take(trainer, *arguments)
 
     if words[0] == "fit":
         words[1:1] = ["--out-dir", folder, "--train-steps=14", "--log-every=100", "--tracker=none"]
@@ -56,9 +60,9 @@ def measure(words, to_the_end, folder):
     take_events()
     with (
         _without_zero3_order_check() if "--zero-stage=3" in words else nullcontext(),
-        patch.object(Stepper, "take", watched),
+        patch.object(Trainer, "_train_step_within_memory", watched),
         # The values never reach the card, and drawing a billion takes ten seconds.
-        patch.object(assembly, "initial_weight", lambda _, name, shape, std: torch.empty(shape)),
+        patch.object(GPTSpec, "initial_weights", lambda *_: lambda _, shape: torch.empty(shape)),
         redirect_stderr(io.StringIO()) as said,
     ):
         try:
@@ -70,6 +74,7 @@ def measure(words, to_the_end, folder):
         except Exception:
             seen["crashed"] = traceback.format_exc()
             print(seen["crashed"], file=sys.__stderr__)  # only the first rank's result is kept
+    seen["records"] = list(read_metrics(Path(folder)))
     seen |= {"torch": torch.__version__, "current_card": torch.cuda.current_device()}
     return seen | {"said": said.getvalue(), "rest": take_events(), "left": _process_settings()}
 
@@ -81,19 +86,24 @@ def _without_zero3_order_check():
     )
 
 
-def _description(stepper):
-    plan, backend = stepper.plan, stepper._run.backend
+def _bytes_on_the_card(state):
+    values = (value for slots in state.values() for value in slots.values())
+    return sum(value.nbytes for value in values if torch.is_tensor(value) and value.is_cuda)
+
+
+def _description(run):
+    plan, backend = run.plan, run.backend
     return {
         "allocated": torch.cuda.max_memory_allocated(),
         "reserved": torch.cuda.max_memory_reserved(),
         "planned": plan.tensor_bytes,
         "allowed": plan.peak_bytes - plan.runtime_bytes,
         "items": plan.items,
-        "planned_micro_batch": stepper._run.plan.micro_batch,
+        "planned_micro_batch": backend.job.micro_batch,
         "micro_batch": plan.micro_batch,
         "global_batch": plan.global_batch,
         "settings": asdict(backend.config),
-        "kernels": backend.kernels(stepper._run.blueprint).names(),
+        "kernels": backend.kernels.names(),
         "graphs": torch._dynamo.utils.counters["stats"]["unique_graphs"],
         "graph_breaks": list(torch._dynamo.utils.counters["graph_break"]),
     }
@@ -126,7 +136,8 @@ def main(jobs_file):
     torch._inductor.config.triton.autotune_pointwise = False
     for job in json.loads(Path(jobs_file).read_text()):
         with tempfile.TemporaryDirectory() as folder:
-            result = measure(job["words"], job["to_the_end"], folder)
+            first = measure(job["after"], True, f"{folder}/first") if job["after"] else None
+            result = measure(job["words"], job["to_the_end"], f"{folder}/run") | {"first": first}
         _forget_the_last_run()
         if os.environ.get("RANK", "0") == "0":
             Path(job["result"]).write_text(json.dumps(result))

@@ -122,7 +122,16 @@ ON_THE_OLDEST_TORCH = [
     ]
     if OLDEST_PYTHON.exists()
 ]
-ALL = [*SHIPPED, *SWITCHES, *ON_TWO_RANKS, *BUDGETS, *COMPILED_AND_RECOMPUTED, *ON_THE_OLDEST_TORCH]
+LLAMA = (
+    f"fit --model.class_path tests.null_card.own_model.LLAMA {TEXT} --amp --batch-size 16 "
+    "--grad-accum 2 --max-seq-len 512 --grad-checkpointing block"
+)
+OWN_MODEL = [
+    Case("3090", LLAMA),
+    *(Case("3090", f"{LLAMA} {BACKENDS[name]}", 2) for name in ("fsdp", "zero3")),
+]
+ALL = [*SHIPPED, *SWITCHES, *ON_TWO_RANKS, *BUDGETS, *COMPILED_AND_RECOMPUTED]
+ALL += [*ON_THE_OLDEST_TORCH, *OWN_MODEL]
 
 
 def each(cases):
@@ -167,6 +176,39 @@ def test_the_plan_is_within_3_percent_of_the_allocator(seen):
 @each(COMPILED_AND_RECOMPUTED)
 def test_the_plan_of_compiled_recomputation_is_within_5_percent(seen):
     assert seen["planned"] == pytest.approx(seen["allocated"], rel=0.05)
+
+
+@each(OWN_MODEL)
+def test_the_plan_of_a_users_model_is_within_5_percent(seen):
+    assert "LlamaForCausalLM" in seen["said"]
+    assert launches(seen["step"], "flash_fwd") == 2 * launches(seen["step"], "flash_bwd_dq") > 0
+    assert seen["planned"] == pytest.approx(seen["allocated"], rel=0.05)
+
+
+SGD = "--optim.class_path torch.optim.SGD --optim.init_args.momentum 0.9"
+SAVES_SGD = f"{SMALL} {TEXT} {SGD} --stop-after 1 --out-dir {{folder}}/sgd"
+
+
+@each([small("3090", f"{SGD} --resume {{folder}}/sgd", after=SAVES_SGD)])
+def test_a_users_optimizer_resumes_with_its_state_on_the_card(seen):
+    assert "after step 1" in seen["said"]
+    assert seen["first"]["state_at_start"] == 0
+    assert seen["state_at_start"] == seen["items"]["optimizer"] > 0
+    assert seen["planned"] == pytest.approx(seen["allocated"], rel=0.03)
+
+
+TWO_STEPS = "--train-steps 2 --train.eval_rows 1"
+LARGER = f"{SMALL} {TEXT} {TWO_STEPS} --batch-size 64 --num-layers 4"
+
+
+@pytest.mark.parametrize(
+    ("case", "alone"), [(small("3090", TWO_STEPS, after=LARGER), small("3090", TWO_STEPS))], ids=str
+)
+def test_a_second_fit_reports_its_own_peak(seen, results, alone):
+    for key in ("peak_memory_bytes", "peak_reserved_bytes"):
+        first, second, own = (r["records"][-1][key] for r in (seen["first"], seen, results[alone]))
+        assert first > 2 * own
+        assert second == pytest.approx(own, rel=0.03)
 
 
 @each(ON_THE_OLDEST_TORCH)

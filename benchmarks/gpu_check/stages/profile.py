@@ -9,7 +9,7 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.gpu_check.runs import SHIPPED, SMALL, assembled
-from mindtrain.training.step import train_step
+from mindtrain.training.trainer import train_step
 
 WARM_UP_STEPS, ROWS = 3, 30
 
@@ -23,11 +23,11 @@ def profile_a_step(device: str) -> str:
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_card else [])]
     with assembled((SHIPPED if on_card else SMALL) | {"device": device}) as run:
         run.allocate()
-        with closing(run.batches(run.backend.world, run.blueprint.micro_batch)) as batches:
+        with closing(run.loader()) as batches:
 
             def step() -> float:
                 began = time.perf_counter()
-                train_step(run.backend, run.objective, next(batches), run.config.optim.lr)
+                train_step(run.backend, run.loss, next(batches), run.plan.optimizer.config.lr)
                 if on_card:
                     torch.cuda.synchronize()
                 return time.perf_counter() - began
@@ -35,10 +35,10 @@ def profile_a_step(device: str) -> str:
             seconds = [step() for _ in range(WARM_UP_STEPS + 1)][-1]  # the profiler slows the host
             with profile(activities=activities) as profiler:
                 step()
-    plan, settings = run.blueprint, run.backend.config
+    plan, settings = run.plan, run.backend.config
     found = (
-        f"{plan.model.preset}, {plan.micro_batch} × {plan.length} × {plan.accumulation}, "
-        f"{settings.precision}{', compiled' * settings.compile}: {1e3 * seconds:,.1f} ms"
+        f"{plan.model.name}, {plan.micro_batch} × {plan.length} × {plan.accumulation}, "
+        f"{settings.precision}{', compiled' if settings.compile else ''}: {1e3 * seconds:,.1f} ms"
     )
     kernels = [
         event

@@ -5,16 +5,15 @@ from functools import partial
 
 import torch.distributed as dist
 
+import mindtrain
 from benchmarks.gpu_check.results import Skipped, WrongNumbers
 from benchmarks.gpu_check.runs import (
     SHIPPED,
     SMALL,
-    config_of,
     forget_earlier_runs,
     require_package,
     require_setting,
 )
-from mindtrain.training.verify import verify
 
 STEPS = 3
 ON_A_CARD = {"model": "minimind2-small", "num_layers": 2, "precision": "bf16", "batch_size": 2}
@@ -45,7 +44,7 @@ def check(settings: dict) -> str:
         raise Skipped("needs real cards: DeepSpeed compares values that its ranks send each other")
     require_setting(settings["device"], compile=settings.get("compile", False))
     forget_earlier_runs()
-    result = verify(config_of(settings), STEPS)
+    result = mindtrain.verify(settings, steps=STEPS)
     found = f"over {dist.get_backend()}: " + ", ".join(
         f"{name} {result[f'{name}_difference']:.1e} (limit {limit:g})"
         for name, limit in result["limits"].items()
