@@ -26,12 +26,29 @@ def setting(default: T, help: str, *, path: bool = False, **bounds: float) -> T:
 
 def item_type(field: Field) -> Any:
     """Returns X for a field of type X, `X | None` or `tuple[X, ...]`."""
-    arguments = get_args(field.type)
-    return arguments[0] if type(None) in arguments or ... in arguments else field.type
+    return get_args(field.type)[0] if is_optional(field) or is_list(field) else field.type
+
+
+def is_list(field: Field) -> bool:
+    return get_origin(field.type) is tuple
+
+
+def is_optional(field: Field) -> bool:
+    return type(None) in get_args(field.type)
 
 
 def choices(field: Field) -> tuple[Any, ...]:
     return get_args(item_type(field)) if get_origin(item_type(field)) is Literal else ()
+
+
+def help_text(field: Field) -> str:
+    text: str = field.metadata["help"]
+    if choices(field) and field.name not in ("amp", "use_wandb"):
+        text += f" [{', '.join(map(str, choices(field)))}]"
+    if "default" not in text and field.default not in (None, (), "") and field.default is not False:
+        shown = f"{field.default:g}" if isinstance(field.default, float) else field.default
+        text += f"; default: {shown}"
+    return text
 
 
 def describe_problem(field: Field, value: Any) -> str | None:

@@ -6,7 +6,7 @@ The launch scripts run it first, as torchrun would start a rank for each core on
 import sys
 
 from mindtrain.backends import nvidia
-from mindtrain.cli.main import flags_of
+from mindtrain.cli.training import Fit
 from mindtrain.errors import MindtrainError
 
 
@@ -16,7 +16,8 @@ def main(words: list[str]) -> int:
     from mindtrain.backends.devices import choose_device
 
     try:
-        choose_device(flags_of("fit").parse(words).config().backend.device)
+        fit, settings = Fit.parse(words)
+        choose_device(fit.resolve(settings).backend.device)
     except MindtrainError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

@@ -1,8 +1,8 @@
 """Chooses the command, prints its result, and turns errors into messages."""
 
 import errno
-import importlib
 import io
+import json
 import os
 import re
 import sys
@@ -12,28 +12,25 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from typing import Any
 
-import yaml
+from jsonargparse import ArgumentParser
 
 from mindtrain import __version__
 from mindtrain.backends.launcher import Launch, prefer_expandable_segments
-from mindtrain.cli.flags import Arguments, Flags, completion_script
-from mindtrain.errors import ConfigError, MindtrainError, did_you_mean
+from mindtrain.cli.command import Command
+from mindtrain.cli.inference import Chat, Eval, Generate
+from mindtrain.cli.results import Export, Report
+from mindtrain.cli.training import Fit, Plan, Prepare, Tokenizer, Verify
+from mindtrain.config.schema import Config
+from mindtrain.errors import ConfigError, MindtrainError, did_you_mean, require_extra
+from mindtrain.fields import choices
 from mindtrain.redaction import redact
 from mindtrain.tracking.metrics_file import json_line
 
-# Each is a module here with Options, SETTINGS and run(). None imports torch until it runs.
-COMMANDS = {
-    "fit": "Train a model: tokenizer, shards, training and checkpoints.",
-    "prepare": "Tokenize the data, and report on it.",
-    "tokenizer": "Train a SentencePiece tokenizer.",
-    "plan": "Predict the memory and time of a fit, without a GPU or a model.",
-    "verify": "Check that these settings train as a plain single device does.",
-    "eval": "Score a model on a text, or on a multiple-choice exam.",
-    "generate": "Continue one prompt or several.",
-    "chat": "Talk to a model in the terminal.",
-    "export": "Write a model for transformers, vLLM, llama.cpp, Ollama, MiniMind or PEFT.",
-    "report": "Plot a run, or compare several.",
+COMMANDS: dict[str, type[Command]] = {
+    command.__name__.lower(): command
+    for command in (Fit, Prepare, Tokenizer, Plan, Verify, Eval, Generate, Chat, Export, Report)
 }
+_SHELLS = ("bash", "zsh", "tcsh")
 _LOCAL_RANK = re.compile(r"--local[-_]rank=\d+")
 
 
@@ -91,43 +88,52 @@ def _dispatch(words: list[str], launch: Launch) -> int:
         print(__version__ if name == "--version" else _overview())
         return 0
     if name.replace("_", "-").partition("=")[0] == "--print-completion":
-        shell = name.partition("=")[2] or " ".join(words[1:])
-        print(completion_script({command: flags_of(command) for command in COMMANDS}, shell))
+        print(_completion_script(name.partition("=")[2] or " ".join(words[1:])))
         return 0
     if name not in COMMANDS:
         raise ConfigError(
             f"There is no command {name}.{did_you_mean(name, COMMANDS)} "
             f"The commands are {', '.join(COMMANDS)}."
         )
-    arguments = flags_of(name).parse(words[1:])
-    run = importlib.import_module(f"mindtrain.cli.{name}").run
-    if getattr(arguments.options, "print_config", False):
-        run = _print_config
-    as_json = arguments.options.json
-    prose = io.StringIO() if launch.rank else sys.stderr if as_json else sys.stdout
+    command, settings = COMMANDS[name].parse(words[1:])
+    prose = io.StringIO() if launch.rank else sys.stderr if command.json else sys.stdout
     with redirect_stdout(prose):
-        result = run(arguments)
-    if as_json and launch.rank == 0:
+        if getattr(command, "print_config", False):
+            result = _print_config(command.resolve(settings), command.json)
+        else:
+            result = command.run(settings)
+    if command.json and launch.rank == 0:
         sys.stdout.write(json_line(result))
     return 0 if result.get("ok", True) else 1
 
 
-def flags_of(name: str) -> Flags:
-    command = importlib.import_module(f"mindtrain.cli.{name}")
-    return Flags(name, COMMANDS[name], command.Options, command.SETTINGS)
-
-
-def _print_config(arguments: Arguments) -> dict[str, Any]:
-    content = arguments.config().file_content()
-    if not arguments.options.json:
+def _print_config(config: Config, as_json: bool) -> Any:
+    if not as_json:
         # Config files are UTF-8, so output in another encoding uses YAML's escapes.
-        is_utf8 = sys.stdout.encoding == "utf-8"
-        yaml.safe_dump(content, sys.stdout, sort_keys=False, allow_unicode=is_utf8)
-    return content
+        sys.stdout.write(config.dump("yaml" if sys.stdout.encoding == "utf-8" else "ascii_yaml"))
+    return json.loads(config.dump("json"))
+
+
+def _completion_script(shell: str) -> str:
+    if shell not in _SHELLS:
+        raise ConfigError(f"--print-completion takes one of {', '.join(_SHELLS)}.")
+    require_extra("shtab", "--print-completion", "completion")
+    top = ArgumentParser(prog="mindtrain")
+    subcommands = top.add_subcommands()
+    for name, command in COMMANDS.items():
+        parser = command.parser()
+        for key, field in parser.fields.items():
+            # Parsing takes synonyms too, so only completion is limited to the choices.
+            parser.arguments[key].choices = choices(field) or None
+            if field.metadata["path"]:
+                parser.arguments[key].complete = "file"
+        subcommands.add_subcommand(name, parser, help=command.summary)
+    Command.parser.cache_clear()  # Making the script leaves these parsers unfit for parsing.
+    return top.get_completion_script(f"shtab-{shell}")
 
 
 def _overview() -> str:
-    commands = "\n".join(f"  {name:<11}{summary}" for name, summary in COMMANDS.items())
+    commands = "\n".join(f"  {name:<11}{command.summary}" for name, command in COMMANDS.items())
     return (
         f"usage: mindtrain COMMAND [flags]\n\n{commands}\n\nEach command has its own --help. "
         "`mindtrain --print-completion bash` prints a script for tab completion."

@@ -61,7 +61,7 @@ def optimizer_factory(component: Component) -> "Callable[[Any], Optimizer]":
     target = _import(component.class_path)
     if not (inspect.isclass(target) and issubclass(target, Optimizer)):
         raise ConfigError(f"{component.class_path} is no subclass of torch.optim.Optimizer.")
-    arguments = _checked_arguments(target, component, skip_positional=1)
+    arguments = _checked_arguments(target, component, skip={1})  # That skips the parameter groups.
     return lambda groups: target(groups, **arguments)
 
 
@@ -87,37 +87,24 @@ def _produces(target: Any, base: type) -> bool:
     return inspect.isclass(result) and issubclass(result, base)
 
 
-def _checked_arguments(
-    target: Any, component: Component, skip_positional: int = 0
-) -> dict[str, Any]:
+def _checked_arguments(target: Any, component: Component, skip: Any = None) -> dict[str, Any]:
     """jsonargparse converts each argument to its annotated type, and builds nested classes."""
-    functions = _function_arguments(target, component)
-    skip: set[Any] = {*functions, skip_positional} - {0}
     parser = ArgumentParser(exit_on_error=False, add_help=False)
     if inspect.isclass(target):
         names = parser.add_class_arguments(target, skip=skip, fail_untyped=False, instantiate=False)
     else:
-        names = parser.add_function_arguments(target, skip=skip, fail_untyped=False)
-    known = list(dict.fromkeys([*functions, *(name.partition(".")[0] for name in names)]))
-    for name in component.init_args:
+        names = parser.add_function_arguments(target, fail_untyped=False)
+    known = list(dict.fromkeys(name.partition(".")[0] for name in names))
+    given, parameters = copy.deepcopy(component.init_args), inspect.signature(target).parameters
+    for name, value in given.items():
         if name not in known:
             hint = did_you_mean(name, known) or f" It takes: {', '.join(known) or 'nothing'}."
             raise ConfigError(f"{component.class_path} has no argument {name}.{hint}")
-    others = {name: value for name, value in component.init_args.items() if name not in functions}
+        annotation = str(parameters[name].annotation) if name in parameters else ""
+        if isinstance(value, str) and re.match(r"[\w.]*Callable\b", annotation):
+            given[name] = _import(value)  # jsonargparse refuses one that lacks a return type.
     try:
-        built = parser.instantiate(parser.parse_object(copy.deepcopy(others)))
+        built = parser.instantiate(parser.parse_object(given))
     except ArgumentError as error:
         raise ConfigError(f"Correct the init_args of {component.class_path}: {error}") from None
-    return functions | {name: built[name] for name in others}
-
-
-def _function_arguments(target: Any, component: Component) -> dict[str, Any]:
-    """Imports the Callable arguments. jsonargparse refuses functions that lack a return type."""
-    functions = {}
-    for name, parameter in inspect.signature(target).parameters.items():
-        path = component.init_args.get(name)
-        if isinstance(path, str) and re.match(r"[\w.]*Callable\b", str(parameter.annotation)):
-            functions[name] = _import(path)
-            if not callable(functions[name]):
-                raise ConfigError(f"{component.class_path} needs a function as {name}, not {path}.")
-    return functions
+    return {name: built[name] for name in given}

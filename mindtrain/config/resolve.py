@@ -1,8 +1,9 @@
 """Stacks the sources of settings: a resumed run's, then the config file's, then the flags."""
 
 import dataclasses
+import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,12 @@ from mindtrain.checkpoint.folders import (
     saved_steps,
 )
 from mindtrain.checkpoint.manifest import DamagedCheckpointError, Manifest, refuse_unknown_settings
+from mindtrain.config import schema
 from mindtrain.config.components import Component, Components
-from mindtrain.config.layers import Layer, entries_of, find_config, make_layer, merge, read_config
-from mindtrain.config.names import COMPONENT_KEYS, CONFIG_FIELDS
-from mindtrain.config.schema import COMPONENT_SECTIONS, SECTIONS, Config, ModelSection, flatten
+from mindtrain.config.files import find_config, load_yaml
+from mindtrain.config.names import normalise
+from mindtrain.config.parser import Layer
+from mindtrain.config.schema import COMPONENT_KEYS, FIELDS, SECTIONS, Config, ModelSection, flatten
 from mindtrain.console import say
 from mindtrain.data.config import DataConfig
 from mindtrain.errors import ConfigError
@@ -29,6 +32,7 @@ from mindtrain.model.config import FREE_SETTINGS, ModelConfig
 from mindtrain.model.presets import preset_settings
 from mindtrain.objectives.config import ObjectiveConfig, objective_class
 from mindtrain.optim.config import OptimConfig, pretraining_lr
+from mindtrain.paths import expand_home
 from mindtrain.transforms.config import LoraConfig
 
 # A layer that sets one of these keys discards what lower layers said of the related keys.
@@ -49,7 +53,6 @@ _BUILT_IN_CHOICE = {
     "objective": "objective.name",
     "optim": "optim.name",
 }
-_COMPONENT_PARTS = ("class_path", "init_args")
 _KEYS_THAT_NAME_A_RUN = ("checkpoint.out_dir", "checkpoint.run_name", "model.preset", "data.paths")
 _KEYS_OUTSIDE_ARCHITECTURE = {f"model.{name}" for name in (*FREE_SETTINGS, *vars(LoraConfig()))}
 _KEYS_OUTSIDE_ARCHITECTURE -= {"model.preset", "model.trained_length"}
@@ -64,40 +67,90 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any] | Config) -> 
         return source
     settings = dict(source) if isinstance(source, Mapping) else {"config": Path(source)}
     file = settings.pop("config", None)
-    return resolve(file, make_layer(entries_of(settings)))
+    return resolve(file, schema.config_parser().parse_pairs(settings.items()))
+
+
+def read_config(path: Path) -> Layer:
+    pairs, places = load_yaml(path)
+    settings = []
+    for name, value in pairs:
+        if normalise(name) == "version":
+            if value not in map(str, range(1, schema.CONFIG_VERSION + 1)):
+                raise ConfigError(
+                    f"{places[name]}this mindtrain reads up to version {schema.CONFIG_VERSION}, "
+                    f"not {value!s:.80}. Upgrade mindtrain."
+                )
+        elif value is not None or normalise(name) not in SECTIONS:  # A section may be empty.
+            settings.append((name, value))
+    return _interpret(schema.config_parser().parse_pairs(settings, places))
+
+
+def _interpret(parsed: Layer) -> Layer:
+    """Makes one source's paths absolute, and applies the keys that stand for others."""
+    layer = {key: with_absolute_paths(key, value) for key, value in parsed.items()}
+    for key in layer:
+        if key.endswith(".init_args"):
+            layer[key] = functools.reduce(_merge, layer[key], Layer())
+    if layer.pop("tracking.use_wandb", None) not in ("none", None):
+        layer["tracking.tracker"] = "wandb"
+    # As in other trainers, `amp` switches and `amp_dtype` chooses. Where they come from
+    # different layers, `amp` has to stay until the layers are stacked.
+    amp = layer.pop("backend.amp", None)
+    if amp == "fp32" or (amp == "on" and "backend.precision" not in layer):
+        layer["backend.amp"] = amp
+    elif amp:
+        layer.setdefault("backend.precision", amp)
+    return layer
+
+
+def with_absolute_paths(key: str, value: Any) -> Any:
+    """Makes local paths absolute, so that a saved config works from any folder."""
+    if isinstance(value, tuple):
+        return tuple(with_absolute_paths(key, item) for item in value)
+    if key == "train.tasks" and "=" in value and "://" not in value:
+        task, _, path = value.partition("=")
+        return f"{task}={expand_home(path).absolute()}" if path else value
+    if not (FIELDS[key].metadata["path"] and value) or key.endswith((".out_dir", ".resume")):
+        return value
+    is_local = "://" not in value and (key.endswith("paths") or Path(value).exists())
+    return str(Path(value).absolute()) if is_local or key == "data.cache_dir" else value
+
+
+def _merge(lower: dict[str, Any], higher: dict[str, Any]) -> dict[str, Any]:
+    """Merges nested arguments. Those of one class do not carry over to another."""
+    if lower.get("class_path", higher.get("class_path")) != (lower | higher).get("class_path"):
+        return higher
+    nested = [key for key in higher if type(lower.get(key)) is type(higher[key]) is dict]
+    return lower | higher | {key: _merge(lower[key], higher[key]) for key in nested}
 
 
 def resolve(config_file: str | Path | None, flags: Layer) -> Config:
     file: Layer = {}
+    flags = _interpret(flags)
     if config_file:
         path = find_config(config_file)
         name = {} if path.stem == "config" else {"checkpoint.run_name": path.stem}
         file = name | read_config(path)
     # Only what the user gave this time can name code. A resumed run's files cannot.
     components = _components(file, flags)
-    layer = _with_inherited(_settings_only(file), _settings_only(flags), config_file)
-    return _build(layer, components)
+    file, flags = _without(file, COMPONENT_KEYS), _without(flags, COMPONENT_KEYS)
+    return _build(_with_inherited(file, flags, config_file), components)
 
 
 def _components(file: Layer, flags: Layer) -> Components:
     found = {}
-    for prefix, name in COMPONENT_SECTIONS.items():
+    for prefix, name in schema.COMPONENT_SECTIONS.items():
         lower, higher = (
-            {key: value for key, value in section(layer, prefix).items() if key in _COMPONENT_PARTS}
+            {k: v for k, v in section(layer, prefix).items() if k in schema.COMPONENT_PARTS}
             for layer in (file, flags)
         )
-        given = (
-            higher if flags.get(_BUILT_IN_CHOICE[prefix]) and not higher else merge(lower, higher)
-        )
+        given = {} if flags.get(_BUILT_IN_CHOICE[prefix]) and not higher else _merge(lower, higher)
         if given.get("class_path"):
             found[name] = Component(**given)
         elif given.get("init_args"):
             raise ConfigError(f"{prefix}.init_args needs a class. Add {prefix}.class_path.")
-    return Components(**found, callbacks=(file | flags).get("callbacks", ()))
-
-
-def _settings_only(layer: Layer) -> Layer:
-    return {key: value for key, value in layer.items() if key not in COMPONENT_KEYS}
+    callbacks = (file | flags).get("callbacks", ())  # `none` has left None in place of one.
+    return Components(**found, callbacks=tuple(filter(None, callbacks)))
 
 
 def _with_inherited(file: Layer, flags: Layer, config_file: str | Path | None) -> Layer:
@@ -123,7 +176,9 @@ def _with_inherited(file: Layer, flags: Layer, config_file: str | Path | None) -
 def _stack(*layers: Layer) -> Layer:
     stacked: Layer = {}
     for layer in layers:
-        stacked = _without_other_backend(_without_other_model(stacked, layer), layer)
+        stacked = _without_other_model(stacked, layer)
+        if _differ("backend.name", stacked, layer):  # Its sharding switches do not carry over.
+            stacked = _without(stacked, {f"backend.{name}" for name in SHARDING_SWITCHES})
         for key, value in layer.items():
             # The same number of paths means that the data has moved, so its weights still apply.
             moved = key == "data.paths" and len(value) == len(stacked.get(key, ()))
@@ -136,27 +191,22 @@ def _stack(*layers: Layer) -> Layer:
     return stacked
 
 
+def _differ(key: str, lower: Layer, higher: Layer) -> bool:
+    return key in lower and key in higher and lower[key] != higher[key]
+
+
 def _without_other_model(lower: Layer, higher: Layer) -> Layer:
     """Sizes that were given for one preset do not carry over to another."""
-    presets = {layer["model.preset"] for layer in (lower, higher) if "model.preset" in layer}
-    replaced = _architecture(lower) if len(presets) == 2 else {}
-    return {key: value for key, value in lower.items() if key not in replaced}
+    return _without(lower, _architecture(lower) if _differ("model.preset", lower, higher) else ())
 
 
-def _without_other_backend(lower: Layer, higher: Layer) -> Layer:
-    """Sharding switches that were given for one backend do not carry over to another."""
-    if len({layer["backend.name"] for layer in (lower, higher) if "backend.name" in layer}) < 2:
-        return lower
-    dropped = {f"backend.{name}" for name in SHARDING_SWITCHES}
-    return {key: value for key, value in lower.items() if key not in dropped}
+def _without(layer: Layer, keys: Container[str]) -> Layer:
+    return {key: value for key, value in layer.items() if key not in keys}
 
 
 def _architecture(layer: Layer) -> Layer:
-    return {
-        k: v
-        for k, v in layer.items()
-        if k.startswith("model.") and k not in _KEYS_OUTSIDE_ARCHITECTURE
-    }
+    model = {key: value for key, value in layer.items() if key.startswith("model.")}
+    return _without(model, _KEYS_OUTSIDE_ARCHITECTURE)
 
 
 def _resumed_settings(given: Layer) -> Layer:
@@ -164,10 +214,11 @@ def _resumed_settings(given: Layer) -> Layer:
     if checkpoint.resume != LATEST:
         return _saved_settings(Path(checkpoint.resume)) if checkpoint.resume else {}
     run = choose_run_folder(checkpoint, given.get("model.preset", ModelConfig.preset))
+    in_place = {"checkpoint.out_dir": str(run)}
     if saved_steps(run):
-        return _saved_settings(run) | {"checkpoint.out_dir": str(run)}
+        return _saved_settings(run) | in_place
     if has_saved_config(run):  # The run stopped before its first checkpoint.
-        return _settings_only(read_config(run / CONFIG)) | {"checkpoint.out_dir": str(run)}
+        return _without(read_config(run / CONFIG), COMPONENT_KEYS) | in_place
     if given.keys().isdisjoint(_KEYS_THAT_NAME_A_RUN) and (runs := resumable_runs()):
         raise ConfigError(f"Say which run: --resume {' or '.join(map(str, runs[-5:]))}.")
     return {}
@@ -183,7 +234,7 @@ def _saved_settings(path: Path) -> Layer:
 
 def _as_layer(folder: Path) -> Layer:
     saved = flatten(Manifest.read(folder).settings)
-    refuse_unknown_settings(folder, saved, CONFIG_FIELDS)
+    refuse_unknown_settings(folder, saved, schema.CONFIG_FIELDS)
     saved.setdefault("memory.raise_batch_size", False)  # Older runs never raised it.
     return {key: tuple(value) if isinstance(value, list) else value for key, value in saved.items()}
 

@@ -1,16 +1,18 @@
 """The loop's settings, and the config that composes every part's."""
 
 import dataclasses
+import functools
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
-import yaml
+from jsonargparse import Namespace
 
 from mindtrain.backends.config import BackendConfig
 from mindtrain.checkpoint.config import CheckpointConfig
 from mindtrain.checkpoint.folders import SAVED_CONFIG_HEADER
-from mindtrain.config.components import Components
+from mindtrain.config.components import Component, Components
+from mindtrain.config.parser import SettingsParser
 from mindtrain.data.config import DataConfig
 from mindtrain.errors import ConfigError
 from mindtrain.evaluation.config import parse_task
@@ -138,24 +140,56 @@ class Config:
             for section in SECTIONS
         }
 
-    def file_content(self, omit: tuple[str, ...] = ()) -> dict[str, Any]:
-        """Returns what a config file holds to give this config, with secrets redacted."""
-        content: dict[str, Any] = {"version": CONFIG_VERSION, **self.saved_settings(omit)}
+    def dump(self, format: str = "yaml", omit: tuple[str, ...] = ()) -> str:
+        """Returns a config file that gives this config, with secrets redacted."""
         components = _storable(dataclasses.asdict(self.components))
+        sections = self.saved_settings(omit)
         for section, name in COMPONENT_SECTIONS.items():
-            content[section] = (components[name] or {}) | content[section]
+            sections[section] = (components[name] or {}) | sections[section]
+        content = Namespace({"version": CONFIG_VERSION} | flatten(sections))
         if components["callbacks"]:
             content["callbacks"] = components["callbacks"]
-        return content
+        # False keeps the nulls. Its keyword is not the same in every version of jsonargparse.
+        return config_parser().dump(content, format, False, skip_validation=True)
 
     def to_yaml(self) -> str:
-        content = self.file_content(_NOT_SAVED)
-        return SAVED_CONFIG_HEADER + yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+        return SAVED_CONFIG_HEADER + self.dump(omit=_NOT_SAVED)
+
+
+@dataclass(frozen=True)
+class _InputOnly:
+    """Users can write these, but no section of a Config has such a field."""
+
+    class_path: str | None = setting(None, "your own class, function or object, as module.Name")
+    init_args: tuple[dict, ...] = setting((), "its arguments: a mapping, or .init_args.NAME VALUE")
+    callbacks: tuple[Component, ...] = setting(
+        (), "your own callbacks, each a class path or a mapping with class_path and init_args"
+    )
+    amp: Literal["on", "fp32", "bf16", "fp16", "fp8"] | None = setting(
+        None, "mixed precision, in the type that --amp-dtype chooses, or else in bf16"
+    )
+    use_wandb: Literal["mlflow", "tensorboard", "wandb", "none"] | None = setting(
+        None, "the same as --tracker wandb"
+    )
 
 
 SECTIONS: dict[str, Any] = {
     part.name: part.type for part in dataclasses.fields(Config) if part.name != "components"
 }
+COMPONENT_PARTS = ("class_path", "init_args")
+COMPONENT_KEYS = (*(f"{s}.{p}" for s in COMPONENT_SECTIONS for p in COMPONENT_PARTS), "callbacks")
+CONFIG_FIELDS = {
+    f"{name}.{f.name}": f for name, kind in SECTIONS.items() for f in dataclasses.fields(kind)
+}
+FIELDS = CONFIG_FIELDS | {
+    key: _InputOnly.__dataclass_fields__[key.rpartition(".")[2]]
+    for key in ("backend.amp", "tracking.use_wandb", *COMPONENT_KEYS)
+}
+
+
+@functools.cache
+def config_parser() -> SettingsParser:
+    return SettingsParser(FIELDS)
 
 
 def _storable(value: Any) -> Any:

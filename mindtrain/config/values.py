@@ -1,28 +1,27 @@
-"""Turns what users write into typed values. A value's meaning comes from its field's type."""
+"""Teaches jsonargparse how our users write values, such as `on`, `bfloat16`, `5e4` and `010`."""
 
-import codecs
+import argparse
 import functools
 import json
 import os
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, get_args, get_origin
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from decimal import Decimal
+from typing import Any
 
-from jsonargparse import ArgumentError, ArgumentParser
+from jsonargparse import set_loader
+from jsonargparse.typing import register_type
 
 from mindtrain.checkpoint.config import LATEST
-from mindtrain.errors import ConfigError
-from mindtrain.fields import Field, choices, describe_problem, item_type
+from mindtrain.config.components import Component
+from mindtrain.config.files import MAX_DEPTH, read_bytes
+from mindtrain.fields import Field, choices, is_list, is_optional, item_type
 from mindtrain.paths import expand_home
 
-MAX_BYTES = 2**20
-MAX_DEPTH = 8
-
-_BOOLEANS = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(
-    ("false", "0", "no", "off"), False
-)
-# What on and off mean, for the switches that are not plain booleans.
-_SWITCHES = {
+_BOOLEANS = {"true": True, "1": True, "yes": True, "on": True}
+_BOOLEANS |= {"false": False, "0": False, "no": False, "off": False}
+# This is what on and off mean for the switches that are not plain booleans.
+SWITCHES = {
     "precision": ("bf16", "fp32"),
     "grad_checkpointing": ("block", "none"),
     "resume": (LATEST, None),
@@ -32,135 +31,92 @@ _SWITCHES = {
     "amp": ("on", "fp32"),
     "use_wandb": ("wandb", "none"),
 }
-_SYNONYMS = {
-    "bfloat16": "bf16",
-    "float16": "fp16",
-    "half": "fp16",
-    "float32": "fp32",
-    "float8": "fp8",
-}
-_EXPECTED = {int: "a whole number", float: "a number", bool: "true or false"}
+_SYNONYMS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
+_SYNONYMS |= {"float32": "fp32", "float8": "fp8"}
 
 
-def is_switch(field: Field) -> bool:
-    return field.name in _SWITCHES or item_type(field) is bool
+class _BadValueError(argparse.ArgumentTypeError, ValueError):
+    """The message goes on from the name of the setting."""
 
 
-def is_list(field: Field) -> bool:
-    return get_origin(field.type) is tuple
+def _text_or_null(text: str) -> str | None:
+    return None if text.lower() in ("null", "none") else text
 
 
-def is_null(raw: Any) -> bool:
-    return raw is None or (isinstance(raw, str) and raw.lower() in ("null", "none"))
+# By default jsonargparse reads each value as YAML, where `off` is False and `010` is eight.
+PARSER_MODE = "mindtrain"
+set_loader(PARSER_MODE, _text_or_null)
 
 
-def as_list(raw: Any) -> list[Any]:
-    return list(raw) if isinstance(raw, list | tuple) else [] if raw is None else [raw]
-
-
-def convert(field: Field, raw: Any, where: str) -> Any:
-    """`where` names the flag, or the file, line and key, for errors."""
-    if is_list(field):
-        return tuple(_convert_item(field, item, where) for item in as_list(raw))
-    if type(None) in get_args(field.type) and is_null(raw):
-        return None
-    if field.name == "deepspeed_config":  # It is kept as text, so a saved config needs no file.
-        return json.dumps(json_object(raw, where))
-    value = _convert_item(field, raw, where)
-    if problem := describe_problem(field, value):
-        raise ConfigError(f"{where} {problem}")
-    return value
-
-
-def _convert_item(field: Field, raw: Any, where: str) -> Any:
+def _text(raw: Any) -> str:
     if raw is None or raw == "":
-        raise ConfigError(f"{where} needs a value.")
-    if isinstance(raw, list | tuple | dict):
-        raise ConfigError(f"{where} takes a single value here, not a list or a mapping.")
-    text = os.fspath(raw) if isinstance(raw, os.PathLike) else str(raw)
-    word, kind = text.strip().lower(), item_type(field)
-    if word in _BOOLEANS and field.name in _SWITCHES:
-        return _SWITCHES[field.name][0 if _BOOLEANS[word] else 1]
-    if choices(field) or field.name == "preset":
-        return _SYNONYMS.get(word, word)
-    if kind is str:  # jsonargparse would try to read it as YAML.
-        return str(expand_home(text)) if field.metadata["path"] and text[0] == "~" else text
-    try:
-        value = _BOOLEANS[word] if kind is bool else _number(word)
-        return _typed_parser(kind).parse_object({"value": value}).value
-    except (ArgumentError, KeyError, ValueError, OverflowError):
-        raise ConfigError(f"{where} must be {_EXPECTED[kind]}, not {text[:80]!r}.") from None
+        raise _BadValueError("needs a value.")
+    if isinstance(raw, list | tuple | Mapping):
+        raise _BadValueError("takes a single value here, not a list or a mapping.")
+    return os.fspath(raw) if isinstance(raw, os.PathLike) else str(raw)
 
 
-def _number(word: str) -> float:
-    """Reads 010 as ten and 5e4 as a whole number. YAML reads them as eight and as text."""
-    number = float(word)
-    if word.lstrip("+-").replace("_", "").isdecimal():
-        return int(word)
-    return int(number) if number.is_integer() else number
+def _path(raw: Any) -> str:
+    text = _text(raw)
+    return str(expand_home(text)) if text.startswith("~") else text
 
 
-@functools.cache
-def _typed_parser(kind: type) -> ArgumentParser:
-    parser = ArgumentParser(exit_on_error=False)
-    parser.add_argument("--value", type=kind)
-    return parser
+def _word(raw: Any) -> str:
+    word = _text(raw).strip().lower()
+    return _SYNONYMS.get(word, word)
 
 
-def with_absolute_paths(field: Field, value: Any) -> Any:
-    """Makes local paths absolute, so that a saved config works from any folder."""
-    if isinstance(value, tuple):
-        return tuple(with_absolute_paths(field, item) for item in value)
-    if field.name == "tasks" and "=" in value and "://" not in value:
-        task, _, path = value.partition("=")
-        return f"{task}={expand_home(path).absolute()}" if path else value
-    if not (field.metadata["path"] and value) or field.name in ("out_dir", "resume"):
-        return value
-    is_local = "://" not in value and (is_list(field) or Path(value).exists())
-    return str(Path(value).absolute()) if is_local or field.name == "cache_dir" else value
+def _boolean(raw: Any) -> bool:
+    if _word(raw) not in _BOOLEANS:
+        raise _BadValueError(f"must be true or false, not {raw!r:.80}.")
+    return _BOOLEANS[_word(raw)]
 
 
-def read_text(path: Path) -> str:
-    if path.stat().st_size > MAX_BYTES:
-        raise ConfigError(f"{path} is over 1 MiB, the limit for a config. Was it meant for --data?")
-    data = path.read_bytes()
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{path}, line {line}: not UTF-8. Save the file as UTF-8.") from None
+def _switch(other: Callable[[Any], str], on: str, off: str | None) -> Callable[[Any], str | None]:
+    return lambda raw: (on if _boolean(raw) else off) if _word(raw) in _BOOLEANS else other(raw)
 
 
-def json_object(raw: Any, where: str) -> dict[str, Any]:
+def _number(raw: Any) -> float:
+    text = _text(raw)
+    with suppress(ValueError):
+        return float(text)
+    raise _BadValueError(f"must be a number, not {text!r:.80}.")
+
+
+def _whole_number(raw: Any) -> int:
+    text = _text(raw)
+    with suppress(ValueError):
+        if float(text).is_integer():
+            return int(Decimal(text))  # A float would round a 64-bit seed.
+    raise _BadValueError(f"must be a whole number, not {text!r:.80}.")
+
+
+def _json_object(raw: Any) -> dict[str, Any]:
     """Takes a mapping, JSON text, or the path of a JSON file."""
+    is_text = isinstance(raw, str) and raw.lstrip().startswith("{")
+    is_path = isinstance(raw, os.PathLike) or (isinstance(raw, str) and not is_text)
+    file = expand_home(raw) if is_path else None
+    if file and not file.is_file():
+        raise _BadValueError(f"takes a JSON file or JSON text, but there is no file {file}.")
     try:
-        text = os.fspath(raw) if isinstance(raw, str | os.PathLike) else None
-        if text is None:
-            text = json.dumps(raw, default=_json_value)
-        elif not text.lstrip().startswith("{"):
-            path = expand_home(text)
-            if not path.is_file():
-                raise ConfigError(
-                    f"{where}: there is no file {path}. Give a JSON file, or JSON text."
-                )
-            text, where = read_text(path), str(path)
+        text = read_bytes(file) if file else raw if is_text else json.dumps(raw, default=_storable)
         content = json.loads(text)
     except json.JSONDecodeError as error:
-        raise ConfigError(f"{where}, line {error.lineno}: not valid JSON: {error.msg}.") from None
+        place = f"{file or 'its text'}, line {error.lineno}"
+        raise _BadValueError(f"has a mistake in {place}: not valid JSON: {error.msg}.") from None
     except TypeError:
-        raise ConfigError(
-            f"{where} takes only values that YAML can store. Name a function or class by its "
-            "import path, or pass the finished object to mindtrain.fit."
+        raise _BadValueError(
+            "takes only values that YAML can store. Name a function or class by its import path, "
+            "or pass the finished object to mindtrain.fit."
         ) from None
     except (RecursionError, ValueError):
         content = None
     if not isinstance(content, dict) or _is_deeper(content, MAX_DEPTH):
-        raise ConfigError(f"{where} must be a JSON object, nested at most {MAX_DEPTH} deep.")
+        raise _BadValueError(f"must be a JSON object in UTF-8, nested at most {MAX_DEPTH} deep.")
     return content
 
 
-def _json_value(value: Any) -> Any:
+def _storable(value: Any) -> Any:
     return dict(value) if isinstance(value, Mapping) else os.fspath(value)
 
 
@@ -169,3 +125,34 @@ def _is_deeper(value: Any, depth: int) -> bool:
         return False
     items = value.values() if isinstance(value, dict) else value
     return depth == 0 or any(_is_deeper(item, depth - 1) for item in items)
+
+
+def _component(raw: Any) -> Component | None:
+    if raw is None or (isinstance(raw, str) and not raw.lstrip().startswith("{")):
+        return Component(raw) if raw is not None and _text_or_null(_text(raw)) else None
+    content = _json_object(raw)
+    class_path, init_args = content.pop("class_path", None), content.pop("init_args", None)
+    if content or not (class_path and isinstance(class_path, str)):
+        raise _BadValueError("needs a class_path for each, with its arguments in init_args.")
+    return Component(class_path, _json_object(init_args or {}))
+
+
+_TYPES: dict[Any, Callable[[Any], Any]] = {int: _whole_number, float: _number, bool: _boolean}
+_TYPES |= {str: _text, dict: _json_object, Component: _component}
+
+
+@functools.cache
+def argument_type(field: Field) -> Any:
+    """Returns the `type` for add_argument. For a list, it is the type of each item."""
+    is_word = choices(field) or field.name == "preset"
+    read = _word if is_word else _path if field.metadata["path"] else _TYPES[item_type(field)]
+    if is_list(field):
+        return read
+    if field.name == "deepspeed_config":  # It is kept as text, so a saved config needs no file.
+        read = lambda raw: json.dumps(_json_object(raw))  # noqa: E731
+    elif field.name in SWITCHES:
+        read = _switch(read, *SWITCHES[field.name])
+    # Registering int or bool themselves would change them for every parser in the process.
+    kind = type(field.name, (), {})
+    register_type(kind, serializer=lambda value: value, deserializer=read)
+    return kind | None if is_optional(field) else kind

@@ -6,8 +6,9 @@ import sys
 import pytest
 import sentencepiece
 
-from mindtrain.cli.main import COMMANDS, flags_of
+from mindtrain.cli.main import COMMANDS
 from mindtrain.config.resolve import load_config
+from tests.config.parsing import config_from_flags
 from tests.support import ROOT, SMALL, command, flags, records, series, write_records
 
 CONFIGS = sorted(path.name for path in (ROOT / "configs").glob("*.yaml"))
@@ -149,7 +150,7 @@ def test_the_printed_config_is_taken_back(capsys, tmp_path):
     status, out, _ = command(capsys, "fit", "--print_config", *words)
     assert (status, list(tmp_path.iterdir())) == (0, [])
     (tmp_path / "printed.yaml").write_text(out)
-    assert load_config("printed.yaml") == flags_of("fit").parse(words).config()
+    assert load_config("printed.yaml") == config_from_flags(*words)
 
     words = ["--data", "https://a.test/a.txt?key=secret", "--print-config", "--json"]
     printed = json.loads(command(capsys, "prepare", *words)[1])
@@ -158,7 +159,7 @@ def test_the_printed_config_is_taken_back(capsys, tmp_path):
 
 @pytest.mark.parametrize("text", ["a: [b", "null", "--json", "-1", "{class_path: a.B}", ""])
 def test_a_prompt_stays_text(text):
-    assert flags_of("generate").parse(["--prompt", text]).options.prompt == (text,)
+    assert COMMANDS["generate"].parse(["--prompt", text])[0].prompt == (text,)
 
 
 @pytest.mark.parametrize(

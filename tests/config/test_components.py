@@ -7,10 +7,10 @@ import pytest
 import torch
 import yaml
 
-from mindtrain.cli.main import flags_of
 from mindtrain.config.components import Component, Components, instantiate, optimizer_factory
 from mindtrain.config.resolve import load_config
 from mindtrain.errors import ConfigError
+from tests.config.parsing import config_from_flags
 from tests.support import ROOT, command
 
 MODULE = """
@@ -81,10 +81,6 @@ def parts():
     return sys.modules["own_parts"]
 
 
-def from_flags(*words):
-    return flags_of("fit").parse(words).config()
-
-
 def test_a_file_and_a_mapping_name_classes_without_importing_them():
     mapping = yaml.safe_load(CONFIG.replace("1e-4", "1.0e-4"))
     for config in map(load_config, ("c.yaml", mapping)):
@@ -97,7 +93,7 @@ def test_flags_win_over_the_file():
     words = ["--model.init-args.inner.a", "-1", "--model.init_args.name=[x: y"]
     words += ["--data.class_path", "a.B", "--data.init_args", '{"n": 1}', "--optimizer", "muon"]
     words += ["--callbacks", "a.C", "--callbacks", '{"class_path": "a.D", "init_args": {"n": 2}}']
-    assert from_flags(*words, "--config", "c.yaml").components == Components(
+    assert config_from_flags(*words, "--config", "c.yaml").components == Components(
         model=Component(
             "absent.Spec", ARGUMENTS | {"name": "[x: y", "inner": {"a": "-1", "b": None}}
         ),
@@ -105,7 +101,9 @@ def test_flags_win_over_the_file():
         callbacks=(Component("a.C"), Component("a.D", {"n": 2})),
     )
     words = ["--model.class_path", "a.B", "--optimizer.class_path", "null", "--callbacks", "none"]
-    assert from_flags("--config", "c.yaml", *words).components == Components(Component("a.B"))
+    assert config_from_flags("--config", "c.yaml", *words).components == Components(
+        Component("a.B")
+    )
 
 
 def test_the_saved_config_repeats_them_and_the_manifest_lacks_them(tmp_path):

@@ -2,14 +2,13 @@ from pathlib import Path
 
 import pytest
 
-from mindtrain.cli import fit
-from mindtrain.cli.flags import Flags
 from mindtrain.config.schema import flatten
 from mindtrain.errors import ConfigError
+from tests.config.parsing import config_from_flags
 
 
 def settings(line):
-    config = Flags("fit", "", fit.Options, fit.SETTINGS).parse(line.split()).config()
+    config = config_from_flags(*line.split())
     return flatten(config.saved_settings())
 
 
@@ -34,6 +33,8 @@ def settings(line):
         ("--config 2xh100 --epochs 2", {"train.steps": None, "train.epochs": 2}),
         ("--config rtx3090.yaml --compile false", {"backend.compile": False}),
         ("--hidden-size 64 --model gpt-406m", {"model.hidden_size": 64, "model.norm": "layer"}),
+        ("--seed 18446744073709551615", {"train.seed": 2**64 - 1}),
+        ("--checkpoint.run_name 1.10", {"checkpoint.run_name": "1.10"}),
         ("--data /a /b --data_path /c", {"data.paths": ["/a", "/b", "/c"]}),
     ],
 )
@@ -60,6 +61,13 @@ def test_a_config_as_people_write_it(tmp_path, encoding):
     assert settings(f"--config {tmp_path}/c.yaml").items() >= expected.items()
 
 
+def test_a_section_may_stand_twice_and_a_value_may_be_an_alias(tmp_path):
+    text = "train: {seed: 3}\ndata: &a [/x]\nval_data: *a\ntrain:\n  steps：5"
+    (tmp_path / "c.yaml").write_text(text, encoding="utf-8")
+    expected = {"train.seed": 3, "train.steps": 5, "data.val_paths": ["/x"]}
+    assert settings(f"--config {tmp_path}/c.yaml").items() >= expected.items()
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -76,6 +84,12 @@ def test_a_config_as_people_write_it(tmp_path, encoding):
         ("lr: " + "[" * 5000, "nested more than"),
         ("model: &a\n  preset: *a", "single value"),
         ("version: 2", "Upgrade"),
+        ("train:\n  seed: 1\n  seed: 2", "line 3: train.seed is set twice"),
+        ("\nmin_lr: fast", "line 2: min_lr must be a number, not 'fast'"),
+        ("data_weights: [1, x]", "line 1: data_weights must be a number, not 'x'"),
+        ("seed:", "line 1: seed needs a value"),
+        ("data: &a [x]\nval_data: &b [*a, *a]", "line 2: .* none inside an anchor"),
+        ("seed: &a x\ndata: [" + "*a," * 101 + "]", "line 2: .* 100 aliases"),
     ],
     ids=lambda value: value[:20],
 )

@@ -1,15 +1,15 @@
 """Today's parser against what commit f9fda7d made of each flag, key and shipped config."""
 
 import dataclasses
-import functools
 import json
 from pathlib import Path
 
 import pytest
 import yaml
 
-from mindtrain.cli.main import flags_of
+from mindtrain.cli import main
 from mindtrain.config.schema import flatten
+from tests.config.parsing import config_from_flags
 
 FOLDER = Path(__file__).resolve().with_name("v1")
 TEXT = (FOLDER / "flags.jsonl").read_text().replace("$PWD", FOLDER.as_posix())
@@ -17,7 +17,6 @@ FIRST, *RECORDS = map(json.loads, TEXT.splitlines())
 SETTINGS, COMMANDS, CONFIGS = (
     [record for record in RECORDS if kind in record] for kind in ("names", "command", "config")
 )
-parser = functools.cache(flags_of)
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +29,7 @@ def as_json(instance):
 
 
 def assert_resolves(words, record, but=()):
-    actual = flatten(as_json(parser("fit").parse(words).config()))
+    actual = flatten(as_json(config_from_flags(*words)))
     expected = FIRST["defaults"] | record["changes"]
     keys = expected.keys() - set(but)
     assert {key: actual[key] for key in keys} == {key: expected[key] for key in keys}, words
@@ -63,11 +62,11 @@ def test_every_flag_and_key_means_what_it_did(section, tmp_path):
 
 @pytest.mark.parametrize("record", COMMANDS, ids=lambda record: record["command"])
 def test_every_command_takes_the_flags_that_it_did(record):
-    parse = parser(record["command"]).parse
-    assert as_json(parse([]).options).items() >= record["unset"].items()
+    parse = main.COMMANDS[record["command"]].parse
+    assert as_json(parse([])[0]).items() >= record["unset"].items()
     for name, (value, expected) in record["options"].items():
         for words in [[value]] if name == "runs" else spellings(name, value):
-            assert as_json(parse(words).options)[name] == expected
+            assert as_json(parse(words)[0])[name] == expected
     words = [
         word
         for setting in SETTINGS
@@ -76,7 +75,7 @@ def test_every_command_takes_the_flags_that_it_did(record):
         for spelling in spellings(name, setting["value"])
         for word in spelling
     ]
-    assert parse(words).settings == parser("fit").parse(words).settings
+    assert parse(words)[1] == main.COMMANDS["fit"].parse(words)[1]
 
 
 @pytest.mark.parametrize("record", CONFIGS, ids=lambda record: record["config"])

@@ -1,0 +1,77 @@
+"""What commands share. A command is a dataclass of its own flags, with a `run` method."""
+
+import functools
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from mindtrain.config.parser import Layer, SettingsParser
+from mindtrain.config.resolve import resolve
+from mindtrain.config.schema import FIELDS, Config
+from mindtrain.errors import ConfigError
+from mindtrain.fields import setting
+
+if TYPE_CHECKING:
+    from mindtrain.checkpoint.reading import ModelSource
+    from mindtrain.tokenizer.base import Tokenizer
+
+
+@dataclass(frozen=True)
+class Command:
+    summary: ClassVar[str]
+    keys: ClassVar[tuple[str, ...]] = ()  # It also takes the settings whose keys start with these.
+    json: bool = setting(False, "print the result as one JSON object")
+
+    def run(self, settings: Layer) -> dict[str, Any]:
+        """Returns what --json prints. Nothing imports torch before this, so --help is quick."""
+        raise NotImplementedError
+
+    @classmethod
+    @functools.cache
+    def parser(cls) -> SettingsParser:
+        name, own = cls.__name__.lower(), {field.name: field for field in fields(cls)}
+        return SettingsParser(
+            own | {key: field for key, field in FIELDS.items() if key.startswith(cls.keys)},
+            prog=f"mindtrain {name}",
+            usage="%(prog)s [flags] RUN..." if "runs" in own else "%(prog)s [flags]",
+            description=cls.summary,
+            epilog="Dashes and underscores are both accepted. A switch works bare, or with true, "
+            "false, 1 or 0.",
+        )
+
+    @classmethod
+    def parse(cls, words: list[str]) -> tuple[Any, Layer]:
+        """Returns the command with its own flags filled in, and the settings that were given."""
+        given = cls.parser().parse_flags(words)
+        return cls(**{f.name: given.pop(f.name) for f in fields(cls) if f.name in given}), given
+
+
+@dataclass(frozen=True)
+class FromConfig(Command):
+    keys: ClassVar[tuple[str, ...]] = ("",)
+    config: str | None = setting(
+        None, "a YAML file, or the name of a shipped one; flags win over it", path=True
+    )
+    print_config: bool = setting(False, "print the resolved config as YAML, and do nothing else")
+
+    def resolve(self, settings: Layer) -> Config:
+        return resolve(self.config, settings)
+
+
+@dataclass(frozen=True)
+class FromCheckpoint(Command):
+    checkpoint: str = setting(
+        "",
+        "a run or checkpoint, a Hugging Face folder or hub name, or a MiniMind or "
+        "train-llm-from-scratch file",
+        path=True,
+    )
+    tokenizer: str | None = setting(None, "default: the checkpoint's own", path=True)
+
+    def open(self) -> "tuple[ModelSource, Tokenizer]":
+        if not self.checkpoint:
+            raise ConfigError("Name the model: --checkpoint RUN_FOLDER.")
+        from mindtrain.interop.sources import open_source
+
+        source = open_source(self.checkpoint)
+        source.require_spec()
+        return source, source.tokenizer(self.tokenizer)

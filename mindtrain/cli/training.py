@@ -1,0 +1,155 @@
+"""The commands that take a config: fit, prepare, tokenizer, plan and verify."""
+
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mindtrain import api
+from mindtrain.cli.command import FromConfig
+from mindtrain.config.parser import Layer
+from mindtrain.config.schema import Config
+from mindtrain.errors import ConfigError
+from mindtrain.fields import setting
+
+if TYPE_CHECKING:
+    from mindtrain.data.loading.rows import RowSet
+    from mindtrain.tokenizer.base import Tokenizer as AnyTokenizer
+    from mindtrain.training.assembly.inputs import Inputs
+
+_DATA_KEYS = ("data.", "model.preset", "model.vocab_size")
+_MEASURES = {
+    "loss": "loss",
+    "grad_norm": "gradient norm, relative",
+    "weights": "weights, relative to their update",
+}
+
+
+class Fit(FromConfig):
+    summary = "Train a model: tokenizer, shards, training and checkpoints."
+
+    def run(self, settings: Layer) -> dict[str, Any]:
+        return api.fit(self.resolve(settings))
+
+
+@dataclass(frozen=True)
+class Prepare(FromConfig):
+    summary = "Tokenize the data, and report on it."
+    keys = (*_DATA_KEYS, "objective.name", "objective.teacher", "checkpoint.init_from")
+    show: int = setting(0, "display this many rows, with their tokens and loss mask", at_least=0)
+
+    def run(self, settings: Layer) -> dict[str, Any]:
+        inputs = _inputs(self.resolve(settings))
+        inputs.check_data()
+        data, tokenizer = inputs.corpus.prepare(inputs.tokenizer, inputs.kind), inputs.tokenizer
+        for index in range(min(self.show, len(data.train))):
+            print(f"row {index}\n{_describe(data.train, index, tokenizer)}\n")
+        result = {
+            "documents": data.documents,
+            "tokens": data.tokens,
+            **data.details,
+            "bytes_per_token": round(data.bytes / data.tokens, 3),
+            "skipped": data.skipped,
+            "train_rows": len(data.train),
+            "rows_filled": round(data.train.tokens / (len(data.train) * data.train.length), 3),
+            "held_out_tokens": data.val.tokens,
+            "vocab_size": tokenizer.vocab_size,
+            "sha256": data.sha256,
+        }
+        if not self.json:
+            for name, value in result.items():
+                print(f"{name.replace('_', ' '):<17}{value:{'' if name == 'sha256' else ','}}")
+        return result
+
+
+class Tokenizer(FromConfig):
+    summary = "Train a SentencePiece tokenizer."
+    keys = (*_DATA_KEYS, "checkpoint.out_dir")
+
+    def run(self, settings: Layer) -> dict[str, Any]:
+        config = self.resolve(settings)
+        if config.data.tokenizer:
+            raise ConfigError("This command trains a tokenizer. Leave out --tokenizer.")
+        folder = Path(config.checkpoint.out_dir or "tokenizer")
+        if any((folder / name).exists() for name in ("tokenizer.model", "tokenizer.json")):
+            raise ConfigError(f"{folder} already holds a tokenizer. Choose another --out-dir.")
+        inputs = _inputs(config)
+        inputs.check_data()
+        folder.mkdir(parents=True, exist_ok=True)
+        tokenizer = inputs.corpus.tokenizer(config.model.vocab_size)
+        path = tokenizer.save(folder)[0]
+        print(f"{path}: {tokenizer.vocab_size:,} tokens. Train with it by --tokenizer {folder}")
+        return {"vocab_size": tokenizer.vocab_size, "path": str(path), "sha256": tokenizer.sha256}
+
+
+@dataclass(frozen=True)
+class Plan(FromConfig):
+    summary = "Predict the memory and time of a fit, without a GPU or a model."
+    world_size: int = setting(1, "number of devices", at_least=1)
+    node_size: int | None = setting(None, "devices per node; default: up to 8", at_least=1)
+    card: str | None = setting(None, "3060, 3090, 4090, A100 or H100; default: this machine")
+
+    def run(self, settings: Layer) -> dict[str, Any]:
+        inputs = _inputs(self.resolve(settings))
+        from mindtrain.training.assembly.plans import preview
+
+        record, text = preview(inputs, self.world_size, self.node_size, self.card)
+        print(text)
+        return record
+
+
+@dataclass(frozen=True)
+class Verify(FromConfig):
+    summary = "Check that these settings train as a plain single device does."
+    verify_steps: int = setting(5, "optimizer steps to compare", at_least=1)
+
+    def run(self, settings: Layer) -> dict[str, Any]:
+        result = api.verify(self.resolve(settings), steps=self.verify_steps)
+        print(f"{'largest difference in':<36}{'found':<10}limit")
+        for name, label in _MEASURES.items():
+            print(f"{label:<36}{result[f'{name}_difference']:<10.1e}{result['limits'][name]:.1e}")
+        if result["ok"]:
+            print("OK: these settings train as a plain single device does.")
+        else:
+            print(
+                "FAILED: these settings change the training. To find the cause, turn off "
+                "--compile, --precision, --grad-checkpointing and --backend, one at a time."
+            )
+        return result
+
+
+def _inputs(config: Config) -> "Inputs":
+    from mindtrain.training.assembly.inputs import Inputs  # It imports NumPy, which --help skips.
+
+    return Inputs(config)
+
+
+def _describe(rows: "RowSet", index: int, tokenizer: "AnyTokenizer") -> str:
+    from mindtrain.data.chat.examples import LEARNED
+    from mindtrain.data.chat.packing import PackedRows
+
+    if not isinstance(rows, PackedRows):
+        ids = rows[index].targets.tolist()
+        mask = ("1" * len(ids)).ljust(rows.length, "0")
+        return f"  text    {tokenizer.decode(ids)!r}\n{_tokens(ids, mask, tokenizer)}"
+    lines = []
+    for number, stored in rows.sequences(index).items():
+        ids, mask = (stored % LEARNED).tolist(), (stored // LEARNED).tolist()
+        lines.append(f" sequence {number}")
+        for learned, group in itertools.groupby(zip(ids, mask, strict=True), lambda pair: pair[1]):
+            text = _with_control_tokens([token for token, _ in group], tokenizer)
+            lines.append(f"  {'learned' if learned else 'given':<8}{text!r}")
+        lines.append(_tokens(ids, "".join(map(str, mask)), tokenizer))
+    return "\n".join(lines)
+
+
+def _tokens(ids: list[int], mask: str, tokenizer: "AnyTokenizer") -> str:
+    return f"  tokens  {list(map(tokenizer.spelling, ids))}\n  ids     {ids}\n  mask    {mask}"
+
+
+def _with_control_tokens(ids: list[int], tokenizer: "AnyTokenizer") -> str:
+    control = set(tokenizer.control_tokens().values())
+    return "".join(
+        "".join(map(tokenizer.spelling, group)) if is_control else tokenizer.decode(group)
+        for is_control, group in itertools.groupby(ids, control.__contains__)
+    )

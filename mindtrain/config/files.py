@@ -1,0 +1,119 @@
+"""Finds a config file, and loads its YAML within limits."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+
+from mindtrain.errors import ConfigError, did_you_mean
+from mindtrain.paths import expand_home
+
+MAX_DEPTH = 8
+_MAX_ALIASES = 100
+# No setting gives a type to what is inside these. JSON does, and it reads 5e8 as a number.
+_UNTYPED = re.compile(r"(?i)deepspeed.config|(init.args)")
+_LOOK_ALIKE_AFTER_KEY = re.compile(r"(?m)^(\ufeff? *[A-Za-z0-9_.-]+)(?::[\xa0\u3000]|：)")
+
+
+def find_config(name: str | Path) -> Path:
+    path, package = expand_home(name), Path(__file__).resolve().parents[1]
+    for candidate in (path, path / "config.yaml"):
+        if candidate.is_file():
+            return candidate
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    shipped = sorted(file.name for file in folder.glob("*.yaml"))
+    for spelling in (path.name, f"{path.name}.yaml"):
+        if path.parent in (Path(), Path("configs")) and spelling in shipped:
+            return folder / spelling
+    hint = did_you_mean(str(name), [*shipped, *map(str, path.parent.glob("*.y*ml"))])
+    raise ConfigError(
+        f"There is no config {name}.{hint} Give a path, or one of {', '.join(shipped)}."
+    )
+
+
+def read_bytes(path: Path) -> bytes:
+    if path.stat().st_size > 2**20:
+        raise ConfigError(f"{path} is over 1 MiB, the limit for a config. Was it meant for --data?")
+    return path.read_bytes()
+
+
+def load_yaml(path: Path) -> tuple[list[tuple[str, Any]], dict[str, str]]:
+    """Returns pairs, since a section may stand twice, and the file and line of each dotted name."""
+    data = read_bytes(path)
+    try:
+        loader = _Loader(data, path)
+        root: Any = loader.get_single_node()
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ConfigError(
+            f"{path}, line {line}: not valid YAML: {error.problem}. "
+            "Indent with spaces, and put a space after each colon."
+        ) from None
+    except yaml.reader.ReaderError as error:
+        line = data.count(b"\n", 0, error.position) + 1
+        raise ConfigError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
+    if root is None:
+        raise ConfigError(f"{path} has no settings. Fill it in, or leave out --config.")
+    if not isinstance(root, yaml.MappingNode):
+        raise ConfigError(f"{loader.places['']}expected `key: value` lines.")
+    return loader.construct_pairs(root), loader.places
+
+
+class _Loader(yaml.BaseLoader):
+    """Leaves values as text, since only a setting's type can tell what `off` or `010` means."""
+
+    def __init__(self, data: bytes, path: Path) -> None:
+        super().__init__(data)
+        # Pasted from a page or typed with a Chinese keyboard, these look like what YAML needs.
+        self.buffer = _LOOK_ALIKE_AFTER_KEY.sub(r"\1: ", self.buffer)
+        self.path, self.aliases = path, 0
+        self.places: dict[str, str] = {}
+        self.parents: list[tuple[str, str | None]] = []  # Each has a dotted name and an anchor.
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """`index` is the key of a mapping's value, the number of a list's item, or else None."""
+        if parent and index is None:  # This node is a key.
+            if not self.check_event(yaml.ScalarEvent):
+                self._refuse("a key must be a plain name.")
+            return super().compose_node(parent, index)
+        outer = self.parents[-1][0] if parent else ""
+        name = f"{outer}.{getattr(index, 'value', index)}".lstrip(".") if parent else ""
+        if outer and name in self.places and not _UNTYPED.search(outer):
+            self._refuse(f"{name} is set twice. Remove one of them.", index)
+        self.places[name] = self._place(index)
+        if self.check_event(yaml.AliasEvent):
+            self.aliases += 1
+            if self.aliases > _MAX_ALIASES or any(anchor for _, anchor in self.parents):
+                self._refuse(
+                    f"a file takes {_MAX_ALIASES} aliases, and none inside an anchor. Write out "
+                    "the single value or list that this one stands for."
+                )
+        if len(self.parents) >= MAX_DEPTH and self.check_event(yaml.CollectionStartEvent):
+            self._refuse(f"nested more than {MAX_DEPTH} deep.")
+        self.parents.append((name, self.peek_event().anchor))
+        node = super().compose_node(parent, index)
+        self.parents.pop()
+        if isinstance(node, yaml.ScalarNode):
+            return yaml.ScalarNode(node.tag, _scalar(node, outer))
+        return node
+
+    def _place(self, index: Any) -> str:
+        at = index if isinstance(index, yaml.Node) else self.peek_event()
+        return f"{self.path}, line {at.start_mark.line + 1}: "
+
+    def _refuse(self, problem: str, index: Any = None) -> NoReturn:
+        raise ConfigError(self._place(index) + problem)
+
+
+def _scalar(node: yaml.ScalarNode, outer: str) -> Any:
+    if not node.style and node.value in ("", "~", "null", "Null", "NULL"):
+        return None
+    # Quotes keep an argument as text. DeepSpeed's configs often have quoted numbers.
+    if (inside := _UNTYPED.search(outer)) and not (inside[1] and node.style):
+        try:
+            return json.loads(node.value)
+        except (ValueError, RecursionError):
+            return {"true": True, "false": False}.get(node.value.lower(), node.value)
+    return node.value

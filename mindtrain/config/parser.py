@@ -1,0 +1,155 @@
+"""The jsonargparse parser, which reads flags, files and mappings, and writes configs."""
+
+import argparse
+import functools
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import yaml
+from jsonargparse import ArgumentParser, Namespace, set_dumper
+
+from mindtrain.config.files import MAX_DEPTH
+from mindtrain.config.names import aliases, normalise
+from mindtrain.config.values import PARSER_MODE, SWITCHES, argument_type
+from mindtrain.errors import ConfigError, did_you_mean
+from mindtrain.fields import Field, describe_problem, help_text, is_list, is_optional, item_type
+
+Layer = dict[str, Any]  # It holds the typed values of one source, by dotted key.
+Pairs = Iterable[tuple[str, Any]]
+
+_VERBATIM = ("--prompt", "--stop", "--system")  # Their values are text, whatever they look like.
+_VALUE_ERROR = re.compile(r'Parser key "(.+?)":(?s:.*?Not of type \w+:)? (.*)')
+
+set_dumper("ascii_yaml", lambda content: yaml.safe_dump(content, sort_keys=False))
+
+
+class _Extend(argparse.Action):
+    """argparse's own `extend` cannot find earlier values under a dotted key."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option: Any = None) -> None:
+        namespace[self.dest] = [*namespace.get(self.dest, ()), *values]
+
+
+class SettingsParser(ArgumentParser):
+    """Has a typed argument for each field. With `prog`, it is a command's, and has short flags."""
+
+    def __init__(self, fields: dict[str, Field], prog: str | None = None, **texts: Any) -> None:
+        super().__init__(prog=prog, parser_mode=PARSER_MODE, allow_abbrev=False, **texts)
+        self.fields = fields
+        self.keys = {name: key for key in fields for name in (*aliases(key), key)}
+        self.arguments: dict[str, Any] = {}
+        self._sources: dict[str, str] = {}  # Errors name each key by its flag, or file and line.
+        group_of = functools.cache(self.add_argument_group)
+        for key, field in fields.items():
+            # In a mapping, jsonargparse would take the section `model` for the flag --model.
+            names = [*aliases(key), key] if prog else [key]
+            flags = ["--" + (name if "." in name else name.replace("_", "-")) for name in names]
+            kind: dict[str, Any] = {"dest": key, "metavar": "X"}
+            if key == "runs":
+                flags, kind = names, {"nargs": "*", "metavar": "RUN"}
+            elif is_list(field):
+                kind |= {"nargs": "+", "action": _Extend}
+            elif field.name in SWITCHES or item_type(field) is bool:
+                kind |= {"nargs": "?", "const": "true"}
+            if flags[0] not in _VERBATIM:
+                kind["type"] = argument_type(field)
+            group = group_of(key.split(".")[0]) if "." in key else self
+            text = help_text(field).replace("%", "%%")
+            self.arguments[key] = group.add_argument(
+                *flags, default=argparse.SUPPRESS, help=text, **kind
+            )
+            self._sources[key] = flags[0]
+
+    def parse_flags(self, words: Sequence[str]) -> Layer:
+        return _layer(self.parse_args(self._respell(words), env=False, defaults=False))
+
+    def parse_pairs(self, pairs: Pairs, places: Mapping[str, str] = {}) -> Layer:
+        """Parses a mapping's items, with aliases renamed. For a file, `places` has their lines."""
+        renamed: dict[str, Any] = {}
+        for written, raw in _with_sections_opened(pairs):
+            name, value = _nest_argument(written, raw)
+            source, key = places.get(written, "") + written, self.keys.get(normalise(name))
+            if key is None:
+                raise ConfigError(f"{source} is not a setting.{self._suggest(normalise(name))}")
+            if is_list(self.fields[key]) and not isinstance(value, list | tuple):
+                value = [] if value is None else [value]
+            if key.endswith(".init_args"):
+                value = [*renamed.get(key, ()), *value]
+            elif places and key in renamed:
+                raise ConfigError(f"{source} is set twice. Remove one of them.")
+            renamed[key] = list(value) if isinstance(value, list | tuple) else value
+            self._sources[key] = source
+        return _layer(self.parse_object(renamed, env=False, defaults=False))
+
+    def validate(self, namespace: Namespace, *_: Any, **__: Any) -> None:
+        """Checks the choices and bounds. Parsing has already checked the names and types."""
+        for key, value in namespace.items():
+            if value is None and not is_optional(self.fields[key]):
+                raise ConfigError(f"{self._sources[key]} needs a value.")
+            if problem := describe_problem(self.fields[key], value):
+                raise ConfigError(f"{self._sources[key]} {problem}")
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        if found := _VALUE_ERROR.match(message):
+            raise ConfigError(f"{self._sources[found[1]]} {found[2]}") from None
+        raise ConfigError(f"{message.rstrip('.')}. See `{self.prog} --help`.") from None
+
+    def _suggest(self, name: str) -> str:
+        leaf = name.rpartition(".")[2]
+        elsewhere = (key for key in self.fields if key.endswith(f".{leaf}"))
+        if key := next(elsewhere, self.keys.get(leaf)):
+            return f" Did you mean {key}?"
+        return did_you_mean(name, self.keys) or " `mindtrain fit --help` lists them."
+
+    def _respell(self, words: Sequence[str]) -> list[str]:
+        """Gives each flag its declared spelling, and attaches values that look like flags."""
+        result: list[str] = []
+        remaining = iter(words)
+        for word in remaining:
+            name, equals, value = word.partition("=")
+            previous = result[-1] if result else ""
+            if previous in _VERBATIM or (previous and re.match(r"-\d", word)):
+                result[-1] += f"={word}"
+            elif not word.startswith("--") or " " in name or word == "--help":
+                result.append(word)
+            elif _nest_argument(name, value)[0] == name:
+                result.append(self._declared_flag(name) + equals + value)
+            elif equals or not (value := next(remaining, "--")).startswith("--"):
+                name, arguments = _nest_argument(name, value)
+                result.append(f"{self._declared_flag(name)}={json.dumps(arguments)}")
+            else:
+                raise ConfigError(f"{name} needs a value.")
+        if sum(word.partition("=")[0] == "--config" for word in result) > 1:
+            raise ConfigError("Give --config once, and the rest as flags.")
+        return result
+
+    def _declared_flag(self, flag: str) -> str:
+        if (key := self.keys.get(normalise(flag))) and key != "runs":
+            return str(self.arguments[key].option_strings[0])
+        hint = did_you_mean("--" + flag[2:].replace("_", "-"), self._option_string_actions)
+        hint = hint or f" See `{self.prog} --help`."
+        raise ConfigError(f"{self.prog} has no flag {flag}.{hint}")
+
+
+def _layer(namespace: Namespace) -> Layer:
+    return {key: tuple(v) if isinstance(v, list) else v for key, v in namespace.items()}
+
+
+def _with_sections_opened(pairs: Pairs) -> Pairs:
+    for name, value in pairs:
+        is_section = not re.search(r"(?i)\.|deepspeed.config|callbacks", str(name))
+        if is_section and isinstance(value, Mapping):
+            yield from ((f"{name}.{leaf}", item) for leaf, item in value.items())
+        else:
+            yield str(name), value
+
+
+def _nest_argument(name: str, value: Any) -> tuple[str, Any]:
+    """Turns `model.init_args.a.b` and 1 into `model.init_args` and {"a": {"b": 1}}."""
+    if not (match := re.fullmatch(r"(.+?\.init[-_]args)\.(.+)", name)):
+        return name, value
+    for part in reversed(match[2].replace("-", "_").split(".", MAX_DEPTH)):
+        value = {part: value}
+    return match[1], value
