@@ -35,8 +35,7 @@ from mindtrain.data.storage.shards import ShardSet, ShardWriter, SourceRecord
 from mindtrain.errors import ConfigError, DataError
 from mindtrain.tokenizer import training as tokenizer_training
 from mindtrain.tokenizer.base import CHAT_TOKENS, END_OF_TEXT, Tokenizer
-from mindtrain.tokenizer.files import local_tokenizer_file
-from mindtrain.tokenizer.loading import load_tokenizer
+from mindtrain.tokenizer.loading import load_tokenizer, local_tokenizer_file
 
 Kind = Literal["text", "conversations", "pairs"]
 _CONTROL_TOKEN = re.compile("|".join(map(re.escape, (END_OF_TEXT, *CHAT_TOKENS))))

@@ -5,10 +5,10 @@ import re
 from mindtrain.checkpoint import manifest
 from mindtrain.checkpoint.reading import Checkpoint, ModelSource
 from mindtrain.errors import CheckpointError
+from mindtrain.hub import is_hub_name
 from mindtrain.interop.reading.hugging_face import CONFIG, download, read_folder
 from mindtrain.interop.reading.state_files import read_state_file
 from mindtrain.paths import expand_home, suggest_path
-from mindtrain.tokenizer.files import is_hub_name
 
 _PART_OF_A_FOLDER = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)|.*\.json")
 

@@ -14,8 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mindtrain.errors import DataError
-from mindtrain.tokenizer.files import CONFIG_FILE, JSON_FILE
 
+JSON_FILE = "tokenizer.json"
+MODEL_FILE = "tokenizer.model"
+CONFIG_FILE = "tokenizer_config.json"
 END_OF_TEXT = "<|endoftext|>"
 CHAT_TOKENS = ("<|im_start|>", "<|im_end|>")
 SPACE_MARK = "\u2581"  # SentencePiece writes a space as this character.

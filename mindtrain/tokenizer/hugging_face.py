@@ -9,8 +9,7 @@ from typing import Any
 import tokenizers
 
 from mindtrain.errors import DataError
-from mindtrain.tokenizer.base import Tokenizer
-from mindtrain.tokenizer.files import JSON_FILE
+from mindtrain.tokenizer.base import JSON_FILE, Tokenizer
 
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 # This matches format 1.0 of the file and format 2.0, which tokenizers 1.x saves.

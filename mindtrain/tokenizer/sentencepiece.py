@@ -3,8 +3,7 @@
 import sentencepiece
 
 from mindtrain.errors import DataError
-from mindtrain.tokenizer.base import SPACE_MARK, Tokenizer
-from mindtrain.tokenizer.files import JSON_FILE, MODEL_FILE
+from mindtrain.tokenizer.base import JSON_FILE, MODEL_FILE, SPACE_MARK, Tokenizer
 
 
 class SentencePieceTokenizer(Tokenizer):

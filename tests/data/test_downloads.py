@@ -1,42 +1,69 @@
 import hashlib
+import io
 import json
+import logging
+import re
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import unquote
 
 import pytest
+from huggingface_hub import constants, file_download
+from huggingface_hub.utils import _http
 
 from mindtrain.data.config import DataConfig
 from mindtrain.data.prepare import Corpus, check_sources
-from mindtrain.data.sources import downloads
 from mindtrain.errors import DataError
 from tests.data import forms
 
-REPOSITORY = "/datasets/some/corpus/resolve/main/"
-RENAMED = "/datasets/some/old-name/resolve/main/"
+
+def digest(content):
+    return hashlib.sha1(content).hexdigest()
 
 
 class Handler(BaseHTTPRequestHandler):
+    """A file server, which is also a hub with one data set, some/corpus."""
+
     def do_GET(self):
         server, path = self.server, unquote(self.path.partition("?")[0])
         server.requests.append((path, self.headers["Range"], self.headers["Authorization"]))
-        if server.refusals:
-            return self.answer(server.refusals.pop(0), b"", **{"Retry-After": 1})
-        if path.startswith(RENAMED):
-            return self.answer(307, b"", Location=self.path.replace(RENAMED, REPOSITORY))
-        if path.startswith(REPOSITORY):  # The hub redirects to its content network.
-            return self.answer(302, b"", Location=self.path.replace(REPOSITORY, server.content_url))
-        if path.startswith("/api/datasets/some/corpus/tree/main"):
-            tree = [
-                {"type": "file", "path": name[1:], "size": 1, "oid": "0"} for name in server.files
-            ]
-            return self.answer(200, json.dumps(tree).encode())
+        if server.refusals and (status := server.refusals.pop(0)):
+            return self.answer(status, b"", **{"Retry-After": 7})
+        if "/old-name/" in path:
+            return self.answer(307, b"", Location=self.path.replace("old-name", "corpus"))
+        if "datasets/some/corpus" in path:
+            return self.answer_as_hub(path)
         if path not in server.files or server.down:
             return self.answer(503 if server.down else 404, b"")
         body, asked = server.files[path], self.headers["Range"]
-        start = int(asked[6:-1]) if asked and server.ranges else 0
-        self.answer(206 if start else 200, body[start:], ETag=hashlib.sha256(body).hexdigest())
+        may_resume = server.ranges and self.headers["If-Range"] in (None, digest(body))
+        start = int(asked[6:-1]) if asked and may_resume else 0
+        headers = {"ETag": digest(body), "Content-Type": server.content_type}
+        if start:
+            headers["Content-Range"] = f"bytes {start}-{len(body) - 1}/{len(body)}"
+        server.files |= server.edits.pop(0) if server.edits else {}
+        self.answer(206 if start else 200, body[start:], **headers)
+
+    do_HEAD = do_GET
+
+    def answer_as_hub(self, path):
+        files = self.server.files
+        commit = digest(repr(files).encode())
+        if "/tree/" in path:
+            tree = [
+                {"type": "file", "path": name[1:], "size": len(body), "oid": digest(body)}
+                for name, body in files.items()
+            ]
+            return self.answer(200, json.dumps(tree).encode())
+        if path.startswith("/api/"):
+            return self.answer(200, json.dumps({"id": "some/corpus", "sha": commit}).encode())
+        name = self.path.partition(commit)[2]
+        body = files[unquote(name)]
+        about = {"X-Repo-Commit": commit, "X-Linked-Etag": digest(body), "X-Linked-Size": len(body)}
+        # The hub redirects to its content network.
+        self.answer(302, b"", Location=self.server.content_url + name, **about)
 
     def answer(self, status, body, **headers):
         self.send_response(status)
@@ -44,7 +71,7 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         cut = self.server.cuts.pop(0) if self.server.cuts else None
-        self.wfile.write(body[:cut])
+        self.wfile.write(b"" if self.command == "HEAD" else body[:cut])
 
     def log_message(self, *_):
         pass
@@ -56,15 +83,29 @@ def server(monkeypatch):
         ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server,
         ThreadingHTTPServer(("127.0.0.1", 0), lambda *a: Handler(*a[:2], server)) as content,
     ):
-        server.content_url, server.refusals = f"http://127.0.0.1:{content.server_port}/", []
-        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
-        server.files = {"/语料 a.jsonl": forms.FORMS["clean.jsonl"]}
-        server.requests, server.cuts, server.ranges, server.down = [], [], True, False
         server.url = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        server.content_url = f"http://127.0.0.1:{content.server_port}"
+        server.files = {"/语料 a.jsonl": forms.FORMS["clean.jsonl"], "/.gitattributes": b"*"}
+        server.requests, server.refusals, server.cuts, server.edits = [], [], [], []
+        server.ranges, server.down, server.content_type, server.pauses = (
+            True,
+            False,
+            "text/plain",
+            [],
+        )
         monkeypatch.setenv("HF_TOKEN", "a-test-token")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(downloads, "_FIRST_PAUSE_SECONDS", 0)
+        # The library reads its other variables only on import.
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 10)
+        clock = SimpleNamespace(**vars(time) | {"sleep": server.pauses.append})
+        for module in (file_download, _http):
+            monkeypatch.setattr(module, "time", clock)
         for each in (server, content):
             threading.Thread(target=each.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -95,9 +136,9 @@ def test_a_download_is_cached_until_the_file_changes(server, fetch, reference_st
 
 @pytest.mark.parametrize("ranges", [True, False])
 def test_a_cut_download_goes_on(server, fetch, reference_stream, ranges):
-    server.cuts, server.ranges = [40, 50], ranges
+    server.cuts, server.ranges = [None, 40, 50], ranges  # The first request reads only headers.
     assert fetch() == reference_stream(forms.TEXTS)
-    assert [asked for _, asked, _ in server.requests] == [
+    assert [asked for _, asked, _ in server.requests[1:]] == [
         None,
         "bytes=40-",
         f"bytes={90 if ranges else 50}-",
@@ -106,56 +147,103 @@ def test_a_cut_download_goes_on(server, fetch, reference_stream, ranges):
 
 @pytest.mark.parametrize("changed", [False, True])
 def test_a_later_run_goes_on_only_with_the_same_file(server, fetch, reference_stream, changed):
-    server.cuts = [40, 0, 0, 0, 0]
+    server.cuts = [None, 40, *[0] * 5]
     with pytest.raises(DataError, match="Run again to go on"):
         fetch()
     texts = ["x" * 99] if changed else forms.TEXTS
     server.files["/语料 a.jsonl"] = forms.jsonl([{"text": text} for text in texts]).encode()
     server.requests.clear()
     assert fetch() == reference_stream(texts)
-    assert [asked for _, asked, _ in server.requests] == ["bytes=40-", *[None] * changed]
+    assert [asked for _, asked, _ in server.requests] == [None, None if changed else "bytes=40-"]
+
+
+def test_a_file_that_changes_while_it_is_cut_off_is_not_spliced(server, fetch, reference_stream):
+    server.cuts = [None, 40]
+    server.edits = [
+        {},
+        {"/语料 a.jsonl": server.files["/语料 a.jsonl"].replace(b"Plain", b"Other")},
+    ]
+    assert fetch() == reference_stream([text.replace("Plain", "Other") for text in forms.TEXTS])
+
+
+def test_a_web_page_is_refused(server, fetch):
+    server.content_type = "text/html; charset=utf-8"
+    with pytest.raises(DataError, match="is a web page"):
+        fetch()
 
 
 @pytest.mark.parametrize(
     ("pattern", "copies"),
-    [("", 3), ("/train", 2), ("/train/*.zst", 1), ("/**/*.parquet", 1), ("/train/0.parquet", 1)],
+    [
+        ("", 4),
+        ("/train", 3),
+        ("/*.jsonl", 1),
+        ("/train/*.zst", 1),
+        ("/**/*.jsonl", 2),
+        ("/train/0.parquet", 1),
+    ],
 )
 def test_hub_files_folders_and_globs(server, fetch, reference_stream, pattern, copies):
     server.files["/train/0.parquet"] = forms.FORMS["rows.parquet"]
     server.files["/train/1.jsonl.zst"] = forms.FORMS["two frames.jsonl.zst"]
+    server.files["/train/equal [2].jsonl"] = forms.FORMS["clean.jsonl"]
     server.files["/README.md"] = b"About"
     assert fetch(f"hf://datasets/some/corpus{pattern}") == reference_stream(forms.TEXTS) * copies
-    for path, _, token in server.requests:  # it goes to the hub, and not where that redirects
+    assert sum("/resolve/" in path for path, *_ in server.requests) == 1 + copies
+    for path, _, token in server.requests:  # It goes to the hub, and not where that redirects.
         assert (token == "Bearer a-test-token") == ("datasets" in path)
 
 
 def test_the_token_follows_a_redirect_on_the_same_host(server, fetch):
     fetch("hf://datasets/some/old-name/语料 a.jsonl")
-    assert [token for *_, token in server.requests] == [*["Bearer a-test-token"] * 2, None]
+    tokens = {token for path, _, token in server.requests if "/corpus/resolve/" in path}
+    assert tokens == {"Bearer a-test-token"}
 
 
-def test_a_busy_server_is_given_the_time_that_it_asks_for(server, fetch, reference_stream, capsys):
-    server.refusals, start = [429], time.monotonic()
-    assert fetch() == reference_stream(forms.TEXTS)
-    assert time.monotonic() - start >= 1
-    assert "asks to wait 1 s" in capsys.readouterr().err
+def test_a_url_is_never_sent_the_token(server, fetch):
+    fetch()
+    assert {token for *_, token in server.requests} == {None}
 
 
-@pytest.mark.parametrize("pattern", ["*.jsonl", "语料 a.jsonl"])
+@pytest.mark.parametrize("on_hub", [False, True])
+def test_a_busy_server_is_given_the_time_that_it_asks_for(
+    server, fetch, reference_stream, monkeypatch, on_hub
+):
+    log = io.StringIO()
+    monkeypatch.setattr(
+        logging.getLogger("huggingface_hub"), "handlers", [logging.StreamHandler(log)]
+    )
+    server.refusals = [None, 429] if on_hub else [429]
+    address = "hf://datasets/some/corpus" if on_hub else f"{server.url}/语料 a.jsonl?key=secret"
+    assert fetch(address) == reference_stream(forms.TEXTS)
+    assert sum(server.pauses) >= 7
+    assert re.search(r"Waiting \d", log.getvalue())
+    assert "secret" not in log.getvalue()
+
+
+@pytest.mark.parametrize("pattern", ["*.jsonl", "语料 a.jsonl", None])
 def test_the_cache_serves_offline_and_after_a_refusal(server, fetch, monkeypatch, capsys, pattern):
-    address = f"hf://datasets/some/corpus/{pattern}"
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    with pytest.raises(DataError, match="Unset HF_HUB_OFFLINE"):
+    address = f"hf://datasets/some/corpus/{pattern}" if pattern else f"{server.url}/语料 a.jsonl"
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(DataError, match="HF_HUB_OFFLINE"):
         fetch(address)
     assert server.requests == []
-    monkeypatch.setenv("HF_HUB_OFFLINE", "0")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     expected = fetch(address)
     server.refusals = [403, 403]
     assert fetch(address) == expected
-    assert "(HTTP 403): using the cached copy" in capsys.readouterr().err
+    assert pattern or "(HTTP 403): using the cached copy" in capsys.readouterr().err
     server.requests.clear()
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert (fetch(address), server.requests) == (expected, [])
+
+
+def test_a_partly_cached_data_set_is_not_taken_for_the_whole(server, fetch, monkeypatch):
+    server.files["/b.jsonl"] = b'{"text": "b"}'
+    fetch("hf://datasets/some/corpus/b.jsonl")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(DataError, match="not in the cache"):
+        fetch("hf://datasets/some/corpus/*.jsonl")
 
 
 def test_an_unreachable_server_is_named_without_the_query(server, fetch):
@@ -170,7 +258,7 @@ def test_bad_addresses_are_named(server, fetch):
     for address, message in [
         (f"{server.url}/missing.txt", "HTTP 404"),
         ("hf://datasets/some/corpus/*.csv", "No data file matches"),
-        ("hf://datasets/some/other", "Cannot list"),
+        ("hf://datasets/some/other", "hub did not supply it"),
     ]:
         with pytest.raises(DataError, match=message):
             fetch(address)

@@ -1,35 +1,86 @@
-"""Files from URLs: cached, checked with the server at each use, and resumed when cut off."""
+"""Data at an address: a URL, or hf://datasets/OWNER/NAME[@REVISION][/FILE, FOLDER or GLOB].
 
+huggingface_hub makes every request, so it retries, resumes and obeys HF_HUB_OFFLINE for both.
+"""
+
+import glob
 import json
-import os
+import logging
 import re
-import ssl
-from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-import requests
-import urllib3
 from filelock import FileLock
+from huggingface_hub import constants, get_cached_repo_tree
+from huggingface_hub.file_download import http_get
+from huggingface_hub.utils import http_stream_backoff
 
 from mindtrain import console
-from mindtrain.data.formats.readers import READERS, is_supported
+from mindtrain.data.formats.readers import READERS, is_about_data, is_supported
 from mindtrain.data.storage.cache import hash_of
 from mindtrain.errors import DataError
+from mindtrain.hub import download_snapshot
 from mindtrain.redaction import REDACTED
 
+_DATASET = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@([^/]+))?(?:/(.*))?")
+_HELD_OUT_NAME = re.compile(r"(^|[\W_])(test|val|valid|validation|dev)[\W_]")
 _TIMEOUT_SECONDS = 30
 _RETRIES = 3
-_FIRST_PAUSE_SECONDS = 0.5
-_BUSY_STATUSES = (429, 500, 502, 503, 504)
 
 
-def is_offline() -> bool:
-    return os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
+def parse_dataset_address(address: str) -> tuple[str, str, str]:
+    """Returns the repository, the revision and the pattern."""
+    if not (match := _DATASET.fullmatch(address)):
+        raise DataError(f"{address} is not of the form hf://datasets/OWNER/NAME/FILE.")
+    return match[1], unquote(match[2] or "main"), (match[3] or "").strip("/")
 
 
-def file_name(url: str) -> str:
+def download_dataset(address: str, cache: Path) -> tuple[list[Path], list[Path]]:
+    """Returns the local copies, and the names that matched but are not data."""
+    repository, revision, pattern = parse_dataset_address(address)
+    options: dict[str, Any] = {
+        "repo_type": "dataset",
+        "cache_dir": cache / "hub",
+        "revision": revision,
+    }
+    # Every repository has this small file, and fetching it caches the list of the others.
+    folder = download_snapshot(repository, [".gitattributes"], DataError, **options)
+    options["revision"] = folder.name  # This is the commit, so that the list fits the files.
+    listing = (file.path for file in get_cached_repo_tree(repository, **options))
+    names = sorted(name for name in listing if _matches(name.split("/"), pattern.split("/")))
+    chosen = [
+        name
+        for name in names
+        if is_supported(Path(name)) and (name == pattern or not is_about_data(Path(name)))
+    ]
+    if not chosen:
+        page = f"{constants.ENDPOINT}/datasets/{repository}"
+        raise DataError(f"No data file matches {address}. See its files at {page}.")
+    if not pattern and any(map(_HELD_OUT_NAME.search, chosen)):
+        console.say(
+            f"{address} has test or validation files, and they are used too. Name a folder or glob."
+        )
+    if missing := [glob.escape(name) for name in chosen if not (folder / name).exists()]:
+        console.say(f"Downloading {address}.")
+        download_snapshot(repository, missing, DataError, **options)
+    return [folder / name for name in chosen], [Path(name) for name in names if name not in chosen]
+
+
+def _matches(parts: list[str], pattern: list[str]) -> bool:
+    """Matches as a shell's glob does, except that a folder stands for all below it.
+
+    In the library's own patterns a * crosses folders, so *.zst would fetch all of the Pile.
+    """
+    if pattern in ([], [""]):
+        return True
+    if pattern[0] == "**":
+        return any(_matches(parts[skip:], pattern[1:]) for skip in range(len(parts)))
+    return bool(parts) and fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
+
+
+def url_file_name(url: str) -> str:
     """Checks the address, and returns a safe name for its file."""
     if f"={REDACTED}" in url:
         raise DataError(f"The credential of {_shown(url)} was not saved. Give --data again.")
@@ -48,122 +99,76 @@ def file_name(url: str) -> str:
     return name
 
 
-def download(url: str, cache: Path, headers: Mapping[str, str] | None = None) -> Path:
-    path = cache / "downloads" / hash_of(url)[:32] / file_name(url)
-    if is_offline():
+def download_url(url: str, cache: Path) -> Path:
+    """Returns the cached copy, which is brought up to date if the server allows it."""
+    path = cache / "downloads" / hash_of(url)[:32] / url_file_name(url)
+    if constants.HF_HUB_OFFLINE:
         if not path.exists():
             raise DataError(f"{_shown(url)} is not cached. Unset HF_HUB_OFFLINE to download it.")
         return path
+    for handler in logging.getLogger("huggingface_hub").handlers:
+        handler.addFilter(_hide_query)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_name(".lock")):
-            _Download(url, path, headers or {}).run()
-    except OSError as error:
-        raise DataError(
-            f"Cannot download {_shown(url)} into {path.parent}: {error.strerror or error}. If the "
-            "cache is full, choose another with --data.cache-dir."
-        ) from None
+            _update(url, path)
+    except DataError:
+        raise
+    except Exception as error:  # Each version lets the errors of another HTTP library through.
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        cause = f"HTTP {status}" if status else str(error).rstrip(".") or type(error).__name__
+        if path.exists() and status not in (404, 410):
+            console.say(f"Cannot check {_shown(url)} ({cause}): using the cached copy.")
+            return path
+        cure = "Run again to go on from where it stopped."
+        if status in (400, 401, 403, 404, 410):
+            cure = "Check the address and your access."
+        elif getattr(error, "errno", None):
+            cure = f"If {cache} is full or read-only, choose another with --data.cache-dir."
+        raise DataError(f"Cannot download {_shown(url)}: {cause}. {cure}") from None
     return path
+
+
+def _update(url: str, path: Path) -> None:
+    headers = {"Accept-Encoding": "identity"}
+    retries = 0 if path.exists() else _RETRIES  # A cached copy beats waiting.
+    # Only the answer's headers are read. It is no HEAD request, as signed URLs refuse those.
+    with http_stream_backoff(
+        "GET", url, headers=headers, max_retries=retries, timeout=_TIMEOUT_SECONDS
+    ) as response:
+        response.raise_for_status()
+    if response.headers.get("Content-Type", "").lower().startswith("text/html"):
+        raise DataError(
+            f"{_shown(url)} is a web page, not the file. Use the address of its raw content, and "
+            "check that the network needs no sign-in."
+        )
+    stamp = response.headers.get("ETag") or response.headers.get("Last-Modified")
+    size = int(response.headers.get("Content-Length", 0)) or None
+    version, version_file = json.dumps([stamp, size]), path.with_name(".version")
+    partial = path.with_name(".partial")
+    is_unchanged = stamp and version_file.exists() and version_file.read_text() == version
+    if is_unchanged and path.exists():
+        return
+    if not is_unchanged or "Content-Encoding" in response.headers:  # That cannot be resumed.
+        partial.unlink(missing_ok=True)
+    if stamp:  # Without one, the old copy may be current, and serves if this download fails.
+        path.unlink(missing_ok=True)
+        headers["If-Range"] = stamp  # A file that changes meanwhile is then sent from its start.
+    version_file.write_text(version)
+    console.say(f"Downloading {_shown(url)}.")
+    with partial.open("ab") as file:
+        if file.tell() != size:
+            http_get(
+                url, file, resume_size=file.tell(), headers=headers, displayed_filename=path.name
+            )
+    partial.replace(path)
 
 
 def _shown(url: str) -> str:
     return url.partition("?")[0]  # A query may hold a token.
 
 
-class _AnnouncedRetry(urllib3.Retry):
-    def sleep(self, response: Any = None) -> None:
-        if response is not None and (seconds := self.get_retry_after(response)):
-            console.say(f"The server is busy, and asks to wait {console.format_duration(seconds)}.")
-        super().sleep(response)
-
-
-class _Download:
-    """requests retries, follows redirects and guards the token. This class resumes and caches."""
-
-    def __init__(self, url: str, path: Path, headers: Mapping[str, str]) -> None:
-        self._url, self._path, self._headers = url, path, {**headers, "Accept-Encoding": "identity"}
-        self._partial, self._version_file = path.with_name(".partial"), path.with_name(".version")
-
-    def run(self) -> None:
-        stalls = 0
-        while stalls <= _RETRIES:
-            before = self._resumable_bytes()
-            try:
-                return self._attempt()
-            except urllib3.exceptions.HTTPError:  # It comes from reading the body.
-                cause, status = "the connection was cut", 0
-                stalls = 0 if self._resumable_bytes() > before else stalls + 1
-            except requests.RequestException as error:
-                status = getattr(error.response, "status_code", 0)
-                cause = f"HTTP {status}" if status >= 400 else _root_cause(error)
-                break
-        if self._path.exists() and status not in (404, 410):
-            console.say(f"Cannot check {_shown(self._url)} ({cause}): using the cached copy.")
-            return None
-        cure = f"Run again to go on from {console.format_bytes(self._resumable_bytes())}."
-        if 400 <= status < 500 and status not in _BUSY_STATUSES:
-            cure = "Check the address and your access (for a gated data set, set HF_TOKEN)."
-        raise DataError(f"Cannot download {_shown(self._url)}: {cause}. {cure}")
-
-    def _resumable_bytes(self) -> int:
-        return self._partial.stat().st_size if self._partial.exists() and self._version() else 0
-
-    def _version(self) -> list[Any] | None:
-        """Returns the ETag or date and the size that the server last gave, if it gave any."""
-        try:
-            return json.loads(self._version_file.read_text())
-        except (OSError, ValueError):
-            return None
-
-    def _request(self, start: int) -> requests.Response:
-        retry = _AnnouncedRetry(
-            total=0 if self._path.exists() else _RETRIES,  # A cached copy beats waiting.
-            status_forcelist=_BUSY_STATUSES,
-            backoff_factor=_FIRST_PAUSE_SECONDS,
-            raise_on_status=False,
-        )
-        session = requests.Session()
-        for scheme in ("http://", "https://"):
-            session.mount(scheme, requests.adapters.HTTPAdapter(max_retries=retry))
-        # The system's certificates include those of a company's proxy.
-        session.verify = ssl.get_default_verify_paths().cafile or True
-        headers = self._headers | ({"Range": f"bytes={start}-"} if start else {})
-        return session.get(self._url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS)
-
-    def _attempt(self) -> None:
-        known, have = self._version(), self._resumable_bytes()
-        with self._request(have) as response:
-            start = have if response.status_code == 206 else 0
-            length = response.raw.length_remaining
-            size = None if length is None else start + length
-            stamp = response.headers.get("ETag") or response.headers.get("Last-Modified")
-            version = [stamp, size] if stamp else None
-            if have and (response.status_code == 416 or (start and version != known)):
-                self._partial.unlink()  # It is part of a file that has changed since.
-                return self._attempt()
-            response.raise_for_status()
-            if response.headers.get("Content-Type", "").lower().startswith("text/html"):
-                raise DataError(
-                    f"{_shown(self._url)} is a web page, not the file. Use the address of its raw "
-                    "content, and check that the network needs no sign-in."
-                )
-            if version and version == known and self._path.exists():
-                return None
-            if version:  # Without one, the old copy may be current, and serves if this fails.
-                self._path.unlink(missing_ok=True)
-            resumed = f", from {console.format_bytes(start)}" if start else ""
-            console.say(f"Downloading {_shown(self._url)}{resumed}.")
-            with (
-                self._partial.open("ab" if start else "wb") as file,
-                console.progress("Downloading", size or 1, start) as report,
-            ):
-                self._version_file.write_text(json.dumps(version))
-                while block := response.raw.read1(2**20):
-                    file.write(block)
-                    report(file.tell() if size else 0, console.format_bytes(file.tell()))
-        self._partial.replace(self._path)
-
-
-def _root_cause(error: BaseException) -> str:
-    """The errors that wrap it are long, and repeat the address with its query."""
-    return _root_cause(error.__context__) if error.__context__ else str(error)
+def _hide_query(record: logging.LogRecord) -> bool:
+    """The library announces each retry with the whole URL."""
+    record.msg, record.args = re.sub(r"\?\S+", "", record.getMessage()), ()
+    return True

@@ -47,7 +47,8 @@ def find_sources(patterns: Iterable[str], cache: Path | None) -> Sources:
         except OSError as error:
             raise DataError(f"Cannot read {error.filename}: {error.strerror}.") from None
         for file in files:
-            if (real := file.resolve()) in seen:
+            # In the hub's cache, different files with equal content link to one copy.
+            if (real := file if remote else file.resolve()) in seen:
                 sources.left_out["listed twice, used once"].append(file)
             else:
                 seen.add(real)
@@ -57,15 +58,16 @@ def find_sources(patterns: Iterable[str], cache: Path | None) -> Sources:
 
 
 def _downloaded(address: str, cache: Path | None, sources: Sources) -> list[Path]:
-    from mindtrain.data.sources import downloads, hub  # Importing requests takes a while.
+    from mindtrain.data.sources import downloads  # Importing an HTTP library takes a while.
 
     on_hub = address.startswith("hf://")
     if cache is None:
-        _ = hub.parse_address(address) if on_hub else downloads.file_name(address)
+        check = downloads.parse_dataset_address if on_hub else downloads.url_file_name
+        check(address)
         return []
     if not on_hub:
-        return [downloads.download(address, cache)]
-    files, others = hub.download_dataset(address, cache)
+        return [downloads.download_url(address, cache)]
+    files, others = downloads.download_dataset(address, cache)
     for name in others:
         sources.left_out["not data"].append(name)
     return files

@@ -18,8 +18,7 @@ from mindtrain.data.sources.files import name_some
 from mindtrain.errors import CheckpointError
 from mindtrain.interop.layouts import Layout, join_parts
 from mindtrain.model.config import ModelConfig
-from mindtrain.tokenizer.base import Tokenizer
-from mindtrain.tokenizer.files import JSON_FILE, MODEL_FILE
+from mindtrain.tokenizer.base import JSON_FILE, MODEL_FILE, Tokenizer
 from mindtrain.tokenizer.loading import load_tokenizer
 
 # These masks and tables follow from the architecture, and a tied head may be stored as a copy.

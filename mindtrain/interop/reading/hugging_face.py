@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from mindtrain.errors import CheckpointError, ConfigError
+from mindtrain.hub import download_snapshot
 from mindtrain.interop.families import FAMILIES
 from mindtrain.interop.families.family import TRAINED_LENGTH, ConfigReader, Family
 from mindtrain.interop.reading.foreign import ForeignModel, Tensors, shares_head, tokenizer_in
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.presets import IMPORTED
-from mindtrain.paths import suggest_path
+from mindtrain.tokenizer.loading import TOKENIZER_FILES
 
 CONFIG = "config.json"
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
@@ -19,26 +20,15 @@ _MAX_JSON_BYTES = 2**25
 
 
 def download(name: str) -> Path:
-    folder = _fetch(name, CONFIG, "tokenizer*", "chat_template.jinja")
+    def fetch(*patterns: str) -> Path:
+        return download_snapshot(name, patterns, CheckpointError)
+
+    folder = fetch(CONFIG, *TOKENIZER_FILES)
     _read_config(folder, name)  # An unknown architecture is refused before the large files.
-    folder = _fetch(name, "model*.safetensors", "model.safetensors.index.json")
+    folder = fetch("model*.safetensors", "model.safetensors.index.json")
     if not any(folder.glob("*.safetensors")):
-        folder = _fetch(name, "pytorch_model*.bin", "pytorch_model.bin.index.json")
+        folder = fetch("pytorch_model*.bin", "pytorch_model.bin.index.json")
     return folder
-
-
-def _fetch(name: str, *patterns: str) -> Path:
-    """The library uses its cache when HF_HUB_OFFLINE is set, or when the hub refuses."""
-    import huggingface_hub
-
-    try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
-    except Exception as error:  # Each version lets the errors of another HTTP library through.
-        reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-    hint = suggest_path(Path(name)) or " Check the name and the connection, or give a local copy."
-    raise CheckpointError(
-        f"{name} does not exist here, and the Hugging Face hub did not supply it: {reason}.{hint}"
-    )
 
 
 def read_folder(folder: Path, name: str) -> ForeignModel:

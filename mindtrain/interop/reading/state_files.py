@@ -15,8 +15,7 @@ from mindtrain.interop.layouts import make_layout
 from mindtrain.interop.reading.foreign import ForeignModel, Tensors, shares_head, tokenizer_in
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.presets import from_preset
-from mindtrain.tokenizer.base import Tokenizer
-from mindtrain.tokenizer.files import JSON_FILE
+from mindtrain.tokenizer.base import JSON_FILE, Tokenizer
 
 MINIMIND_SHARED = "shared_experts.0"
 _MINIMIND_HEADS, _MINIMIND_VOCABULARY = 8, 6400

@@ -13,7 +13,7 @@ from mindtrain.interop.families.family import TRAINED_LENGTH, Model
 from mindtrain.interop.writing.job import SAMPLE, Job
 from mindtrain.interop.writing.tokenizer_json import describe_tokenizer
 from mindtrain.model.gpt_spec import gpt_spec
-from mindtrain.tokenizer.files import CONFIG_FILE, JSON_FILE
+from mindtrain.tokenizer.base import CONFIG_FILE, JSON_FILE
 
 _KEPT_TOKENS = ("bos_token", "pad_token", "unk_token")
 

@@ -8,8 +8,7 @@ import importlib
 import json
 from typing import Any
 
-from mindtrain.tokenizer.base import SPACE_MARK, Tokenizer
-from mindtrain.tokenizer.files import JSON_FILE
+from mindtrain.tokenizer.base import JSON_FILE, SPACE_MARK, Tokenizer
 
 
 def describe_tokenizer(tokenizer: Tokenizer) -> dict[str, Any] | None:

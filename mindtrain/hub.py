@@ -1,0 +1,38 @@
+"""Models, tokenizers and data sets from the Hugging Face hub."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from mindtrain.errors import MindtrainError
+from mindtrain.paths import suggest_path
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+
+def is_hub_name(source: str) -> bool:
+    if not _HUB_NAME.fullmatch(source) or source.lower().endswith((".json", ".model")):
+        return False
+    return "/" not in source or not Path(source).parent.is_dir()
+
+
+def download_snapshot(
+    name: str, patterns: Sequence[str], error_type: type[MindtrainError], **options: Any
+) -> Path:
+    """Returns the folder of a repository, with those of its files that match `patterns`.
+
+    The library sends the token, retries, and uses its cache offline or when the hub refuses.
+    """
+    import huggingface_hub
+
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=[*patterns], **options))
+    except Exception as error:  # Each version lets the errors of another HTTP library through.
+        reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+    cure = " Check the name, the connection, HF_TOKEN and HF_HUB_OFFLINE, or give a local copy."
+    if options.get("repo_type") == "dataset":
+        problem = f"The data set {name} is not in the cache"
+    else:
+        problem, cure = f"{name} is no local file or folder", suggest_path(Path(name)) or cure
+    raise error_type(f"{problem}, and the Hugging Face hub did not supply it: {reason}.{cure}")
