@@ -1,4 +1,8 @@
-"""Reading a file as text, whatever its compression, encoding and line ends."""
+"""Reading a file as text, whatever its compression, encoding and line ends.
+
+The first bytes choose one of the standard decompressors, because xopen, fsspec and pyarrow refuse
+a .gz file that a browser has already unpacked, and the last two also `zstd --long=31`.
+"""
 
 import codecs
 import gzip
@@ -58,7 +62,6 @@ def format_ending(path: Path) -> str:
 
 
 def open_bytes(path: Path) -> Any:
-    """The first bytes choose the decompressor, as browsers unpack a file and keep its name."""
     with path.open("rb") as file:
         head = file.read(8)
     opener = next((opener for magic, opener in _OPENERS.items() if head.startswith(magic)), None)
@@ -111,8 +114,8 @@ def _codec(path: Path, encoding: str | None) -> str:
     """A Unicode file is read as it is, so that a folder may mix them with the named encoding."""
     with open_bytes(path) as stream:
         head = stream.read(4096)
-    for marks, codec in _BYTE_ORDER_MARKS.items():
-        if head.startswith(marks):
+    for boms, codec in _BYTE_ORDER_MARKS.items():
+        if head.startswith(boms):
             return codec
     named = _superset(encoding or "utf-8")
     if wide := named if named in _WIDE else _wide_codec(head):
@@ -140,7 +143,7 @@ def _superset(encoding: str) -> str:
 def _wide_codec(head: bytes) -> str | None:
     """UTF-16 and UTF-32 without a byte-order mark show by the zero bytes of their ASCII.
 
-    chardet cannot decide this, as it misses Chinese text and takes one stray zero for UTF-16.
+    chardet cannot decide this: it takes a long line of Chinese in UTF-16 for Windows-1252.
     """
 
     def decoded(codec: str) -> str:
@@ -157,7 +160,10 @@ def _wide_codec(head: bytes) -> str | None:
 
 
 def _likeliest(sample: bytes, candidates: tuple[str, ...]) -> tuple[str, float]:
-    """Returns an encoding and its confidence from 0 to 1. The first candidate wins a tie."""
+    """Returns an encoding and its confidence from 0 to 1. The first candidate wins a tie.
+
+    chardet's own choice in a tie is cp1251 for `café au lait`.
+    """
     import chardet
 
     first = candidates[0]

@@ -1,9 +1,10 @@
 """JSON Lines, and JSON arrays of any size. The content decides which, as endings get mixed up.
 
-Arrays go through the standard decoder one item at a time. Streaming parsers refuse the NaN, raw
-tabs or last comma that real files have, and cannot name a record's line or limit its size.
+Arrays go through the standard decoder one item at a time, because ijson, rapidjson, msgspec and
+jiter all refuse a raw tab in a string, and cannot name a record's line or limit its size.
 """
 
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from mindtrain.data.config import DataConfig
-from mindtrain.data.formats import document
+from mindtrain.data.formats import decoding, document
 from mindtrain.data.formats.decoding import DOS_END_OF_FILE, open_text, read_chunks, read_lines
 from mindtrain.data.formats.document import MAX_NESTING, BadRecord, Document, Record, RecordError
 from mindtrain.errors import DataError
@@ -168,8 +169,7 @@ class _Scanner:
                 cause = f"a number is too long, or nesting is past {MAX_NESTING}"
                 raise self.error(cause) from None
             else:
-                if end - self._position > document.MAX_RECORD_CHARS:
-                    raise self._too_long()
+                self._check_length(end - self._position)
                 if end < len(self._text) or not self._read_more():  # A number may go on.
                     self._advance(end)
                     return value
@@ -179,8 +179,9 @@ class _Scanner:
             f"{self._path}, line {self.line}: broken JSON: {cause}. Repair the file here."
         )
 
-    def _too_long(self) -> DataError:
-        return DataError(f"{self._path}, line {self.line}: {document.too_long()}")
+    def _check_length(self, length: int) -> None:
+        if length > document.MAX_RECORD_CHARS:
+            raise DataError(f"{self._path}, line {self.line}: {document.too_long()}")
 
     def _advance(self, position: int) -> None:
         self.line += self._text.count("\n", self._position, position)
@@ -188,13 +189,9 @@ class _Scanner:
 
     def _read_more(self) -> bool:
         """Doubles what is pending, so that a long record is parsed only a few times."""
-        pending, parts, size = len(self._text) - self._position, [], 0
-        if pending > document.MAX_RECORD_CHARS:
-            raise self._too_long()
-        for chunk in self._chunks:
-            parts.append(chunk)
-            if (size := size + len(chunk)) >= min(pending, document.MAX_RECORD_CHARS - pending):
-                break
-        if parts:
-            self._text, self._position = "".join([self._text[self._position :], *parts]), 0
-        return bool(parts)
+        pending = len(self._text) - self._position
+        self._check_length(pending)
+        wanted = min(pending, document.MAX_RECORD_CHARS - pending)
+        if chunks := list(itertools.islice(self._chunks, 1 + wanted // decoding.CHUNK_CHARS)):
+            self._text, self._position = "".join([self._text[self._position :], *chunks]), 0
+        return bool(chunks)

@@ -1,4 +1,8 @@
-"""CSV and TSV, as spreadsheets save them. The header's line and delimiter are found together."""
+"""CSV and TSV, as spreadsheets save them. The header's line and delimiter are found together.
+
+Sniffers guess from the prose and change it: csv.Sniffer splits `id;text` at commas if a row says
+`He said, "yes", twice`, and clevercsv takes the apostrophes of `'tis` and `boys'` for quotes.
+"""
 
 import csv
 import itertools
