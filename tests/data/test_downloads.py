@@ -213,7 +213,8 @@ def test_a_busy_server_is_given_the_time_that_it_asks_for(
     monkeypatch.setattr(
         logging.getLogger("huggingface_hub"), "handlers", [logging.StreamHandler(log)]
     )
-    server.refusals = [None, 429] if on_hub else [429]
+    # The library first lists the files, and it repeats its first request for one without a pause.
+    server.refusals = [None, None, 429, 429] if on_hub else [429]
     address = "hf://datasets/some/corpus" if on_hub else f"{server.url}/语料 a.jsonl?key=secret"
     assert fetch(address) == reference_stream(forms.TEXTS)
     assert sum(server.pauses) >= 7
