@@ -26,16 +26,14 @@ def report_findings(files: list[Path], stream: ShardSet, config: DataConfig) -> 
     _report_skipped(files, stream.sources, "document")
     pairs = list(zip(files, stream.sources, strict=True))
     if titled := [f"{s.title_lines} in {file.name}" for file, s in pairs if s.title_lines]:
-        console.say(f"Lines above a header are left out: {name_some(titled, len(titled))}.")
+        console.say(f"Lines above a header are left out: {name_some(titled)}.")
     found = [
         f'"{source.text_field}" in {file.name}'
         for file, source in pairs
         if (source.text_field or "text").strip().lower() != "text"
     ]
     if found and not config.text_field:
-        console.say(
-            f"The text is taken from {name_some(found, len(found))}. --text-field names another."
-        )
+        console.say(f"The text is taken from {name_some(found)}. --text-field names another.")
     if unknown := sum(source.unknown_tokens for source in stream.sources):
         console.say(
             f"The tokenizer cannot spell all of this text: {unknown:,} of {len(stream):,} tokens "
@@ -56,7 +54,7 @@ def report_conversations(files: list[Path], examples: Examples, config: DataConf
     if not len(examples):
         is_too_long = any("too long" in source.skipped for source in examples.sources)
         cure = "Raise --max-seq-len." if is_too_long else "Name other files."
-        raise DataError(f"No {noun} in {name_some(files, len(files))} can be learned from. {cure}")
+        raise DataError(f"No {noun} in {name_some(files)} can be learned from. {cure}")
     if examples.truncated:
         console.say(
             f"Cut {examples.truncated:,} of {len(examples):,} {noun}s at {config.max_seq_len:,} "

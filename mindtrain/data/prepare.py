@@ -149,7 +149,7 @@ class Corpus:
         if both := [file for file in files if file.resolve() in trained_on]:
             console.say(
                 "The held-out loss will be too good, because --val-data is also trained on: "
-                f"{name_some(both, len(both))}."
+                f"{name_some(both)}."
             )
         return files
 
@@ -287,4 +287,4 @@ def _evenly_spaced_share(stored: examples.Examples, fraction: float | None) -> n
 
 
 def _no_text_error(files: list[Path]) -> DataError:
-    return DataError(f"There is no text in {name_some(files, len(files))}. Name files with text.")
+    return DataError(f"There is no text in {name_some(files)}. Name files with text.")

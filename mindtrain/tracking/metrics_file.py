@@ -1,7 +1,6 @@
 """metrics.jsonl: one record a line, and each step once."""
 
 import json
-import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,15 +11,7 @@ Record = dict[str, Any]
 
 def json_line(value: Any) -> str:
     """Returns strict JSON, in which a number that is not finite becomes null."""
-
-    def finite(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: finite(inner) for key, inner in item.items()}
-        if isinstance(item, list):
-            return [finite(inner) for inner in item]
-        return None if isinstance(item, float) and not math.isfinite(item) else item
-
-    return json.dumps(finite(value)) + "\n"
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None)) + "\n"
 
 
 def append_record(run: Path, record: Record) -> None:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from mindtrain.constants import IGNORED, MAX_SEQUENCES
 from mindtrain.data.chat.examples import LEARNED, Examples
-from mindtrain.data.loading.rows import PackedRow, RowSet
+from mindtrain.data.loading.rows import Row, RowSet
 from mindtrain.data.storage.cache import hash_of
 
 
@@ -66,11 +66,11 @@ class PackedRows(RowSet):
         ]
         return {self._first_number + n: self._examples.sequence(n) for n in numbers}
 
-    def __getitem__(self, index: int) -> PackedRow:
+    def __getitem__(self, index: int) -> Row:
         sequences = self.sequences(index)
         inputs = np.concatenate([tokens[:-1] for tokens in sequences.values()])
         targets = np.concatenate([tokens[1:] for tokens in sequences.values()])
-        return PackedRow(
+        return Row(
             input_ids=inputs % LEARNED,
             targets=np.where(targets >= LEARNED, targets - LEARNED, IGNORED),
             positions=np.concatenate([np.arange(len(tokens) - 1) for tokens in sequences.values()]),

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from datetime import date
 from typing import Any, NoReturn
 
-from mindtrain.data.chat import chatml
 from mindtrain.data.chat.conversations import Conversation, Message
 from mindtrain.errors import DataError
 from mindtrain.tokenizer.base import Tokenizer
@@ -16,6 +15,45 @@ from mindtrain.tokenizer.base import Tokenizer
 # Unicode reserves these for a program's own use, so they can serve as placeholders.
 _NON_CHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
 _DOCUMENT_ENDS = ("<|endoftext|>", "<|end_of_text|>")
+# These write tools, calls and reasoning, also as plain text for a template that lacks them.
+_MACROS = r"""
+{%- macro toolbox(tools) -%}
+    {{- 'You can call these functions:\n<tools>\n' }}
+    {%- for tool in tools %}{{ tool | tojson }}{{ '\n' }}{% endfor %}
+    {{- '</tools>\nWrite a call as JSON with its name and arguments, in a tool_call tag.' }}
+{%- endmacro %}
+{%- macro thought(text) %}{{ '<think>\n' + text + '\n</think>\n\n' }}{% endmacro %}
+{%- macro calls(message) -%}
+    {%- for call in message.tool_calls %}
+        {%- set function = call.function if call.function is defined else call %}
+        {{- '\n' if message.content or not loop.first else '' }}
+        {{- '<tool_call>\n{"name": ' }}{{ function.name | tojson }}{{ ', "arguments": ' }}
+        {{- function.arguments if function.arguments is string else function.arguments | tojson }}
+        {{- '}\n</tool_call>' }}
+    {%- endfor %}
+{%- endmacro %}
+"""
+_TURN_END = "<|im_end|>"
+# This is the template of a tokenizer that has none.
+_CHATML = (
+    _MACROS
+    + r"""
+{%- if tools and messages[0].role != 'system' %}
+    {{- '<|im_start|>system\n' + toolbox(tools) + '<|im_end|>\n' }}
+{%- endif %}
+{%- for message in messages %}
+    {{- '<|im_start|>' + message.role + '\n' }}
+    {%- if message.reasoning_content %}{{ thought(message.reasoning_content) }}{% endif %}
+    {{- message.content or '' }}
+    {%- if tools and loop.first and message.role == 'system' %}
+        {{- '\n\n' + toolbox(tools) }}
+    {%- endif %}
+    {%- if message.tool_calls %}{{ calls(message) }}{% endif %}
+    {{- '<|im_end|>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}
+"""
+).strip()
 
 
 class ChatTemplate:
@@ -24,8 +62,8 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._control = tokenizer, tokenizer.control_tokens()
         # If <|im_end|> is no control token, a message could spell it, so turns end with eos.
-        end = chatml.END if chatml.END in self._control else tokenizer.spelling(tokenizer.eos_id)
-        self.source = tokenizer.chat_template or chatml.CHATML.replace(chatml.END, end)
+        end = _TURN_END if _TURN_END in self._control else tokenizer.spelling(tokenizer.eos_id)
+        self.source = tokenizer.chat_template or _CHATML.replace(_TURN_END, end)
         spellings = "|".join(map(re.escape, sorted(self._control, key=len, reverse=True)))
         self._spelled = re.compile(spellings)
         self._turn_end = re.compile(rf"\s*({spellings})")
@@ -106,7 +144,7 @@ class ChatTemplate:
 
     def _inline_unsupported_parts(self, messages: list[Message], tools: Any) -> tuple[Any, Any]:
         """A template that knows no tools, calls or reasoning would drop them without a word."""
-        write, messages = _compiled(chatml.MACROS).module, [dict(m) for m in messages]
+        write, messages = _compiled(_MACROS).module, [dict(m) for m in messages]
         for message in messages:
             if message["role"] == "tool" and not self._knows_tool_results:
                 result = f"<tool_response>\n{message['content']}\n</tool_response>"

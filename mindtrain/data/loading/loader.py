@@ -11,7 +11,7 @@ import torch
 
 from mindtrain.constants import IGNORED, MAX_SEQUENCES
 from mindtrain.data.loading.batch import Batch
-from mindtrain.data.loading.rows import PackedRow, Row, RowSet
+from mindtrain.data.loading.rows import Row, RowSet
 
 T = TypeVar("T")
 
@@ -57,7 +57,7 @@ def _shares(positions: range, micro_batch: int, rank: int, world_size: int) -> I
         yield positions[first : first + micro_batch]
 
 
-def _batch(rows: RowSet, chosen: Sequence[Row | PackedRow], size: int, pin_memory: bool) -> Batch:
+def _batch(rows: RowSet, chosen: Sequence[Row], size: int, pin_memory: bool) -> Batch:
     # This uses NumPy, as torch operations in this thread would start a second pool of workers.
     input_ids = np.full((size, rows.length), rows.eos_id, dtype=np.int64)
     targets = np.full((size, rows.length), IGNORED, dtype=np.int64)
@@ -67,7 +67,7 @@ def _batch(rows: RowSet, chosen: Sequence[Row | PackedRow], size: int, pin_memor
     for slot, row in enumerate(chosen):
         lengths[slot] = length = len(row.targets)
         input_ids[slot, :length], targets[slot, :length] = row.input_ids, row.targets
-        if isinstance(row, PackedRow):
+        if row.positions is not None and row.sequences is not None:
             positions[slot, :length] = row.positions
             sequences[slot, : len(row.sequences)] = row.sequences
     arrays = {"input_ids": input_ids, "targets": targets, "lengths": lengths}

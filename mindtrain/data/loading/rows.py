@@ -25,17 +25,12 @@ _MASK_64 = 2**64 - 1
 
 
 class Row(NamedTuple):
-    """Both arrays are [length], or shorter in the last row, which the loader pads."""
+    """The arrays are [length], or shorter where the loader has to pad."""
 
     input_ids: NDArray[np.int64]
     targets: NDArray[np.int64]
-
-
-class PackedRow(NamedTuple):
-    input_ids: NDArray[np.int64]
-    targets: NDArray[np.int64]
-    positions: NDArray[np.int64]
-    sequences: NDArray[np.int64]  # These are the sequences' numbers in the data.
+    positions: NDArray[np.int64] | None = None  # Only a packed row has these two.
+    sequences: NDArray[np.int64] | None = None  # These are the sequences' numbers in the data.
 
 
 class RowSet(ABC):
@@ -49,12 +44,12 @@ class RowSet(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def __getitem__(self, index: int) -> Row | PackedRow: ...
+    def __getitem__(self, index: int) -> Row: ...
 
-    def __iter__(self) -> Iterator[Row | PackedRow]:
+    def __iter__(self) -> Iterator[Row]:
         return (self[index] for index in range(len(self)))
 
-    def at(self, seed: int, position: int) -> Row | PackedRow:
+    def at(self, seed: int, position: int) -> Row:
         """Returns the row at this position of a run."""
         return self[row_at(seed, len(self), position)]
 
@@ -116,7 +111,7 @@ class MixedRows(Rows):
         self._takes = [w / sum(self._weights[i:]) for i, w in enumerate(self._weights)]
         self.fingerprint = hash_of([p.fingerprint for p in parts], list(map(str, self._shares)))
 
-    def at(self, seed: int, position: int) -> Row | PackedRow:
+    def at(self, seed: int, position: int) -> Row:
         for index, share in enumerate(self._takes):
             taken = position * share.numerator // share.denominator
             if (position + 1) * share.numerator // share.denominator > taken:

@@ -23,15 +23,15 @@ class Sources:
 
     def notes(self) -> list[str]:
         # A recursive glob meets a file twice, by itself and in its folder.
-        distinct = {reason: list(dict.fromkeys(paths)) for reason, paths in self.left_out.items()}
         return [
-            f"Left out ({reason}): {name_some(paths, len(paths))}."
-            for reason, paths in distinct.items()
+            f"Left out ({reason}): {name_some(list(dict.fromkeys(paths)))}."
+            for reason, paths in self.left_out.items()
         ]
 
 
-def name_some(examples: Sequence[object], total: int) -> str:
-    shown = examples[:5]
+def name_some(examples: Sequence[object], total: int | None = None) -> str:
+    """Names the first few. `total` counts them all, where the examples are only a part."""
+    shown, total = examples[:5], total or len(examples)
     more = f" and {total - len(shown):,} more" if total > len(shown) else ""
     return ", ".join(map(str, shown)) + more
 

@@ -92,12 +92,10 @@ class ForeignModel(ModelSource):
         if unknown:
             raise CheckpointError(
                 f"{self.name} has tensors that mindtrain does not implement: "
-                f"{name_some(unknown, len(unknown))}. It would not be the same model without them."
+                f"{name_some(unknown)}. It would not be the same model without them."
             )
         if missing := [name for name in parts if name not in self.tensors]:
-            raise CheckpointError(
-                f"{self.name} lacks {name_some(missing, len(missing))}. Give the whole model."
-            )
+            raise CheckpointError(f"{self.name} lacks {name_some(missing)}. Give the whole model.")
         for name, part in parts.items():
             found, wanted = self.tensors[name], part.shape[:: -1 if part.transposed else 1]
             if found.shape != wanted or found.dtype not in _FLOATS:
