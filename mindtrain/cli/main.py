@@ -1,5 +1,6 @@
 """Chooses the command, prints its result, and turns errors into messages."""
 
+import argparse
 import errno
 import io
 import json
@@ -118,15 +119,16 @@ def _completion_script(shell: str) -> str:
     if shell not in _SHELLS:
         raise ConfigError(f"--print-completion takes one of {', '.join(_SHELLS)}.")
     require_extra("shtab", "--print-completion", "completion")
-    top = ArgumentParser(prog="mindtrain")
+    top = ArgumentParser(prog="mindtrain", formatter_class=argparse.HelpFormatter)
     subcommands = top.add_subcommands()
     for name, command in COMMANDS.items():
         parser = command.parser()
         for key, field in parser.fields.items():
             # Parsing takes synonyms too, so only completion is limited to the choices.
-            parser.arguments[key].choices = choices(field) or None
-            if field.metadata["path"]:
-                parser.arguments[key].complete = "file"
+            if choices(field):
+                parser.arguments[key].choices = choices(field)
+            else:
+                parser.arguments[key].complete = "file" if field.metadata["path"] else {}
         subcommands.add_subcommand(name, parser, help=command.summary)
     Command.parser.cache_clear()  # Making the script leaves these parsers unfit for parsing.
     return top.get_completion_script(f"shtab-{shell}")

@@ -25,7 +25,7 @@ _VALUE_ERROR = re.compile(r'Parser key "(.+?)":(?s:.*?Not of type \w+:)? (.*)')
 set_dumper("ascii_yaml", lambda content: yaml.safe_dump(content, sort_keys=False))
 
 
-class _Extend(argparse.Action):
+class _Extend(argparse._AppendAction):
     """argparse's own `extend` cannot find earlier values under a dotted key."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option: Any = None) -> None:
@@ -37,6 +37,7 @@ class SettingsParser(ArgumentParser):
 
     def __init__(self, fields: dict[str, Field], prog: str | None = None, **texts: Any) -> None:
         super().__init__(prog=prog, parser_mode=PARSER_MODE, allow_abbrev=False, **texts)
+        self.formatter_class = argparse.HelpFormatter  # jsonargparse's shows our internal types.
         self.fields = fields
         self.keys = {name: key for key in fields for name in (*aliases(key), key)}
         self.arguments: dict[str, Any] = {}

@@ -121,6 +121,7 @@ def test_help_imports_nothing_heavy(name):
     done = subprocess.run(words, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "--json" in done.stdout
+    assert "(type:" not in done.stdout
     assert "jsonargparse" in imported
     assert not imported & {"torch", "mlflow", "numpy"}
 
