@@ -161,7 +161,7 @@ def test_it_runs_as_planned_with_the_fast_kernels(seen):
     assert seen["left"] == {"matmul": "highest", "memory_fraction": 1, "deterministic": False}
 
 
-@each([case for case in ALL if not waits(case)])
+@each([case for case in ALL if not waits(case) and case not in OWN_MODEL])
 def test_a_steady_step_never_waits_for_the_device(seen):
     step = seen["step"]
     assert (step.get("sync"), step.get("download"), step.get("plan")) == (None, None, None)
@@ -181,8 +181,15 @@ def test_the_plan_of_compiled_recomputation_is_within_5_percent(seen):
 @each(OWN_MODEL)
 def test_the_plan_of_a_users_model_is_within_5_percent(seen):
     assert "LlamaForCausalLM" in seen["said"]
-    assert launches(seen["step"], "flash_fwd") == 2 * launches(seen["step"], "flash_bwd_dq") > 0
+    forward, backward = (launches(seen["step"], f"fmha_cutlass{way}_bf16") for way in "FB")
+    assert (forward, backward) == (12, 6)  # three blocks, two micro-batches, and recomputation
     assert seen["planned"] == pytest.approx(seen["allocated"], rel=0.05)
+
+
+@each([case for case in OWN_MODEL if not waits(case)])
+def test_only_a_users_model_itself_waits_for_the_device(seen):
+    """In each forward pass, transformers reads whether the rows are packed."""
+    assert seen["step"]["sync"] == {"stream": 2}
 
 
 SGD = "--optim.class_path torch.optim.SGD --optim.init_args.momentum 0.9"
