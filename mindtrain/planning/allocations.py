@@ -93,9 +93,11 @@ class AllocationLog(TorchDispatchMode):
 
     def _workspace(self, op: Any, inputs: list[Tensor], outputs: list[Tensor]) -> int:
         """Returns what an operator allocates and frees internally, which a trace cannot see."""
-        if op_name(op) in ATTENTION_BACKWARD:
-            return attention_workspace(inputs[1], inputs[2], self._hardware, self._deterministic)
         on_cpu = self._hardware.device_type == "cpu"
+        if op_name(op) in ATTENTION_BACKWARD:
+            if on_cpu and op.namespace == "aten":  # a user's model; only our own kernel needs much
+                return 0
+            return attention_workspace(inputs[1], inputs[2], self._hardware, self._deterministic)
         if on_cpu and torch.Tag.pointwise in op.tags:  # CUDA promotes without a copy
             narrower = (x for x in inputs if x.itemsize < outputs[0].itemsize)
             return sum(tensor.numel() for tensor in narrower) * outputs[0].itemsize
