@@ -82,6 +82,7 @@ class Backend(ABC):
         self.config, self.world, self.job = config, world, job
         self.dtype = DTYPES[config.precision]
         self.compiler = Compiler()
+        self.can_redo_step = False
 
     def validate(self) -> None:
         """Refuses what this backend cannot do, with the reason and the nearest thing that works."""
@@ -187,9 +188,9 @@ class Backend(ABC):
     def accumulate(self, loss_fn: Callable[[Forward], Tensor], last: bool) -> None:
         """Runs one micro-batch forward and backward. Gradients add up over calls and ranks."""
 
-    def abandon_step(self) -> bool:
-        """After a step has failed: clears the gradients, and returns whether it can be redone."""
-        return False
+    def discard_gradients(self) -> None:
+        """Cleans up after a step that has failed. A backend that `can_redo_step` implements it."""
+        raise NotImplementedError
 
     @abstractmethod
     def step(self, lr: float) -> Update:

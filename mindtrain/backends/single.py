@@ -12,8 +12,6 @@ from mindtrain.errors import ConfigError
 
 
 class SingleBackend(TorchBackend):
-    _is_updating = False
-
     def validate(self) -> None:
         if self.world.size > 1:
             raise ConfigError(
@@ -45,6 +43,7 @@ class SingleBackend(TorchBackend):
         return replace(whole, persistent_gradients=whole.gradients, buffers=whole.gradients)
 
     def _wrap(self) -> Any:
+        self.can_redo_step = not self.config.cuda_graphs
         if self.config.cuda_graphs:  # else .grad would be a graph's output, which a replay reuses
             for parameter in self.parameters.values():
                 parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
@@ -59,13 +58,12 @@ class SingleBackend(TorchBackend):
         self.optimizer.zero_grad(set_to_none=not self.config.cuda_graphs)
 
     def step(self, lr: float) -> Update:
-        self._is_updating = True  # a step that fails from here on may have changed some weights
+        self.can_redo_step = False  # a step that fails from here on may have changed some weights
         update = super().step(lr)
-        self._is_updating = False
+        self.can_redo_step = not self.config.cuda_graphs
         return update
 
-    def abandon_step(self) -> bool:
+    def discard_gradients(self) -> None:
         # A failed backward pass leaves its tasks, and their tensors, queued until the next one.
         torch.zeros((), requires_grad=True).neg().backward()
         self._clear_gradients()
-        return not (self.config.cuda_graphs or self._is_updating)

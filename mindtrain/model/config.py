@@ -100,7 +100,7 @@ class ModelConfig:
         return 2 * self.ffn_width if self.activation == "swiglu" else self.ffn_width
 
     @property
-    def operations(self) -> dict[str, Any]:
+    def kernel_needs(self) -> dict[str, Any]:
         """What the model needs kernels for, as the fields of a Workload."""
         return {
             "head_width": self.head_width,

@@ -41,7 +41,7 @@ class GPT(nn.Module):
         self.embedding = _parameter(vocabulary, width)
         learned = config.positions == "learned"
         self.positions = _parameter(config.max_positions, width) if learned else None
-        self.head = None if config.tie_head else _parameter(vocabulary, width)
+        self.head = None if config.tie_head else _parameter(vocabulary, width)  # output weights
         self.head_bias = _parameter(vocabulary) if config.head_bias else None
         self.blocks = nn.ModuleList(
             Block(config, layer, make_ffn(config)) for layer in range(config.num_layers)
@@ -52,7 +52,7 @@ class GPT(nn.Module):
         self,
         input_ids: Tensor,  # [rows, length]
         *,
-        head: Head | None = None,
+        head: Head | None = None,  # a function that runs in place of the output layer
         lengths: Tensor | None = None,  # [rows]; how many tokens of each row are not padding
         documents: Documents | None = None,  # for rows that pack several documents
         kv_cache: KVCache | None = None,
@@ -61,20 +61,20 @@ class GPT(nn.Module):
 
         Training passes a `head` function, which takes the final hidden states and the output
         weights, and computes the loss a chunk of tokens at a time, so that the logits never exist
-        all at once. A mixture of experts adds `balance_loss` (summed over documents and layers)
-        and `expert_load` [layers, experts] to that dict.
+        all at once. A mixture of experts adds `expert_load` [layers, experts] and `balance_loss`
+        to that dict. The latter is a sum over documents, so that batching does not change it.
         """
         config = self.config
         end = input_ids.shape[1] + (kv_cache.length if kv_cache else 0)
         if documents is None and end > config.max_positions:
             raise ValueError(f"{end} tokens; this model takes {config.max_positions}.")
         x = F.embedding(input_ids, self.embedding)  # [rows, length, hidden]
-        kernels = self.kernels or _default_kernels(x.device, compute_dtype(x), **config.operations)
+        kernels = self.kernels or _default_kernels(
+            x.device, compute_dtype(x), **config.kernel_needs
+        )
         context = make_context(input_ids, documents, kv_cache, kernels)
         if config.use_moe and not kv_cache:  # generation needs no balance loss
-            context = context._replace(
-                document_tokens=_document_tokens(input_ids, lengths, documents)
-            )
+            context = context._replace(token_mask=_token_mask(input_ids, lengths, documents))
         if self.positions is None:
             context = context._replace(rope=rope_table(context.positions, config))
         else:
@@ -84,10 +84,11 @@ class GPT(nn.Module):
         if kv_cache:
             kv_cache.length = end
 
-        hidden, weight = self.norm(x, kernels), self.embedding if self.head is None else self.head
+        output_weight = self.embedding if config.tie_head else self.head
+        final = HeadInputs(self.norm(x, kernels), output_weight, self.head_bias, kernels)
         if head is None:
-            return F.linear(hidden, weight, self.head_bias)
-        results = head(HeadInputs(hidden, weight, self.head_bias, kernels))
+            return final.logits()
+        results = head(final)
         if router_stats:
             stats = torch.stack(router_stats)  # [layers, 1 + experts]
             results |= {"balance_loss": stats[:, 0].sum(), "expert_load": stats[:, 1:].detach()}
@@ -142,7 +143,8 @@ class Attention(nn.Module):
         if context.rope is not None:
             q, k = rotate(q, context.rope, kernels), rotate(k, context.rope, kernels)
             v = v.contiguous()  # as a view of `fused`, it would keep the unrotated q and k alive
-        # Only the KV cache needs the layer. Reading it otherwise would compile each block anew.
+        # Only the KV cache uses the layer index. torch.compile specialises on any int that is read,
+        # so training passes 0, and all blocks share one graph.
         layer = self.layer if context.kv_cache else 0
         return self.out(attend(q, k, v, context, kernels, layer).flatten(2), kernels)
 
@@ -217,13 +219,14 @@ def rope_table(positions: Tensor, config: ModelConfig) -> Tensor:
     """
     pairs = torch.arange(config.head_width // 2, device=positions.device).float()
     frequencies = 1.0 / config.rope_base ** (2 * pairs / config.head_width)
-    if config.rope_scaling:
+    if config.rope_scaling:  # YaRN, with the bounds and constants of transformers' version
         first = max(0, math.floor(_pair_that_turns(_YARN_FAST_TURNS, config)))
         last = min(config.head_width - 1, math.ceil(_pair_that_turns(_YARN_SLOW_TURNS, config)))
         stretched = ((pairs - first) / (last - first or 0.001)).clamp(0, 1)
         frequencies = frequencies.lerp(frequencies / config.rope_scaling, stretched)
     angles = positions.float()[..., None, None] * frequencies
     table = torch.stack((angles.cos(), angles.sin()))
+    # YaRN also sharpens attention a little, by scaling both queries and keys.
     return table * (1 + 0.1 * math.log(config.rope_scaling)) if config.rope_scaling else table
 
 
@@ -233,9 +236,7 @@ def _pair_that_turns(turns: int, config: ModelConfig) -> float:
     return config.head_width / 2 * math.log(period / (2 * math.pi), config.rope_base)
 
 
-def _document_tokens(
-    input_ids: Tensor, lengths: Tensor | None, documents: Documents | None
-) -> Tensor:
+def _token_mask(input_ids: Tensor, lengths: Tensor | None, documents: Documents | None) -> Tensor:
     """Returns [rows, documents, length], with 1 where a real token belongs to that document."""
     if lengths is None:
         return torch.ones_like(input_ids, dtype=torch.float32)[:, None]
@@ -249,10 +250,10 @@ def _document_tokens(
 # The decorator lets a user compile or export the whole model. torch 2.11 only passes plain values
 # to such a function, so it does not take the config.
 @torch.compiler.assume_constant_result
-def _default_kernels(device: torch.device, dtype: torch.dtype, **operations: Any) -> Kernels:
+def _default_kernels(device: torch.device, dtype: torch.dtype, **needs: Any) -> Kernels:
     """Triton's kernels are left out, because nothing has checked that they run on this machine."""
     hardware = replace(detect_hardware(device), has_triton=False)
-    return choose_kernels(hardware, Workload(dtype, **operations))
+    return choose_kernels(hardware, Workload(dtype, **needs))
 
 
 def _parameter(*shape: int) -> nn.Parameter:

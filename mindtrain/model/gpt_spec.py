@@ -58,7 +58,7 @@ class GPTSpec(ModelSpec):
         return text
 
     def workload(self, dtype: torch.dtype) -> Workload:
-        return Workload(dtype, **self.config.operations)
+        return Workload(dtype, **self.config.kernel_needs)
 
     def flops_per_token(self, length: int) -> int:
         """Forward and backward, with causal attention counted by half and nothing recomputed."""

@@ -60,7 +60,7 @@ class Meter:
         self.skipped_in_a_row = torch.tensor(0, device=run.world.device)
         self.restart_timer(run.start)
 
-    def count_skipped(self, applied: Tensor) -> None:
+    def count_update(self, applied: Tensor) -> None:
         skipped = ~applied.to(self._world.device)
         self.skipped_steps += skipped
         self.skipped_in_a_row = (self.skipped_in_a_row + 1) * skipped

@@ -3,11 +3,13 @@
 A step is one optimizer update on the global batch. The ranks (one process for each device) divide
 that batch, and each runs its share as several micro-batches. Three parts do the work:
 
-- The objective says what the loss is (`objectives/base.py`).
+- The objective computes the loss, by default the next token's cross-entropy (`objectives/base.py`).
+  `Loss` adds the model's own terms to it, such as the experts' balance loss.
 - The backend owns the model and the optimizer, on one device or sharded (`backends/base.py`).
-- Callbacks do all else: logging, saving, evaluating and stopping (`callbacks/`).
+- Callbacks do all else in `on_step`: they log, save, evaluate, and stop the run on a signal or
+  after several skipped updates in a row (`callbacks/`). After an error nothing more is saved.
 
-`assembly/` builds these parts from the config. Every rank runs the code of this file.
+`assembly/` builds these parts from the config, and `Run` holds them. Every rank runs this file.
 """
 
 import math
@@ -46,27 +48,30 @@ def train_step(
     lr: float,
     on_progress: Callable[[float], None] = lambda fraction: None,
 ) -> StepResult:
-    """Takes one optimizer step on this rank's micro-batches, without waiting for the device."""
-    world = backend.world
+    """Takes one optimizer step on this rank's micro-batches.
 
-    # 1. Count what each loss term is a mean over (usually the target tokens), on all ranks.
+    It never waits for the device: the counts stay on the CPUs, and the results are tensors.
+    """
+    world = backend.world  # the ranks, and collectives between their CPUs
+
+    # 1. Count, on all ranks, the `targets` (tokens to predict) and what each term is a mean over.
     local_counts = Counter(micro_batches=len(batches))
     for batch in batches:
         local_counts.update(loss.counts(batch))
     counts = world.sum_counts(local_counts)
     if not batches or counts["micro_batches"] != len(batches) * world.size:
-        raise ConfigError("Objective.batches must return as many rows on every rank, and not none.")
+        raise ConfigError("Every rank needs the same number of micro-batches, and at least one.")
 
     # 2. Backpropagate each micro-batch's summed loss, divided by the global count. The backend
-    # adds up the gradients of all micro-batches and ranks, which gives the gradient of the mean
-    # over the global batch, however that batch was divided.
+    # sums the gradients over micro-batches and over ranks (it undoes DDP's averaging), which gives
+    # the gradient of the mean over the global batch, however that batch was divided.
     local_sums: dict[str, Tensor] = {}  # for the log
 
     def micro_batch_loss(batch: Batch, model: Forward) -> Tensor:
         sums = loss.sums(model, batch.to(world.device))  # this runs the model's forward pass
         for name, value in sums.items():
             local_sums[name] = local_sums.get(name, 0) + value.detach()
-        return loss.weighted_mean(sums, counts)
+        return loss.weighted_mean(sums, counts)  # each term's weight × sum / global count, added
 
     for number, batch in enumerate(batches, 1):
         # The backend calls this function under its autocast, and then backward(). `last` lets it
@@ -74,7 +79,8 @@ def train_step(
         backend.accumulate(partial(micro_batch_loss, batch), last=number == len(batches))
         on_progress(number / len(batches))
 
-    # 3. Clip, update the weights and clear the gradients. A gradient that is not finite is skipped.
+    # 3. Clip, update the weights and clear the gradients. If the global gradient norm is not
+    # finite, all ranks skip the whole update, and `applied` is false.
     grad_norm, applied = backend.step(lr)
     return StepResult(counts, local_sums, lr, grad_norm, applied)
 
@@ -103,22 +109,24 @@ class Trainer:
         self._inputs = Inputs(config, model, objective, optimizer, data, callbacks)
         self._raise_on_interrupt = raise_on_interrupt
         self.should_stop = False  # set on any rank, it stops all ranks after this step
-        self.stop_reason = ""  # stays empty unless a signal or the time limit stops the run
-        self.interrupted = False  # by a signal
+        # The GracefulStop callback sets these two, on a signal or at the time limit.
+        self.stop_reason, self.interrupted = "", False
 
     def fit(self) -> dict[str, Any]:
         """Returns `out_dir`, `finished` and the latest value of each metric."""
-        # Callbacks put into `resources` what must be closed even after an error.
-        with open_run(self._inputs) as (run, callbacks), ExitStack() as self.resources:
+        self.resources = ExitStack()  # callbacks add what must be closed even after an error
+        with open_run(self._inputs) as (run, callbacks), self.resources:
             if run.is_already_done:
                 return run.earlier_result()
             self._set_up(run, callbacks)
 
             self.callbacks.on_start(self)
+            # `last_step` is `total_steps`, unless --stop-after ends the run earlier.
             while self.step < run.last_step and not run.world.any(self.should_stop):
                 # Dropout depends on the step alone, so a resume needs no saved random state.
                 torch.manual_seed(derive_seed(run.seed, "dropout", self.step + 1, self.rank))
-                batches = run.loss.objective.batches(next(self._loader))
+                # Most objectives take the loader's batches as they are. RL would sample its own.
+                batches = self.objective.batches(next(self._loader))
                 result = self._train_step_within_memory(batches, run.learning_rate(self.step + 1))
                 self._advance(result)
                 self.callbacks.on_step(self, self.meter.record(self.position, result))
@@ -132,15 +140,17 @@ class Trainer:
 
     @property
     def step(self) -> int:
-        """The number of optimizer steps completed, counting those before a resume."""
+        """The steps completed, counting those before a resume and those that skipped the update."""
         return self.position.step
 
     def _set_up(self, run: Run, callbacks: list[Callback]) -> None:
         self.run, self.callbacks = run, CallbackList(callbacks)
-        self.model, self.tokenizer = run.backend.model, run.tokenizer
+        self.model, self.objective = run.backend.model, run.loss.objective
+        self.tokenizer = run.tokenizer
         self.rank, self.out_dir, self.total_steps = run.world.rank, run.out_dir, run.total_steps
         self.position, self.should_stop = run.start, False
-        self.meter, self.latest_metrics = Meter(run), dict[str, Any]()
+        self.meter = Meter(run)  # it makes each step's record
+        self.latest_metrics: dict[str, Any] = {}  # the Logger callback fills it
         # The loader yields this rank's share of each step's rows, as a list of micro-batches.
         self._loader = self.resources.enter_context(closing(run.loader()))
         self._progress = self.resources.enter_context(
@@ -154,10 +164,13 @@ class Trainer:
             cursor=self.position.cursor + self.run.plan.global_batch,  # the rows consumed so far
             tokens=self.position.tokens + result.counts["targets"],
         )
-        self.meter.count_skipped(result.applied)
+        self.meter.count_update(applied=result.applied)
 
     def _train_step_within_memory(self, batches: list[Batch], lr: float) -> StepResult:
-        """If memory runs out and the backend can redo the step, this halves the micro-batch."""
+        """Runs `train_step`. If a single device runs out of memory, it halves the micro-batch.
+
+        With several ranks the error ends the run, since the others would be left in a collective.
+        """
         run, backend = self.run, self.run.backend
 
         def show_progress(fraction: float) -> None:
@@ -165,14 +178,16 @@ class Trainer:
 
         while True:
             rows = run.plan.micro_batch
+            # This splits nothing, unless the size was halved or the objective made larger batches.
             micro_batches = [part for batch in batches for part in batch.split(rows)]
             try:
                 return train_step(backend, run.loss, micro_batches, lr, show_progress)
             except RuntimeError as error:
                 # Another micro-batch size rounds differently, which --deterministic forbids.
                 may_halve = rows > 1 and not backend.config.deterministic
-                if not (is_out_of_memory(error) and may_halve and backend.abandon_step()):
+                if not (is_out_of_memory(error) and may_halve and backend.can_redo_step):
                     raise
+                backend.discard_gradients()
             release_cached_memory()  # only here, with the exception gone, are its tensors free
             run.plan = run.plan.with_micro_batch(math.ceil(rows / 2))
             say(
