@@ -46,13 +46,13 @@ def before_each_step(monkeypatch, action):
     """Calls action(trainer, step) at the start of each step, where no callback runs."""
     from mindtrain.training.trainer import Trainer
 
-    take = Trainer._train_step_within_memory
+    take = Trainer.train_step
 
     def watched(trainer, *arguments):
         action(trainer, trainer.step + 1)
         return take(trainer, *arguments)
 
-    monkeypatch.setattr(Trainer, "_train_step_within_memory", watched)
+    monkeypatch.setattr(Trainer, "train_step", watched)
 
 
 def write_corpus(path, documents=60, seed=0):

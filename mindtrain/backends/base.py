@@ -166,6 +166,11 @@ class Backend(ABC):
         apply_recomputation(self.model, job.model, self.recomputation, self._checkpointer())
         if self.config.compile:
             self.compiler.compile_model(self.model, self.blocks, self.config.cuda_graphs)
+        if job.model.needs_autocast and self.footprint().casts_weights:
+            # It goes inside the model, because DeepSpeed's engine turns off an autocast around it.
+            is_16_bit = self.dtype != torch.float32
+            autocast = torch.autocast(device.type, self.dtype if is_16_bit else None, is_16_bit, False)
+            self.model.forward = autocast(self.model.forward)
         tokens = job.micro_batch * job.length * job.accumulation
         self._loss_scale = LossScale(device, tokens) if self.config.precision == "fp16" else None
         # The libraries wipe buffers or cast them to 16 bits, so they are put back afterwards.
@@ -218,12 +223,13 @@ class Backend(ABC):
 
 @contextmanager
 def evaluating(model: torch.nn.Module) -> Iterator[Forward]:
+    was_training = model.training
     model.eval()
     try:
         with torch.no_grad():
             yield model
     finally:
-        model.train()
+        model.train(was_training)
 
 
 def _validate_fp8(spec: ModelSpec) -> None:

@@ -31,20 +31,31 @@ class DDPBackend(TorchBackend):
 
     def _wrap(self) -> Any:
         require_process_group(self.world)
-        wrapped = DistributedDataParallel(self.model, gradient_as_bucket_view=True, init_sync=False)
+        self._dummy_pass(self.model)  # a user's model may have parameters that it does not use
+        has_unused = any(p.requires_grad and p.grad is None for p in self.parameters.values())
+        self.model.zero_grad()
+        wrapped = DistributedDataParallel(
+            self.model,
+            gradient_as_bucket_view=True,
+            init_sync=False,
+            find_unused_parameters=has_unused,
+        )
         # Otherwise DDP waits for the device every 100 steps, for timings that nobody reads.
         wrapped._set_ddp_runtime_logging_sample_rate(2**31 - 1)
         # DDP rebuilds its buckets after its first pass, which changes the order of the sums. These
         # two dummy passes make the first step after a resume round like any other.
-        ids = torch.zeros(1, 1, dtype=torch.long, device=self.world.device)
         for _ in range(2):
-            with self._eagerly():
-                with self._precision():
-                    loss = wrapped(ids, head=loss_head(ids))["loss"]
-                loss.backward()
+            self._dummy_pass(wrapped)
         self._clear_gradients()
         release_sent_tensors(self.world.device)  # the first buckets, a second set of gradients
         return wrapped
+
+    def _dummy_pass(self, model: Any) -> None:
+        ids = torch.zeros(1, 1, dtype=torch.long, device=self.world.device)
+        with self._eagerly():
+            with self._precision():
+                loss = model(ids, head=loss_head(ids))["loss"]
+            loss.backward()
 
     def _micro_step(self, last: bool) -> AbstractContextManager[Any]:
         return nullcontext() if last else self.wrapped.no_sync()

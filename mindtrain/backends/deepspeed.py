@@ -49,7 +49,8 @@ class DeepSpeedBackend(Backend):
     @property
     def _uses_own_checkpoint(self) -> bool:
         selective = self.config.grad_checkpointing == "selective"
-        return self._stage < 3 and not (self.config.compile or selective)
+        autocast = self.job.model.needs_autocast and self.dtype != torch.float32
+        return self._stage < 3 and not (self.config.compile or selective or autocast)
 
     def native_options(self) -> dict[str, Any]:
         if self.config.grad_checkpointing == "none":
@@ -57,7 +58,7 @@ class DeepSpeedBackend(Backend):
         elif self._uses_own_checkpoint:
             checkpointing = "deepspeed.checkpointing.non_reentrant_checkpoint"
         else:
-            checkpointing = "torch's, as DeepSpeed's cannot do stage 3, compiling or selective"
+            checkpointing = "torch's, as DeepSpeed's cannot do stage 3, compiling, selective or autocast"
         config = self._engine_config()
         zero = config["zero_optimization"]
         offloaded = [

@@ -16,6 +16,7 @@ from mindtrain.model.spec import ModelSpec, Role, WeightSource, weight_generator
 class GPTSpec(ModelSpec):
     recomputation_modes = ("none", "selective", "ffn", "attention", "block", "segments")
     has_identical_blocks = reads_working_copies = True
+    needs_autocast = False
 
     def __init__(self, config: ModelConfig) -> None:
         make_ffn = MixtureOfExperts if config.use_moe else DenseFeedForward

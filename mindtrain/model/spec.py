@@ -9,6 +9,8 @@ from typing import Any, Literal, NamedTuple, Self, get_args
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+from torch.utils.weak import WeakIdKeyDictionary
 
 from mindtrain.errors import ConfigError, did_you_mean
 from mindtrain.kernels.attention import Documents
@@ -57,6 +59,7 @@ class ModelSpec:
     reads_working_copies = False
     fp8_sizes: Mapping[str, int] | None = None  # the sizes of its fp8 products, if it has them
     supports_cuda_graphs = False
+    needs_autocast = True  # with 16-bit weights too, since it may have fp32 buffers
 
     def __init__(
         self,
@@ -89,7 +92,8 @@ class ModelSpec:
         model = self._build_empty()
         for transform in self.transforms:
             transform(model, self)
-        model.train()  # from_pretrained leaves it in eval mode
+        for module in model.modules():  # not by train(), which a model may override to use weights
+            module.training = True
         if kernels:
             self._use_kernels(model, kernels)
         return model
@@ -109,7 +113,13 @@ class ModelSpec:
         if init := self.init:
             return lambda name, shape: init(name, shape, weight_generator(seed, name)).float()
         build = functools.cache(lambda: self._build_seeded(seed))
-        return lambda name, _: build().get_parameter(name).data.to("cpu", torch.float32, copy=True)
+
+        def weight(name: str, shape: torch.Size) -> Tensor:
+            if (parameter := build().get_parameter(name)).is_meta:
+                raise ConfigError(f"`build` left {name} without values. Make a new model each time.")
+            return parameter.detach().to("cpu", torch.float32, copy=True)
+
+        return weight
 
     def blocks_of(self, model: nn.Module) -> nn.ModuleList:
         return _submodule(model, self.blocks, "blocks", nn.ModuleList)
@@ -173,7 +183,8 @@ class ModelSpec:
         return {
             module: {name.rpartition(".")[2]: module.out_features}
             for name, module in self.blocks_of(model).named_modules()
-            if isinstance(module, nn.Linear)
+            # The second kind is MultiheadAttention's output, whose forward is never called.
+            if isinstance(module, nn.Linear) and type(module) is not NonDynamicallyQuantizableLinear
         }
 
     @functools.cached_property
@@ -194,13 +205,14 @@ class ModelSpec:
 
     def _build_empty(self) -> nn.Module:
         """Buffers keep their values, since the model computes those only when it is built."""
-        with suppress(RuntimeError), _parameters_on_meta():
+        with suppress(Exception), _parameters_on_meta():  # a real fault is raised again below
             model = self._build_seeded(0)
-            if not any(buffer.is_meta for buffer in model.buffers()):
-                return model
-        model = self._build_seeded(0)  # this one reads its parameters while it is being built
-        materialize(model, lambda _, shape: torch.empty(shape, device="meta"), "meta")
-        return model
+            if all(p.is_meta for p in model.parameters()) and not any(b.is_meta for b in model.buffers()):
+                materialize(model, lambda _, shape: torch.empty(shape, device="meta"), "meta")
+                return model  # in fp32, whatever `build` chose
+        # This `build` reads its parameters, or returns a model that must be left as it is.
+        model = self._build_seeded(0)
+        return copy.deepcopy(model, {id(p): _on_meta(p) for p in model.parameters()})
 
     def _use_kernels(self, model: nn.Module, kernels: Kernels) -> None:
         """Gives the model's forward the `head` argument that GPT.forward has."""
@@ -260,12 +272,18 @@ def set_tensor(model: nn.Module, name: str, tensor: Tensor) -> None:
     setattr(model.get_submodule(owner), attribute, tensor)
 
 
+def _on_meta(p: nn.Parameter) -> nn.Parameter:
+    return nn.Parameter(torch.empty(p.shape, device="meta"), p.requires_grad)
+
+
 @contextmanager
 def _parameters_on_meta() -> Iterator[None]:
-    def to_meta(module: nn.Module, name: str, p: nn.Parameter) -> Any:
-        return p if p.is_meta else nn.Parameter(p.to("meta"), p.requires_grad)
+    replacements: Any = WeakIdKeyDictionary()  # a parameter that is registered twice stays one
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    def replace(module: nn.Module, name: str, p: nn.Parameter) -> Any:
+        return p if p.is_meta else replacements.setdefault(p, _on_meta(p))
+
+    with nn.modules.module.register_module_parameter_registration_hook(replace):
         yield
 
 

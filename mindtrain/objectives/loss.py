@@ -17,7 +17,10 @@ class Loss:
 
     def __init__(self, objective: Objective, spec: ModelSpec) -> None:
         self.objective, self._model_terms = objective, spec.auxiliary_losses
-        self.weights = {**objective.weights, **spec.auxiliary_losses}
+
+    @property
+    def weights(self) -> dict[str, float]:
+        return {**self.objective.weights, **self._model_terms}  # an objective may change its own
 
     def counts(self, batch: Batch) -> dict[str, int]:
         counts = {"targets": batch.count_targets(), **self.objective.counts(batch)}

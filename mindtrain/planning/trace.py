@@ -138,7 +138,8 @@ def _run_micro_step(
     extras = {name: _extra_model(extra, step, log) for name, extra in step.task.extra_models}
     inference: Any = functools.partial(nullcontext, LanguageModel(forward))
     objective.start(Context(torch.device("cpu"), None, inference, extras, list, 1, lambda x: x))
-    loss, casting = Loss(objective, spec), stored != step.dtype
+    loss = Loss(objective, spec)
+    casting = step.dtype != torch.float32 and (spec.needs_autocast or not step.casts_weights)
     with log, fusing(functools.partial(_as_if_fused, log)):
         batch = objective.batches([_example_batch(step)])[0].split(step.rows)[0]
         with torch.autocast("cpu", step.dtype if casting else None, casting, cache_enabled=False):

@@ -41,7 +41,7 @@ from mindtrain.training.metrics import Meter, StepResult
 from mindtrain.training.run import Run
 
 
-def train_step(
+def optimizer_step(
     backend: Backend,
     loss: Loss,
     batches: Sequence[Batch],
@@ -106,16 +106,13 @@ class Trainer:
         callbacks: Iterable[Callback] = (),
         raise_on_interrupt: bool = False,
     ) -> None:
-        self._inputs = Inputs(config, model, objective, optimizer, data, callbacks)
+        self._make_inputs = partial(Inputs, config, model, objective, optimizer, data, callbacks)
         self._raise_on_interrupt = raise_on_interrupt
-        self.should_stop = False  # set on any rank, it stops all ranks after this step
-        # The GracefulStop callback sets these two, on a signal or at the time limit.
-        self.stop_reason, self.interrupted = "", False
 
     def fit(self) -> dict[str, Any]:
         """Returns `out_dir`, `finished` and the latest value of each metric."""
         self.resources = ExitStack()  # callbacks add what must be closed even after an error
-        with open_run(self._inputs) as (run, callbacks), self.resources:
+        with open_run(self._make_inputs()) as (run, callbacks), self.resources:
             if run.is_already_done:
                 return run.earlier_result()
             self._set_up(run, callbacks)
@@ -123,11 +120,10 @@ class Trainer:
             self.callbacks.on_start(self)
             # `last_step` is `total_steps`, unless --stop-after ends the run earlier.
             while self.step < run.last_step and not run.world.any(self.should_stop):
-                # Dropout depends on the step alone, so a resume needs no saved random state.
-                torch.manual_seed(derive_seed(run.seed, "dropout", self.step + 1, self.rank))
+                self._seed_step()
                 # Most objectives take the loader's batches as they are. RL would sample its own.
                 batches = self.objective.batches(next(self._loader))
-                result = self._train_step_within_memory(batches, run.learning_rate(self.step + 1))
+                result = self.train_step(batches)
                 self._advance(result)
                 self.callbacks.on_step(self, self.meter.record(self.position, result))
             self.callbacks.on_end(self)
@@ -137,6 +133,38 @@ class Trainer:
             raise KeyboardInterrupt
         finished = self.step == self.total_steps
         return {"out_dir": str(self.out_dir), **self.latest_metrics, "finished": finished}
+
+    def train_step(self, batches: list[Batch]) -> StepResult:
+        """Runs `optimizer_step`. If one device runs out of memory, it halves the micro-batch.
+
+        With several ranks the error ends the run, since the others would be left in a collective.
+        """
+        run, backend, lr = self.run, self.run.backend, self.run.learning_rate(self.step + 1)
+        if not self.model.training:  # a callback has left it so
+            self.model.train()
+
+        def show_progress(fraction: float) -> None:
+            self._progress(self.step + fraction, self.meter.progress_note)
+
+        while True:
+            rows = run.plan.micro_batch
+            # This splits nothing, unless the size was halved or the objective made larger batches.
+            micro_batches = [part for batch in batches for part in batch.split(rows)]
+            try:
+                return optimizer_step(backend, run.loss, micro_batches, lr, show_progress)
+            except RuntimeError as error:
+                # Another micro-batch size rounds differently, which --deterministic forbids.
+                may_halve = rows > 1 and not backend.config.deterministic
+                if not (is_out_of_memory(error) and may_halve and backend.can_redo_step):
+                    raise
+                backend.discard_gradients()
+            release_cached_memory()  # only here, with the exception gone, are its tensors free
+            self._seed_step()
+            run.plan = run.plan.with_micro_batch(math.ceil(rows / 2))
+            say(
+                f"Out of memory in step {self.step + 1}: redoing it, and going on, with "
+                f"{run.plan.micro_batch} row(s) at a time and the same global batch."
+            )
 
     @property
     def step(self) -> int:
@@ -148,7 +176,10 @@ class Trainer:
         self.model, self.objective = run.backend.model, run.loss.objective
         self.tokenizer = run.tokenizer
         self.rank, self.out_dir, self.total_steps = run.world.rank, run.out_dir, run.total_steps
-        self.position, self.should_stop = run.start, False
+        self.position = run.start
+        self.should_stop = False  # set on any rank, it stops all ranks after this step
+        # The GracefulStop callback sets these, to the same values on every rank.
+        self.is_last_step, self.stop_reason, self.interrupted = False, "", False
         self.meter = Meter(run)  # it makes each step's record
         self.latest_metrics: dict[str, Any] = {}  # the Logger callback fills it
         # The loader yields this rank's share of each step's rows, as a list of micro-batches.
@@ -156,6 +187,10 @@ class Trainer:
         self._progress = self.resources.enter_context(
             progress("training", run.last_step, self.step)
         )
+
+    def _seed_step(self) -> None:
+        """Dropout depends on the step and the rank alone, so a resume needs no saved RNG state."""
+        torch.manual_seed(derive_seed(self.run.seed, "dropout", self.step + 1, self.rank))
 
     def _advance(self, result: StepResult) -> None:
         self.position = replace(
@@ -165,32 +200,3 @@ class Trainer:
             tokens=self.position.tokens + result.counts["targets"],
         )
         self.meter.count_update(applied=result.applied)
-
-    def _train_step_within_memory(self, batches: list[Batch], lr: float) -> StepResult:
-        """Runs `train_step`. If a single device runs out of memory, it halves the micro-batch.
-
-        With several ranks the error ends the run, since the others would be left in a collective.
-        """
-        run, backend = self.run, self.run.backend
-
-        def show_progress(fraction: float) -> None:
-            self._progress(self.step + fraction, self.meter.progress_note)
-
-        while True:
-            rows = run.plan.micro_batch
-            # This splits nothing, unless the size was halved or the objective made larger batches.
-            micro_batches = [part for batch in batches for part in batch.split(rows)]
-            try:
-                return train_step(backend, run.loss, micro_batches, lr, show_progress)
-            except RuntimeError as error:
-                # Another micro-batch size rounds differently, which --deterministic forbids.
-                may_halve = rows > 1 and not backend.config.deterministic
-                if not (is_out_of_memory(error) and may_halve and backend.can_redo_step):
-                    raise
-                backend.discard_gradients()
-            release_cached_memory()  # only here, with the exception gone, are its tensors free
-            run.plan = run.plan.with_micro_batch(math.ceil(rows / 2))
-            say(
-                f"Out of memory in step {self.step + 1}: redoing it, and going on, with "
-                f"{run.plan.micro_batch} row(s) at a time and the same global batch."
-            )

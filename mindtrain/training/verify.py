@@ -27,7 +27,7 @@ from mindtrain.optim.schedule import learning_rate
 from mindtrain.training.assembly.inputs import Inputs
 from mindtrain.training.assembly.runs import open_trial_run
 from mindtrain.training.run import Run
-from mindtrain.training.trainer import train_step
+from mindtrain.training.trainer import optimizer_step
 
 # Adam turns a rounding error in a gradient near zero into a whole step for that weight, so the
 # weights are compared as one vector, against the distance that they have moved.
@@ -128,7 +128,7 @@ def _train(run: Run, rates: list[float]) -> Tensor:
             batches = run.loss.objective.batches(next(loader))
             batches = [part for batch in batches for part in batch.split(run.plan.micro_batch)]
             for _ in range(_ATTEMPTS_PER_STEP):  # fp16 skips steps until its loss scale settles
-                result = train_step(run.backend, run.loss, batches, lr)
+                result = optimizer_step(run.backend, run.loss, batches, lr)
                 if result.applied:
                     break
             metrics = result.metrics(run.loss, run.world)

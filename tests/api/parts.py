@@ -34,10 +34,12 @@ class Mixer(nn.Module):
         self.out.weight = self.table.weight
         layers = (nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width)) for _ in range(2))
         self.layers, self.dropout = nn.ModuleList(layers), nn.Dropout(dropout)
+        self.unused = nn.Linear(2, 2)
+        self.register_buffer("wave", torch.arange(width).sin())
         self.register_buffer("passes", torch.zeros((), dtype=torch.long))
 
     def forward(self, input_ids):
-        x = self.table(input_ids)
+        x = self.table(input_ids) + self.wave
         if self.training and self.dropout.p:
             self.passes += 1
         for layer in self.layers:
@@ -51,6 +53,7 @@ SPECS = {
         tied_llama, "model.layers", backbone="model", head="lm_head", packing=True
     ),
     "mixer": mindtrain.ModelSpec(Mixer, "layers"),
+    "steady": mindtrain.ModelSpec(lambda size: Mixer(size, dropout=0), "layers"),
 }
 
 

@@ -21,6 +21,7 @@ CASES = {
     "llama": ({"grad_checkpointing": "block"}, {"model": "llama"}),
     "tied-sgd": ({"lr": 0.1}, {"model": "tied", "optimizer": "sgd", "own_batches": True}),
     "lora-nadam": ({"lora_rank": 2}, {"model": "tied", "optimizer": "nadam"}),
+    "plain-bf16": ({"amp": True, "force_precision": True}, {"model": "steady"}),
     "bf16": ({"amp": True, "force_precision": True}, {"model": "tied"}),
 }
 QUICK = [("fsdp", "llama"), ("zero3", "llama")]
@@ -62,7 +63,7 @@ def trained_on(corpus, tmp_path_factory):
 )
 def test_it_trains_as_on_one_device_and_resumes_exactly(trained_on, backend, case):
     single, whole, halves = trained_on(backend, case)
-    tolerance = 2e-2 if case == "bf16" else 1e-4
+    tolerance = 2e-2 if "bf16" in case else 1e-4
     for key in ("loss", "val_loss"):
         assert series(whole, key) == pytest.approx(series(single, key), abs=tolerance)
     assert series(whole, "grad_norm") == pytest.approx(series(single, "grad_norm"), rel=tolerance)

@@ -95,6 +95,50 @@ def test_buffers_and_every_parts_state_resume_exactly(config, optimizer):
     )
 
 
+def test_a_stop_after_an_evaluation_resumes_without_repeating_it(config):
+    class Stops(parts.Tally):
+        def on_evaluate(self, trainer, record):
+            super().on_evaluate(trainer, record)
+            trainer.should_stop = record["step"] == 2
+            trainer.model.eval()
+
+    settings = config(eval_every=2, resume=True)
+    trainer = mindtrain.Trainer(settings, model=SPECS["mixer"], callbacks=[stops := Stops()])
+    assert [trainer.fit()["step"] for _ in range(2)] == [2, 4]
+    assert stops.evaluations == [2, 4]
+    assert_identical_runs(trainer.out_dir, parts.train(config("whole"), "mixer")["out_dir"])
+
+
+@pytest.mark.parametrize("form", ["from_pretrained", "existing"])
+def test_a_pretrained_16_bit_model_is_trained_in_fp32_with_its_tokenizer(config, trained, tmp_path, form):
+    import transformers
+
+    size = mindtrain.load(trained)[1].vocab_size
+    (existing := parts.llama(size).bfloat16()).save_pretrained(tmp_path / "base")
+    before = {name: value.float() for name, value in existing.state_dict().items()}
+
+    def build(vocab_size):
+        assert vocab_size == size
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        return existing if form == "existing" else load(tmp_path / "base")
+
+    settings = config(tokenizer=next((trained / "checkpoints").iterdir()), backend="fsdp", lr=1e-5)
+    stored = tensors(mindtrain.fit(settings, model=ModelSpec(build, "model.layers"))["out_dir"])
+    moved = stored["model/lm_head.weight"] - before["lm_head.weight"]
+    assert moved.all() and moved.abs().max() < 1e-4
+    assert existing.lm_head.weight.float().equal(before["lm_head.weight"])
+
+
+def test_a_parameter_that_two_layers_share_stays_one():
+    def build(vocab_size):
+        model = parts.Mixer(vocab_size)
+        model.layers[0][1].bias = model.layers[1][1].bias = torch.nn.Parameter(torch.ones(16))
+        return model
+
+    spec = ModelSpec(build, "layers").configured(40)
+    assert list(spec.parameters) == [name for name, _ in build(40).named_parameters()]
+
+
 def test_hooks_come_in_order_and_a_checkpoint_exists_when_it_is_announced(config):
     class Diary(mindtrain.Callback):
         def on_start(self, trainer):

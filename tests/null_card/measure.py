@@ -35,7 +35,7 @@ class Measured(Exception):
 
 def measure(words, to_the_end, folder):
     """For a fit, the events and memory of one whole turn of the loop. Else those of the command."""
-    seen, take = {}, Trainer._train_step_within_memory
+    seen, take = {}, Trainer.train_step
 
     def watched(trainer, *arguments):
         step, backend = trainer.step + 1, trainer.run.backend
@@ -60,7 +60,7 @@ def measure(words, to_the_end, folder):
     take_events()
     with (
         _without_zero3_order_check() if "--zero-stage=3" in words else nullcontext(),
-        patch.object(Trainer, "_train_step_within_memory", watched),
+        patch.object(Trainer, "train_step", watched),
         # The values never reach the card, and drawing a billion takes ten seconds.
         patch.object(GPTSpec, "initial_weights", lambda *_: lambda _, shape: torch.empty(shape)),
         redirect_stderr(io.StringIO()) as said,

@@ -161,9 +161,9 @@ class Inputs:
         if not (self.source or self.extra_models or config.data.tokenizer):
             return config  # the tokenizer will be trained to the model's size, after all checks
         needed = self.tokenizer.vocab_size
-        if self.source or needed <= config.model.vocab_size <= pad_to_tile(needed):
+        size = needed if self.users_model else pad_to_tile(needed)  # theirs may be pretrained
+        if self.source or needed <= config.model.vocab_size <= size:
             return config
-        size = pad_to_tile(needed)
         say(f"The tokenizer has {needed:,} tokens: the model's vocabulary is {size:,}.")
         return config.changed("model", vocab_size=size)
 

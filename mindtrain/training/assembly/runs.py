@@ -75,12 +75,13 @@ def open_run(inputs: Inputs) -> Iterator[tuple[Run, list[Callback]]]:
         run.warn_of_repeats()
         if config.memory.report and world.rank == 0:
             say(f"\n{report.itemised(run.plan)}\n\n{report.modes_table(run.plan)}\n")
+        callbacks = [*inputs.callbacks, *_standard_callbacks(config, began)]
         if run.resumed:
-            _restore_callbacks(inputs.callbacks, run.resumed)
+            _restore_callbacks(callbacks, run.resumed)
         try:
             run.allocate()
             world.on_first_rank(lambda: folder.begin(run.config_yaml, run.start.step))
-            yield run, [*inputs.callbacks, *_standard_callbacks(config, began)]
+            yield run, callbacks
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise

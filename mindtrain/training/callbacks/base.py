@@ -89,7 +89,3 @@ class CallbackList:
 
 def is_due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
-
-
-def is_last_step(trainer: Trainer) -> bool:
-    return trainer.should_stop or trainer.step == trainer.run.last_step

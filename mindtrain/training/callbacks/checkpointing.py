@@ -14,7 +14,7 @@ from mindtrain.checkpoint.folders import step_folder
 from mindtrain.checkpoint.manifest import Manifest
 from mindtrain.checkpoint.writing import remove_old_checkpoints, save_checkpoint, snapshot
 from mindtrain.console import say
-from mindtrain.training.callbacks.base import Callback, is_due, is_last_step
+from mindtrain.training.callbacks.base import Callback, is_due
 from mindtrain.training.metrics import LazyRecord
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class Checkpointer(Callback):
     def on_step(self, trainer: Trainer, record: LazyRecord) -> None:
         if self._pending and self._pending.done():
             self._finish_pending()  # this raises if the save has failed
-        is_last = is_last_step(trainer)
+        is_last = trainer.is_last_step
         should_save = is_last or is_due(trainer.step, self._config.every)
         if not (should_save or record.is_read):
             return

@@ -17,7 +17,7 @@ from mindtrain.generation.config import SamplingConfig
 from mindtrain.generation.sampling import choose_token, last_logits
 from mindtrain.objectives.language_model import Forward
 from mindtrain.tracking.metrics_file import Record
-from mindtrain.training.callbacks.base import Callback, is_due, is_last_step
+from mindtrain.training.callbacks.base import Callback, is_due
 from mindtrain.training.metrics import LazyRecord
 from mindtrain.training.run import Run
 
@@ -35,12 +35,14 @@ class Evaluator(Callback):
 
     def __init__(self, every: int, rows: int | None) -> None:
         self._every, self._rows = every, rows
+        self._evaluated_step = -1
+        self._resumes_after_evaluation = self._ends_after_evaluation = False
 
     def on_start(self, trainer: Trainer) -> None:
         run = trainer.run
         if run.owes_evaluation:
             self._evaluate(trainer)
-        elif run.resumed and run.start_evaluation:
+        elif run.resumed and run.start_evaluation and not self._resumes_after_evaluation:
             # The callbacks' states were saved before this evaluation, so they get it again.
             for name, callback in trainer.callbacks.by_name().items():
                 if run.resumed.state_of(name):
@@ -48,11 +50,22 @@ class Evaluator(Callback):
 
     def on_step(self, trainer: Trainer, record: LazyRecord) -> None:
         is_hurried = trainer.stop_reason and trainer.step < trainer.run.last_step
-        if (is_last_step(trainer) or is_due(trainer.step, self._every)) and not is_hurried:
+        if (trainer.is_last_step or is_due(trainer.step, self._every)) and not is_hurried:
             self._evaluate(trainer)
+
+    def on_end(self, trainer: Trainer) -> None:
+        self._ends_after_evaluation = self._evaluated_step == trainer.step
+
+    def state_dict(self) -> dict[str, Any]:
+        """A stop from `on_evaluate` is the one case where a step is saved after its evaluation."""
+        return {"has_evaluated": True} if self._ends_after_evaluation else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._resumes_after_evaluation = state["has_evaluated"]
 
     def _evaluate(self, trainer: Trainer) -> None:
         run, record = trainer.run, Record(step=trainer.step)
+        self._evaluated_step = trainer.step
         with trainer.meter.pause_timer():
             with run.backend.inference() as model:
                 sizes = run.plan.micro_batch, self._rows

@@ -15,7 +15,7 @@ from mindtrain.tracking.config import TrackingConfig
 from mindtrain.tracking.metrics_file import Record, append_record
 from mindtrain.tracking.plots import PICTURE, draw
 from mindtrain.tracking.trackers import Tracker, open_tracker
-from mindtrain.training.callbacks.base import Callback, is_due, is_last_step
+from mindtrain.training.callbacks.base import Callback, is_due
 from mindtrain.training.metrics import LazyRecord
 from mindtrain.training.run import Run
 
@@ -51,7 +51,7 @@ class Logger(Callback):
             step == run.start.step + 1,
             any(map(partial(is_due, step), self._intervals)),
         )
-        if not (is_first or is_regular or is_last_step(trainer)):
+        if not (is_first or is_regular or trainer.is_last_step):
             return
         meter.progress_note = (
             f"loss {record['loss']:.4f}  {record['tokens_per_s']:,.0f} tokens/s  "
@@ -83,6 +83,8 @@ class Logger(Callback):
         self._tracker.log_text(name, text, step)
 
     def _write(self, trainer: Trainer, record: Record, line: str) -> None:
+        # A user's callback may have added tensors.
+        record = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in record.items()}
         trainer.latest_metrics |= record
         if trainer.rank == 0:
             append_record(trainer.out_dir, record)
