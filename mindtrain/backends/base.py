@@ -169,7 +169,9 @@ class Backend(ABC):
         if job.model.needs_autocast and self.footprint().casts_weights:
             # It goes inside the model, because DeepSpeed's engine turns off an autocast around it.
             is_16_bit = self.dtype != torch.float32
-            autocast = torch.autocast(device.type, self.dtype if is_16_bit else None, is_16_bit, False)
+            autocast = torch.autocast(
+                device.type, self.dtype if is_16_bit else None, is_16_bit, False
+            )
             self.model.forward = autocast(self.model.forward)
         tokens = job.micro_batch * job.length * job.accumulation
         self._loss_scale = LossScale(device, tokens) if self.config.precision == "fp16" else None

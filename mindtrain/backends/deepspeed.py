@@ -58,7 +58,9 @@ class DeepSpeedBackend(Backend):
         elif self._uses_own_checkpoint:
             checkpointing = "deepspeed.checkpointing.non_reentrant_checkpoint"
         else:
-            checkpointing = "torch's, as DeepSpeed's cannot do stage 3, compiling, selective or autocast"
+            checkpointing = (
+                "torch's, as DeepSpeed's cannot do stage 3, compiling, selective or autocast"
+            )
         config = self._engine_config()
         zero = config["zero_optimization"]
         offloaded = [

@@ -116,7 +116,9 @@ class ModelSpec:
 
         def weight(name: str, shape: torch.Size) -> Tensor:
             if (parameter := build().get_parameter(name)).is_meta:
-                raise ConfigError(f"`build` left {name} without values. Make a new model each time.")
+                raise ConfigError(
+                    f"`build` left {name} without values. Make a new model each time."
+                )
             return parameter.detach().to("cpu", torch.float32, copy=True)
 
         return weight
@@ -207,7 +209,9 @@ class ModelSpec:
         """Buffers keep their values, since the model computes those only when it is built."""
         with suppress(Exception), _parameters_on_meta():  # a real fault is raised again below
             model = self._build_seeded(0)
-            if all(p.is_meta for p in model.parameters()) and not any(b.is_meta for b in model.buffers()):
+            if all(p.is_meta for p in model.parameters()) and not any(
+                b.is_meta for b in model.buffers()
+            ):
                 materialize(model, lambda _, shape: torch.empty(shape, device="meta"), "meta")
                 return model  # in fp32, whatever `build` chose
         # This `build` reads its parameters, or returns a model that must be left as it is.

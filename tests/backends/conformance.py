@@ -176,7 +176,8 @@ def built(config, model, source, optimizer):
 def train(backend, objective, steps, kind="pretrain"):
     world = backend.world
     outcomes = (
-        optimizer_step(backend, objective, share(global_batch(s, kind), world), OPTIM.lr) for s in steps
+        optimizer_step(backend, objective, share(global_batch(s, kind), world), OPTIM.lr)
+        for s in steps
     )
     return [outcome.metrics(objective, world) for outcome in outcomes]
 

@@ -59,7 +59,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(200, json.dumps(tree).encode())
         if path.startswith("/api/"):
             return self.answer(200, json.dumps({"id": "some/corpus", "sha": commit}).encode())
-        name = self.path.partition(commit)[2]
+        name = "/" + self.path.partition("/resolve/")[2].partition("/")[2]
         body = files[unquote(name)]
         about = {"X-Repo-Commit": commit, "X-Linked-Etag": digest(body), "X-Linked-Size": len(body)}
         # The hub redirects to its content network.
@@ -157,6 +157,15 @@ def test_a_later_run_goes_on_only_with_the_same_file(server, fetch, reference_st
     assert [asked for _, asked, _ in server.requests] == [None, None if changed else "bytes=40-"]
 
 
+def test_a_later_run_goes_on_with_a_hub_file(server, fetch, reference_stream, tmp_path):
+    fetch(address := "hf://datasets/some/corpus")
+    (whole,) = tmp_path.glob("downloads/*/*.jsonl")
+    whole.with_name(".partial").write_bytes(whole.read_bytes()[:40])
+    whole.unlink()
+    assert fetch(address) == reference_stream(forms.TEXTS)
+    assert server.requests[-1][1] == "bytes=40-"
+
+
 def test_a_file_that_changes_while_it_is_cut_off_is_not_spliced(server, fetch, reference_stream):
     server.cuts = [None, 40]
     server.edits = [
@@ -189,7 +198,7 @@ def test_hub_files_folders_and_globs(server, fetch, reference_stream, pattern, c
     server.files["/train/equal [2].jsonl"] = forms.FORMS["clean.jsonl"]
     server.files["/README.md"] = b"About"
     assert fetch(f"hf://datasets/some/corpus{pattern}") == reference_stream(forms.TEXTS) * copies
-    assert sum("/resolve/" in path for path, *_ in server.requests) == 1 + copies
+    assert len({path for path, *_ in server.requests if "/resolve/" in path}) == 1 + copies
     for path, _, token in server.requests:  # It goes to the hub, and not where that redirects.
         assert (token == "Bearer a-test-token") == ("datasets" in path)
 
@@ -243,7 +252,7 @@ def test_a_partly_cached_data_set_is_not_taken_for_the_whole(server, fetch, monk
     server.files["/b.jsonl"] = b'{"text": "b"}'
     fetch("hf://datasets/some/corpus/b.jsonl")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    with pytest.raises(DataError, match="not in the cache"):
+    with pytest.raises(DataError, match="is not cached"):
         fetch("hf://datasets/some/corpus/*.jsonl")
 
 

@@ -3,7 +3,6 @@
 huggingface_hub makes every request, so it retries, resumes and obeys HF_HUB_OFFLINE for both.
 """
 
-import glob
 import json
 import logging
 import re
@@ -13,9 +12,9 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from filelock import FileLock
-from huggingface_hub import constants, get_cached_repo_tree
+from huggingface_hub import constants, get_cached_repo_tree, hf_hub_url
 from huggingface_hub.file_download import http_get
-from huggingface_hub.utils import http_stream_backoff
+from huggingface_hub.utils import build_hf_headers, http_stream_backoff
 
 from mindtrain import console
 from mindtrain.data.formats.readers import READERS, is_about_data, is_supported
@@ -47,8 +46,8 @@ def download_dataset(address: str, cache: Path) -> tuple[list[Path], list[Path]]
     }
     # Every repository has this small file, and fetching it caches the list of the others.
     folder = download_snapshot(repository, [".gitattributes"], DataError, **options)
-    options["revision"] = folder.name  # This is the commit, so that the list fits the files.
-    listing = (file.path for file in get_cached_repo_tree(repository, **options))
+    tree = get_cached_repo_tree(repository, **options | {"revision": folder.name})
+    listing = (file.path for file in tree)
     names = sorted(name for name in listing if _matches(name.split("/"), pattern.split("/")))
     chosen = [
         name
@@ -62,10 +61,10 @@ def download_dataset(address: str, cache: Path) -> tuple[list[Path], list[Path]]
         console.say(
             f"{address} has test or validation files, and they are used too. Name a folder or glob."
         )
-    if missing := [glob.escape(name) for name in chosen if not (folder / name).exists()]:
-        console.say(f"Downloading {address}.")
-        download_snapshot(repository, missing, DataError, **options)
-    return [folder / name for name in chosen], [Path(name) for name in names if name not in chosen]
+    # A snapshot would start an unfinished file again in a later run, and these can be many GB.
+    urls = (hf_hub_url(repository, n, repo_type="dataset", revision=revision) for n in chosen)
+    files = [download_url(url, cache, build_hf_headers()) for url in urls]
+    return files, [Path(name) for name in names if name not in chosen]
 
 
 def _matches(parts: list[str], pattern: list[str]) -> bool:
@@ -99,7 +98,7 @@ def url_file_name(url: str) -> str:
     return name
 
 
-def download_url(url: str, cache: Path) -> Path:
+def download_url(url: str, cache: Path, headers: dict[str, str] | None = None) -> Path:
     """Returns the cached copy, which is brought up to date if the server allows it."""
     path = cache / "downloads" / hash_of(url)[:32] / url_file_name(url)
     if constants.HF_HUB_OFFLINE:
@@ -111,7 +110,7 @@ def download_url(url: str, cache: Path) -> Path:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_name(".lock")):
-            _update(url, path)
+            _update(url, path, headers or {})
     except DataError:
         raise
     except Exception as error:  # Each version lets the errors of another HTTP library through.
@@ -122,15 +121,15 @@ def download_url(url: str, cache: Path) -> Path:
             return path
         cure = "Run again to go on from where it stopped."
         if status in (400, 401, 403, 404, 410):
-            cure = "Check the address and your access."
+            cure = "Check the address and your access (for a gated data set, set HF_TOKEN)."
         elif getattr(error, "errno", None):
             cure = f"If {cache} is full or read-only, choose another with --data.cache-dir."
         raise DataError(f"Cannot download {_shown(url)}: {cause}. {cure}") from None
     return path
 
 
-def _update(url: str, path: Path) -> None:
-    headers = {"Accept-Encoding": "identity"}
+def _update(url: str, path: Path, headers: dict[str, str]) -> None:
+    headers = headers | {"Accept-Encoding": "identity"}
     retries = 0 if path.exists() else _RETRIES  # A cached copy beats waiting.
     # Only the answer's headers are read. It is no HEAD request, as signed URLs refuse those.
     with http_stream_backoff(
