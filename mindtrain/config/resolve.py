@@ -258,8 +258,9 @@ def _build(layer: Layer, components: Components) -> Config:
         rate = pretraining_lr(layer.get("optim.name", OptimConfig.name), model.hidden_size)
     rate = max(rate, layer.get("optim.min_lr") or 0)
     length = min(DataConfig.max_seq_len, model.max_positions)
+    has_default_lr = "optim.lr" not in layer
     layer = {"optim.lr": rate, "data.max_seq_len": length} | layer
     parts = {
         name: kind(**section(layer, name)) for name, kind in SECTIONS.items() if name != "model"
     }
-    return Config(model, **parts, components=components)
+    return Config(model, **parts, components=components, has_default_lr=has_default_lr)

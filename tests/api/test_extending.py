@@ -228,6 +228,23 @@ def test_a_users_loss_keeps_the_experts_balance_loss(config):
         assert theirs[key] == pytest.approx(ours[key], rel=1e-4)
 
 
+def test_a_users_objective_declares_its_default_rate_and_its_teacher(config, trained):
+    class Imitates(mindtrain.Objective):
+        fine_tuning_lr, extra_models = 7e-4, {"expert": trained}  # noqa: RUF012
+
+        def start(self, context):
+            self.expert = context.extra_models["expert"]
+
+        def sums(self, model, batch):
+            return {"loss": (model.logits(batch) - self.expert.logits(batch)).square().sum()}
+
+    settings = {k: v for k, v in config(init_from=trained).items() if k not in ("lr", "model")}
+    first = records(mindtrain.fit(settings, objective=Imitates())["out_dir"])[0]
+    assert (first["lr"], first["loss"]) == (7e-4, pytest.approx(0, abs=1e-6))
+    items = mindtrain.plan(settings, objective=Imitates())["items"]
+    assert items["expert"] == items["weights"]
+
+
 @pytest.mark.parametrize("fault", ["loss", "attention"])
 def test_verify_catches_a_fault_in_our_own_loss_or_kernels(config, monkeypatch, fault):
     owner = loss._ChunkedLoss if fault == "loss" else cpu_attention.CausalAttention
