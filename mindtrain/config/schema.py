@@ -114,7 +114,9 @@ class Config:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     tracking: TrackingConfig = field(default_factory=TrackingConfig)
     components: Components = field(default_factory=Components)
-    has_default_lr: bool = field(default=False, compare=False)  # a user's objective may have its own
+    has_default_lr: bool = field(
+        default=False, compare=False
+    )  # a user's objective may have its own
 
     def __post_init__(self) -> None:
         if self.data.max_seq_len > self.model.max_positions:
@@ -175,7 +177,9 @@ class _InputOnly:
 
 
 SECTIONS: dict[str, Any] = {
-    part.name: part.type for part in dataclasses.fields(Config) if part.name not in ("components", "has_default_lr")
+    part.name: part.type
+    for part in dataclasses.fields(Config)
+    if part.name not in ("components", "has_default_lr")
 }
 COMPONENT_PARTS = ("class_path", "init_args")
 COMPONENT_KEYS = (*(f"{s}.{p}" for s in COMPONENT_SECTIONS for p in COMPONENT_PARTS), "callbacks")

@@ -26,7 +26,7 @@ from mindtrain.model.spec import ModelSpec, WeightSource
 from mindtrain.objectives.base import Context
 from mindtrain.objectives.language_model import Forward, LanguageModel
 from mindtrain.objectives.loss import Loss
-from mindtrain.optim.schedule import learning_rate, warmup_steps
+from mindtrain.optim.config import learning_rate, warmup_steps
 from mindtrain.planning import report
 from mindtrain.planning.plan import Plan
 from mindtrain.tokenizer.base import Tokenizer

@@ -23,7 +23,7 @@ from mindtrain.console import say
 from mindtrain.kernels.choice import REFERENCES
 from mindtrain.objectives.loss import Loss
 from mindtrain.optim.base import OptimizerSpec, parameters_of, set_learning_rate
-from mindtrain.optim.schedule import learning_rate
+from mindtrain.optim.config import learning_rate
 from mindtrain.training.assembly.inputs import Inputs
 from mindtrain.training.assembly.runs import open_trial_run
 from mindtrain.training.run import Run

@@ -230,7 +230,7 @@ def test_a_users_loss_keeps_the_experts_balance_loss(config):
 
 def test_a_users_objective_declares_its_default_rate_and_its_teacher(config, trained):
     class Imitates(mindtrain.Objective):
-        fine_tuning_lr, extra_models = 7e-4, {"expert": trained}  # noqa: RUF012
+        fine_tuning_lr, extra_models = 7e-4, {"expert": trained}
 
         def start(self, context):
             self.expert = context.extra_models["expert"]

@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from mindtrain.optim.config import OptimConfig
-from mindtrain.optim.schedule import learning_rate
+from mindtrain.optim.config import OptimConfig, learning_rate
 
 
 def test_cosine_is_torchs_after_a_linear_warm_up():
