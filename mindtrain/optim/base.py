@@ -93,7 +93,9 @@ def update_unless(skip: Tensor, optimizer: torch.optim.Optimizer, lr: float) -> 
     """A fused optimizer reads `found_inf` on the device, so the host need not wait for `skip`."""
     # Before torch 2.13, the kernel for MPS ignores found_inf.
     skips_itself = getattr(optimizer, "_step_supports_amp_scaling", False)
-    if (skip.device.type == "mps" or not skips_itself) and skip:
+    # If torch's fused SGD skips its first step itself, it keeps uninitialised momentum.
+    is_new_sgd = isinstance(optimizer, torch.optim.SGD) and not any(optimizer.state.values())
+    if (skip.device.type == "mps" or not skips_itself or is_new_sgd) and skip:
         return
     set_learning_rate(optimizer, lr)
     if skips_itself:

@@ -142,6 +142,9 @@ def _run_micro_step(
     casting = step.dtype != torch.float32 and (spec.needs_autocast or not step.casts_weights)
     with log, fusing(functools.partial(_as_if_fused, log)):
         batch = objective.batches([_example_batch(step)])[0].split(step.rows)[0]
+        if batch.positions is not None and step.hardware.is_cuda:  # as Batch.to adds them
+            bounds = batch.positions.new_zeros(step.rows + 1, dtype=torch.int32)
+            batch = replace(batch, bounds=bounds)
         with torch.autocast("cpu", step.dtype if casting else None, casting, cache_enabled=False):
             sums = loss.sums(forward, batch)
         torch.stack([sums[term] for term in loss.weights]).sum().backward()
@@ -152,9 +155,8 @@ def _example_batch(step: MicroStep) -> Batch:
     batch = Batch(input_ids=ids, targets=ids.clone(), lengths=ids.new_zeros(step.rows))
     if not step.task.is_packed:
         return batch
-    bounds = ids.new_zeros(step.rows + 1, dtype=torch.int32) if step.hardware.is_cuda else None
     sequences = ids.new_zeros(step.rows, MAX_SEQUENCES)
-    return replace(batch, positions=ids.clone(), sequences=sequences, bounds=bounds)
+    return replace(batch, positions=ids.clone(), sequences=sequences)
 
 
 def _extra_model(spec: ModelSpec, step: MicroStep, log: AllocationLog) -> LanguageModel:

@@ -287,6 +287,26 @@ def test_yaml_names_the_parts_and_a_checkpoint_imports_none(config, tmp_path, ca
     assert_identical_runs(tmp_path / "run", in_python["out_dir"])
 
 
+def test_a_fused_optimizer_survives_a_skipped_first_step(config):
+    class FailsOnce(mindtrain.Objective):
+        factor = torch.nan
+
+        def sums(self, model, batch):
+            factor, self.factor = self.factor, 1
+            return {"loss": factor * model.cross_entropy(batch)}
+
+    fused, plain = (
+        mindtrain.fit(
+            config(str(fuse)),
+            objective=FailsOnce(),
+            optimizer=partial(torch.optim.SGD, momentum=0.9, fused=fuse),
+        )
+        for fuse in (True, False)
+    )
+    assert fused["skipped_steps"] == 1
+    assert fused["val_loss"] == pytest.approx(plain["val_loss"], rel=1e-6)
+
+
 def test_a_resume_needs_the_same_parts(config, capsys):
     settings = config(hidden_size=32, resume=True)
     parts.train(settings, optimizer="sgd", stop_at=1)

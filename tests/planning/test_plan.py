@@ -141,6 +141,12 @@ def test_plan_shards_only_as_far_as_it_must(capsys):
     assert {(p["global_batch"], p["precision"], p["fits"]) for p in chosen} == {(64, "bf16", True)}
 
 
+@pytest.mark.parametrize("objective", ["sft", "dpo"])
+def test_packed_rows_are_planned_for_a_card(capsys, objective):
+    plan = planned(capsys, f"--model tiny --objective {objective} --amp --card 3090")[0]
+    assert plan["kernels"]["packed_attention"] == "varlen"
+
+
 def test_plan_prints_every_part(capsys):
     plan, said = planned(capsys, "--config rtx3090.yaml --card 3090")
     assert (
