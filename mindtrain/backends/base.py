@@ -218,6 +218,9 @@ class Backend(ABC):
     def import_state(self, state: Mapping[str, Tensor]) -> None:
         """Restores all but the weights, which `setup` was given."""
 
+    def close(self) -> None:  # noqa: B027
+        """Lets the model's memory be freed, once the run is over."""
+
     def _eagerly(self) -> AbstractContextManager[Any]:
         """For rare passes, where a second graph would cost more to compile than it saves."""
         return torch.compiler.set_stance("force_eager") if self.config.compile else nullcontext()

@@ -211,6 +211,9 @@ class DeepSpeedBackend(Backend):
         with evaluating(self.engine), self._eagerly():
             yield self.engine
 
+    def close(self) -> None:
+        self.engine.destroy()  # its hooks would keep the model alive
+
     def export_state(self) -> Iterator[tuple[str, Tensor]]:
         yield from self._state.export()
         if self._loss_scale:

@@ -6,6 +6,7 @@ import os
 import platform
 import re
 import sys
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -23,6 +24,7 @@ _RETURN_FREED_PAGES = ((_M_TRIM_THRESHOLD, 2**17), (_M_MMAP_THRESHOLD, 2**16))
 # glibc's settings cannot be read. It comes to these by itself, once large blocks are freed.
 _USUAL_MALLOC = ((_M_TRIM_THRESHOLD, 2**26), (_M_MMAP_THRESHOLD, 2**25))
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|_STATUS_ALLOC_FAILED")
+_earlier_parameters: list[weakref.ref[torch.nn.Parameter]] = []
 
 
 def free_memory(world: World) -> int:
@@ -92,9 +94,16 @@ def release_cached_memory() -> None:
         torch.cuda.reset_peak_memory_stats()  # what was freed is no part of the coming peak
 
 
+def note_model(model: torch.nn.Module) -> None:
+    """Lets the next run see whether this model is still in memory."""
+    _earlier_parameters[:] = map(weakref.ref, model.parameters())
+
+
 def reset_peak_memory() -> None:
     """Frees what earlier runs of this process left, so that a run reports its own peak."""
-    release_cached_memory()
+    # A full collection takes a third of a second, so it runs only if there is something to free.
+    if torch.cuda.is_initialized() or any(ref() is not None for ref in _earlier_parameters):
+        release_cached_memory()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
     with suppress(OSError):  # only Linux can reset the peak of the resident set

@@ -168,6 +168,7 @@ def test_hooks_come_in_order_and_a_checkpoint_exists_when_it_is_announced(config
     assert diary.seen == ["start", 1, 2, "2 saved", 3, "evaluated", "3 saved", "end"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", ["sft", "dpo"])
 def test_packed_rows_and_lora_work_on_a_users_model(config, tmp_path, objective):
     settings = partial(config, objective=objective, data=write_records(tmp_path / "p.jsonl", PAIRS))
@@ -359,11 +360,14 @@ def test_ctrl_c_can_raise_after_it_has_saved(config, monkeypatch, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can reset a process's peak")
-def test_each_run_of_a_sweep_reports_its_own_peak(config):
+@pytest.mark.parametrize("backend", ["single", "deepspeed"])
+def test_each_run_of_a_sweep_reports_its_own_peak(config, backend):
     class Hoard(mindtrain.Callback):
         def on_start(self, trainer):
-            trainer.hoard = trainer, torch.ones(2**26)  # a cycle, which only the collector frees
+            trainer.model.hoard = [trainer, torch.ones(2**26)]  # only the collector frees a cycle
 
-    large = mindtrain.fit(config("large", hidden_size=32, train_steps=1), callbacks=[Hoard()])
+    large = mindtrain.fit(
+        config("large", hidden_size=32, train_steps=1, backend=backend), callbacks=[Hoard()]
+    )
     small = mindtrain.fit(config("small", hidden_size=32, train_steps=1))
     assert large["peak_memory_bytes"] - small["peak_memory_bytes"] > 0.8 * 2**28

@@ -11,12 +11,12 @@ import re
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
+from mindtrain.cli.flags import Flags
 from mindtrain.settings.files import shipped_configs
 from mindtrain.settings.names import FIELDS, SHORT_NAMES
 from mindtrain.settings.values import is_switch
 from mindtrain.training.config import flatten
 
-from mindtrain.cli.flags import Flags
 from mindtrain.cli.main import COMMANDS
 from mindtrain.errors import MindtrainError
 
@@ -54,7 +54,8 @@ def parse(command, words):
 
 
 def resolved(words):
-    return flatten(dataclasses.asdict(parse("fit", words).config()))
+    sections = dataclasses.asdict(parse("fit", words).config())
+    return flatten({name: part for name, part in sections.items() if isinstance(part, dict)})
 
 
 def changes(words):

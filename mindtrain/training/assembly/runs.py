@@ -14,6 +14,7 @@ from mindtrain.backends.memory import (
     free_memory,
     hold_memory_under,
     is_out_of_memory,
+    note_model,
     reset_peak_memory,
     reuse_freed_memory,
 )
@@ -80,8 +81,10 @@ def open_run(inputs: Inputs) -> Iterator[tuple[Run, list[Callback]]]:
             _restore_callbacks(callbacks, run.resumed)
         try:
             run.allocate()
+            note_model(run.backend.model)
             world.on_first_rank(lambda: folder.begin(run.config_yaml, run.start.step))
             yield run, callbacks
+            run.backend.close()
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
