@@ -166,13 +166,12 @@ class Backend(ABC):
         apply_recomputation(self.model, job.model, self.recomputation, self._checkpointer())
         if self.config.compile:
             self.compiler.compile_model(self.model, self.blocks, self.config.cuda_graphs)
-        if job.model.needs_autocast and self.footprint().casts_weights:
-            # It goes inside the model, because DeepSpeed's engine turns off an autocast around it.
-            is_16_bit = self.dtype != torch.float32
-            autocast = torch.autocast(
-                device.type, self.dtype if is_16_bit else None, is_16_bit, False
-            )
-            self.model.forward = autocast(self.model.forward)
+        if (
+            job.model.needs_autocast
+            and self.dtype != torch.float32
+            and self.footprint().casts_weights
+        ):
+            self._autocast_inside_model()
         tokens = job.micro_batch * job.length * job.accumulation
         self._loss_scale = LossScale(device, tokens) if self.config.precision == "fp16" else None
         # The libraries wipe buffers or cast them to 16 bits, so they are put back afterwards.
@@ -182,6 +181,14 @@ class Backend(ABC):
         self._allocate(weights)
         for name, buffer in buffers.items():
             set_tensor(self.model, name, buffer.to(device))
+
+    def _autocast_inside_model(self) -> None:
+        """It goes inside, because DeepSpeed's engine turns off an autocast around it."""
+        kind, dtype = self.world.device.type, self.dtype
+        self.model.forward = torch.autocast(kind, dtype, cache_enabled=False)(self.model.forward)
+        for module in self.model.modules() if kind == "cpu" else ():
+            if isinstance(module, torch.nn.LayerNorm):  # which a CPU's autocast leaves mismatched
+                module.register_forward_pre_hook(lambda _, inputs: inputs[0].to(dtype))
 
     def _checkpointer(self) -> Checkpointer | None:
         """Returns the library's activation checkpointing, or None for torch's."""

@@ -11,7 +11,7 @@ from mindtrain.backends.base import Backend, Footprint, Update, evaluating
 from mindtrain.checkpoint.tensors import LOSS_SCALE, optimizer_key, slot_reader, weight_key
 from mindtrain.model.spec import WeightSource, materialize
 from mindtrain.objectives.language_model import Forward
-from mindtrain.optim.base import Groups, parameters_of, update_unless
+from mindtrain.optim.base import Groups, fill_missing_gradients, parameters_of, update_unless
 from mindtrain.transforms.working_copies import WorkingCopies
 
 
@@ -86,6 +86,7 @@ class TorchBackend(Backend):
         return torch.autocast(self.world.device.type, self.dtype, cache_enabled=False)
 
     def step(self, lr: float) -> Update:
+        fill_missing_gradients(self.optimizer)
         if self._loss_scale:
             self._loss_scale.unscale(self._local_gradients())
         norm = self._clip()

@@ -84,6 +84,13 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def fill_missing_gradients(optimizer: torch.optim.Optimizer) -> None:
+    """A parameter that a step did not use gets a zero gradient, as it does on DeepSpeed."""
+    for parameter in parameters_of(optimizer):
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+
+
 def set_learning_rate(optimizer: torch.optim.Optimizer, lr: float) -> None:
     for group in optimizer.param_groups:
         group["lr"] = lr * group.get("lr_scale", 1.0)

@@ -100,7 +100,7 @@ class AdamW8bit(torch.optim.Optimizer):
             step = Step(
                 self.found_inf, corrections, group["lr"], group["weight_decay"], *betas, eps
             )
-            for parameter in (p for p in group["params"] if p.grad is not None):
+            for parameter in group["params"]:
                 pairs = zip(self._pieces[parameter], _split(parameter.grad), strict=True)
                 for piece, gradient in pairs:
                     state = self._inner.state[piece]
@@ -111,10 +111,8 @@ class AdamW8bit(torch.optim.Optimizer):
             return
         for outer, inner in zip(self.param_groups, self._inner.param_groups, strict=True):
             inner["lr"].fill_(outer["lr"])
-        for parameter in (p for p in self._pieces if p.grad is not None):
-            for piece, gradient in zip(
-                self._pieces[parameter], _split(parameter.grad), strict=True
-            ):
+        for parameter, pieces in self._pieces.items():
+            for piece, gradient in zip(pieces, _split(parameter.grad), strict=True):
                 piece.grad = gradient
         with nullcontext() if self._compiled else torch.compiler.set_stance("force_eager"):
             self._inner.step()

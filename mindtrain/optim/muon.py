@@ -82,8 +82,6 @@ class Muon(torch.optim.Optimizer):
         for group in self.param_groups:
             for parameter in group["params"] if "matrices" in group else ():
                 gradient, momentum = parameter.grad, self.state[parameter][MOMENTUM]
-                if gradient is None:
-                    continue
                 # To skip a step without reading from the device, the momentum is averaged with
                 # itself, and the rate is zero.
                 torch.where(skip, momentum, gradient, out=gradient)

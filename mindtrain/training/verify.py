@@ -22,7 +22,12 @@ from mindtrain.checkpoint.tensors import weight_key
 from mindtrain.console import say
 from mindtrain.kernels.choice import REFERENCES
 from mindtrain.objectives.loss import Loss
-from mindtrain.optim.base import OptimizerSpec, parameters_of, set_learning_rate
+from mindtrain.optim.base import (
+    OptimizerSpec,
+    fill_missing_gradients,
+    parameters_of,
+    set_learning_rate,
+)
 from mindtrain.optim.config import learning_rate
 from mindtrain.training.assembly.inputs import Inputs
 from mindtrain.training.assembly.runs import open_trial_run
@@ -113,6 +118,7 @@ def train_plainly(run: Run, rates: list[float], device: torch.device) -> Traject
                 mean += sums["loss"].item() / counts["loss"]
             limit = optim.config.grad_clip or torch.inf
             history.append((mean, torch.nn.utils.clip_grad_norm_(model.parameters(), limit).item()))
+            fill_missing_gradients(optimizer)
             set_learning_rate(optimizer, lr)
             optimizer.step()
             optimizer.zero_grad()
