@@ -29,7 +29,8 @@ def as_json(instance):
 
 
 def assert_resolves(words, record, but=()):
-    actual = flatten(as_json(config_from_flags(*words)))
+    sections = as_json(config_from_flags(*words))
+    actual = flatten({name: part for name, part in sections.items() if isinstance(part, dict)})
     expected = FIRST["defaults"] | record["changes"]
     keys = expected.keys() - set(but)
     assert {key: actual[key] for key in keys} == {key: expected[key] for key in keys}, words

@@ -51,6 +51,7 @@ def measure(words, to_the_end, folder):
         if step == steady + 1:
             seen.update(_description(trainer.run), step=take_events())
             if not to_the_end:
+                trainer.run.world.barrier()  # or the watchdog would end a rank that still plans
                 raise Measured
         return take(trainer, *arguments)
 
