@@ -1,5 +1,6 @@
 """Users' own models, objectives, optimizers, callbacks and data, on one device."""
 
+import gc
 import json
 import signal
 import sys
@@ -192,6 +193,7 @@ def test_packed_rows_and_lora_work_on_a_users_model(config, tmp_path, objective)
 def test_a_users_model_is_planned_as_torchs_profiler_sees_it(config, name):
     settings = config(batch_size=16, train_steps=2, max_seq_len=64, grad_checkpointing="block")
     plan = mindtrain.plan(settings, model=SPECS[name])
+    gc.collect()  # or an earlier test's tensors would be freed on this one's account
     with torch.profiler.profile(profile_memory=True) as profile:
         mindtrain.fit(settings, model=SPECS[name])
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
