@@ -30,7 +30,6 @@ from mindtrain.data.config import DataConfig
 from mindtrain.errors import ConfigError
 from mindtrain.model.config import FREE_SETTINGS, ModelConfig
 from mindtrain.model.presets import preset_settings
-from mindtrain.objectives.config import ObjectiveConfig, objective_class
 from mindtrain.optim.config import OptimConfig, pretraining_lr
 from mindtrain.paths import expand_home
 from mindtrain.transforms.config import LoraConfig
@@ -251,11 +250,7 @@ def _build(layer: Layer, components: Components) -> Config:
         layer["backend.precision"] = "bf16"
     given = section(layer, "model")
     model = ModelSection(**preset_settings(given.get("preset", ModelConfig.preset)) | given)
-    if model.lora.is_enabled or layer.get("checkpoint.init_from"):
-        objective = objective_class(layer.get("objective.name", ObjectiveConfig.name))
-        rate = objective.lora_lr if model.lora.is_enabled else objective.fine_tuning_lr
-    else:
-        rate = pretraining_lr(layer.get("optim.name", OptimConfig.name), model.hidden_size)
+    rate = pretraining_lr(layer.get("optim.name", OptimConfig.name), model.hidden_size)
     rate = max(rate, layer.get("optim.min_lr") or 0)
     length = min(DataConfig.max_seq_len, model.max_positions)
     has_default_lr = "optim.lr" not in layer
@@ -263,4 +258,5 @@ def _build(layer: Layer, components: Components) -> Config:
     parts = {
         name: kind(**section(layer, name)) for name, kind in SECTIONS.items() if name != "model"
     }
-    return Config(model, **parts, components=components, has_default_lr=has_default_lr)
+    config = Config(model, **parts, components=components, has_default_lr=has_default_lr)
+    return config.with_default_lr()

@@ -18,7 +18,8 @@ from mindtrain.errors import ConfigError
 from mindtrain.evaluation.config import parse_task
 from mindtrain.fields import check_fields, setting
 from mindtrain.model.config import ModelConfig
-from mindtrain.objectives.config import ObjectiveConfig
+from mindtrain.objectives.base import Objective
+from mindtrain.objectives.config import ObjectiveConfig, objective_class
 from mindtrain.optim.config import OptimConfig
 from mindtrain.planning.config import MemoryConfig
 from mindtrain.redaction import redact_address
@@ -114,9 +115,7 @@ class Config:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     tracking: TrackingConfig = field(default_factory=TrackingConfig)
     components: Components = field(default_factory=Components)
-    has_default_lr: bool = field(
-        default=False, compare=False
-    )  # a user's objective may have its own
+    has_default_lr: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.data.max_seq_len > self.model.max_positions:
@@ -128,6 +127,15 @@ class Config:
     def changed(self, section: str, **values: Any) -> "Config":
         part = dataclasses.replace(getattr(self, section), **values)
         return dataclasses.replace(self, **{section: part})
+
+    def with_default_lr(self, own: Objective | None = None) -> "Config":
+        """When fine-tuning, the default rate is the objective's. `own` is a user's objective."""
+        has_lora = self.model.lora.is_enabled
+        if not (self.has_default_lr and (has_lora or self.checkpoint.init_from)):
+            return self
+        objective = own or objective_class(self.objective.name)
+        lr = objective.lora_lr if has_lora else objective.fine_tuning_lr
+        return self.changed("optim", lr=max(lr, self.optim.min_lr or 0))
 
     def saved_settings(self, omit: tuple[str, ...] = _NOT_SAVED) -> dict[str, dict[str, Any]]:
         """Returns the settings by section, in JSON's types.

@@ -38,9 +38,12 @@ class MuonSpec(OptimizerSpec):
 
     def state_bytes(self, spec: ModelSpec, kernels: Kernels) -> tuple[int, int]:
         """A hidden matrix keeps one moment in place of Adam's two."""
-        shapes = {name: spec.parameters[name].shape for name in _matrices(spec)}
-        state = super().state_bytes(spec, kernels)[0] - 4 * sum(s.numel() for s in shapes.values())
-        return state, 16 * max(max(spec.matrix_rows(n)) * s[-1] for n, s in shapes.items())
+        sizes = [
+            rows * spec.parameters[name].shape[-1]
+            for name, all_rows in _matrices(spec).items()
+            for rows in all_rows
+        ]
+        return super().state_bytes(spec, kernels)[0] - 4 * sum(sizes), 16 * max(sizes)
 
     def allocate_state(
         self, optimizer: torch.optim.Optimizer, parameters: Iterable[Tensor]

@@ -164,13 +164,8 @@ class Run:
         return Context(world.device, self.tokenizer, language_model, extras, *data, world.sum)
 
     def summary(self, folder: Path | None = None) -> str:
-        plan, world, optim, train = (
-            self.plan,
-            self.world,
-            self.plan.optimizer.config,
-            self.data.train,
-        )
-        settings, rows = self.backend.config, plan.global_batch
+        plan, world, train = self.plan, self.world, self.data.train
+        settings, optim, rows = self.backend.config, plan.optimizer.config, plan.global_batch
         filler_rows = plan.micro_batch * plan.accumulation * world.size - rows
         filler = f" - {filler_rows} filler row(s)" if filler_rows else ""
         warmup = warmup_steps(optim, self.total_steps)

@@ -18,6 +18,8 @@ from mindtrain.errors import DataError
 from tests.data import forms
 from tests.data.forms import FORMS, TEXTS
 
+RARE_WORDS = "鵝，鴨，鷹，鶴，鴿，鴉，鵲，鷗，鷺，鸚鵡，鴛鴦，鵪鶉，鷓鴣。"
+
 
 @pytest.fixture
 def prepared(tmp_path, tokenizer):
@@ -75,6 +77,7 @@ def test_a_legacy_encoding_is_named_and_then_read(
         ("The café’s doors open at nine.", "cp1252", "cp1252"),
         ("A café in Zürich", "utf-8", "gbk"),  # These bytes are valid GBK too.
         ("Привет, 3 × 4", "utf-8", "gbk"),
+        ("一，二，三，四，五，六，七。", "big5", "big5"),  # chardet's weak guess is GBK.
     ],
 )
 def test_bytes_that_look_like_another_encoding(
@@ -265,9 +268,10 @@ def test_look_alikes_are_read_right(prepared, reference_stream, name, content, t
             {"encoding": "gbk"},
             "looks like big5",
         ),
+        ("a.txt", RARE_WORDS.encode("big5"), {"encoding": "gbk"}, "looks like big5"),
         ("a.txt", "version https://git-lfs.github.com/spec/v1", {}, "LFS pointer"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_what_would_be_a_guess_is_refused(prepared, name, content, settings, message):
     with pytest.raises(DataError, match=message):

@@ -50,6 +50,7 @@ _EAST_ASIAN = ("gb18030", "cp950", "cp949", "cp932")
 _SUPERSETS = {"gbk": "gb18030", "gb2312": "gb18030", "big5": "cp950", "shift_jis": "cp932"}
 _CONTROL_BYTE = re.compile(b"[\0-\x08\x0e-\x1a\x1c-\x1f]")
 _SAMPLE_BYTES = 2**16
+_ENOUGH_CONFIDENCE = 0.15  # chardet's wrong guesses, on a few characters, reach 0.1.
 # A decoder works ahead of its reader, so bad bytes are flagged in place to learn their line.
 _BAD_BYTES, _FLAG_BAD_BYTES = "\udc80", "mindtrain.flag"
 codecs.register_error(_FLAG_BAD_BYTES, lambda error: (_BAD_BYTES, error.end))
@@ -127,7 +128,7 @@ def _codec(path: Path, encoding: str | None) -> str:
         return "utf-8-sig"
     if sample and named in _EAST_ASIAN:  # These read each other as garbage, without an error.
         likely, confidence = _likeliest(sample, (named, *_EAST_ASIAN))
-        if _superset(likely) != named and confidence > 0.3:
+        if _superset(likely) != named and confidence > _ENOUGH_CONFIDENCE:
             raise DataError(
                 f"{path} looks like {likely}, not {encoding}. Convert it to UTF-8, or change "
                 "--encoding."

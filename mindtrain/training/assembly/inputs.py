@@ -72,10 +72,7 @@ class Inputs:
         if objective is not None:
             unstarted = copy.deepcopy(_checked(objective, Objective, "objective"))
             self.make_objective = partial(copy.deepcopy, unstarted)
-            has_lora = config.model.lora.is_enabled
-            if config.has_default_lr and (has_lora or config.checkpoint.init_from):
-                lr = objective.lora_lr if has_lora else objective.fine_tuning_lr
-                self.config = config.changed("optim", lr=max(lr, config.optim.min_lr or 0))
+            self.config = config.with_default_lr(objective)
         self.objective = self.make_objective() if objective is None else objective
         if config.objective.teacher and "teacher" not in self.objective.extra_models:
             raise ConfigError("--teacher is for distillation. Add --objective distill.")

@@ -201,17 +201,12 @@ def _apply_budget(asked: Config, plan: Plan, world: World) -> Plan:
         return plan
     free = min(world.gather(free_memory(world)))
 
-    def choose() -> tuple[BackendConfig, int, int, int, int]:
+    def choose() -> tuple[BackendConfig, int, tuple[int, int, int]]:
         chosen, budget = plans.fit_to_budget(asked, plan, free)
-        return (
-            chosen.settings,
-            chosen.micro_batch,
-            budget or 0,
-            chosen.peak_bytes,
-            chosen.runtime_bytes,
-        )
+        sizes = budget or 0, chosen.peak_bytes, chosen.runtime_bytes
+        return chosen.settings, chosen.micro_batch, sizes
 
-    settings, micro_batch, *sizes = world.on_first_rank(choose)
+    settings, micro_batch, sizes = world.on_first_rank(choose)
     hold_memory_under(world.device, *sizes)
     return replace(plan, settings=settings, micro_batch=micro_batch)
 

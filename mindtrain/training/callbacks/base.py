@@ -50,6 +50,7 @@ class CallbackList:
 
     def __init__(self, callbacks: Iterable[Callback]) -> None:
         self._callbacks = list(callbacks)
+        self._step_listeners = self.listening_to("on_step")
 
     def listening_to(self, hook: str) -> list[Callback]:
         unused = getattr(Callback, hook)
@@ -71,7 +72,7 @@ class CallbackList:
             callback.on_start(trainer)
 
     def on_step(self, trainer: Trainer, record: LazyRecord) -> None:
-        for callback in self.listening_to("on_step"):
+        for callback in self._step_listeners:
             callback.on_step(trainer, record if callback.takes_lazy_records else record.data)
 
     def on_evaluate(self, trainer: Trainer, record: dict[str, Any]) -> None:

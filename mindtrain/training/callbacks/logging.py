@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from mindtrain.checkpoint.folders import NATIVE_OPTIONS
@@ -47,10 +46,8 @@ class Logger(Callback):
 
     def on_step(self, trainer: Trainer, record: LazyRecord) -> None:
         run, meter, step = trainer.run, trainer.meter, trainer.step
-        is_first, is_regular = (
-            step == run.start.step + 1,
-            any(map(partial(is_due, step), self._intervals)),
-        )
+        is_first = step == run.start.step + 1
+        is_regular = any(is_due(step, interval) for interval in self._intervals)
         if not (is_first or is_regular or trainer.is_last_step):
             return
         meter.progress_note = (
