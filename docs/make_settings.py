@@ -16,7 +16,7 @@ and a short name works in both places. A switch is off unless its default is giv
 defaults are minimind2-small's; another preset has its own.
 
 Flags win over `--config`, wherever they stand. A config file may be up to 1 MiB and nested 8 deep,
-with up to 100 YAML aliases, none of them inside an anchored value.
+with up to 100 YAML aliases, and no anchor that holds an alias of a list or mapping.
 `--print-config` prints the resolved settings as YAML that `--config` takes back, with the secrets
 in URLs redacted. For tab completion, install the extra `completion` and add
 `eval "$(mindtrain --print-completion bash)"` to your shell's startup file; `zsh` and `tcsh` have

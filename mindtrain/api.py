@@ -6,6 +6,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from mindtrain.backends.launcher import expandable_segments
+from mindtrain.errors import ConfigError
 
 if TYPE_CHECKING:
     from torch import nn
@@ -40,6 +41,8 @@ def plan(
 
 def verify(config: ConfigSource, *, steps: int = 5, **parts: Any) -> dict[str, Any]:
     """Returns what `mindtrain verify --json` prints. `parts` are as for `plan`."""
+    if steps < 1:
+        raise ConfigError(f"steps must be at least 1, not {steps}.")
     from mindtrain.training import verify as verification
     from mindtrain.training.assembly.inputs import Inputs
 

@@ -56,6 +56,8 @@ def describe_problem(field: Field, value: Any) -> str | None:
     if choices(field) and value not in (*choices(field), field.default):
         names = [str(choice) for choice in choices(field)]
         hint = did_you_mean(str(value), names)
+        if field.name == "name" and "." in str(value):
+            hint = " A class of your own goes in the section's class_path."
         return f"must be one of {', '.join(names)}, not {value!r}.{hint}"
     if isinstance(value, float) and not math.isfinite(value):
         return f"must be a finite number, not {value}."

@@ -1,9 +1,8 @@
-"""Models, tokenizers and data sets from the Hugging Face hub."""
+"""Models and tokenizers from the Hugging Face hub."""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from mindtrain.errors import MindtrainError
 from mindtrain.paths import suggest_path
@@ -17,9 +16,7 @@ def is_hub_name(source: str) -> bool:
     return "/" not in source or not Path(source).parent.is_dir()
 
 
-def download_snapshot(
-    name: str, patterns: Sequence[str], error_type: type[MindtrainError], **options: Any
-) -> Path:
+def download_snapshot(name: str, patterns: Sequence[str], error_type: type[MindtrainError]) -> Path:
     """Returns the folder of a repository, with those of its files that match `patterns`.
 
     The library sends the token, retries, and uses its cache offline or when the hub refuses.
@@ -27,12 +24,11 @@ def download_snapshot(
     import huggingface_hub
 
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=[*patterns], **options))
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=[*patterns]))
     except Exception as error:  # Each version lets the errors of another HTTP library through.
         reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
     cure = " Check the name, the connection, HF_TOKEN and HF_HUB_OFFLINE, or give a local copy."
-    if options.get("repo_type") == "dataset":
-        problem = f"The data set {name} is not in the cache"
-    else:
-        problem, cure = f"{name} is no local file or folder", suggest_path(Path(name)) or cure
-    raise error_type(f"{problem}, and the Hugging Face hub did not supply it: {reason}.{cure}")
+    raise error_type(
+        f"{name} is no local file or folder, and the Hugging Face hub did not supply it: "
+        f"{reason}.{suggest_path(Path(name)) or cure}"
+    )

@@ -1,6 +1,7 @@
-"""Help with paths that do not exist."""
+"""Helpers for paths and files: suggestions for a mistyped one, hashing and syncing."""
 
 import difflib
+import hashlib
 import os
 from pathlib import Path
 
@@ -22,3 +23,18 @@ def suggest_path(missing: Path) -> str:
     # Names alone are compared: a long common folder would make any two paths look alike.
     close = difflib.get_close_matches(wrong.name.lower(), neighbours, n=1)
     return f" Did you mean {neighbours[close[0]] / missing.relative_to(wrong)}?" if close else ""
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def fsync(path: Path) -> None:
+    if os.name == "nt" and path.is_dir():  # Windows cannot open a folder.
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from mindtrain.checkpoint import manifest
 from mindtrain.checkpoint.config import LATEST, CheckpointConfig
-from mindtrain.checkpoint.manifest import DamagedCheckpointError, Manifest, file_hash
+from mindtrain.checkpoint.manifest import DamagedCheckpointError, Manifest
 from mindtrain.console import say
-from mindtrain.errors import CheckpointError, did_you_mean
+from mindtrain.errors import CheckpointError
+from mindtrain.paths import file_hash, suggest_path
 
 CHECKPOINTS = "checkpoints"
 CONFIG = "config.yaml"
@@ -30,7 +31,7 @@ def saved_steps(run: Path) -> list[int]:
 
 
 def choose_run_folder(config: CheckpointConfig, default_name: str) -> Path:
-    """The given folder, else the resumed run's, else the next of runs/NAME, runs/NAME-2, ..."""
+    """Returns the given folder, or the resumed run's, or the next of runs/NAME, runs/NAME-2..."""
     if config.out_dir:
         return Path(config.out_dir)
     if config.resume not in (None, LATEST):
@@ -59,10 +60,9 @@ def resumable_runs() -> list[Path]:
 
 
 def candidates(path: Path) -> list[Path]:
-    """The checkpoints that a path can mean, newest first."""
+    """Returns the checkpoints that a path can mean, newest first."""
     if not path.exists():
-        siblings = (str(sibling) for sibling in path.parent.glob("*"))
-        raise CheckpointError(f"{path} does not exist.{did_you_mean(str(path), siblings)}")
+        raise CheckpointError(f"{path} does not exist.{suggest_path(path)}")
     if (path / manifest.FILE_NAME).exists() or (path / "model.safetensors").exists():
         return [path]
     run = path.parent if path.name == CHECKPOINTS else path

@@ -75,7 +75,8 @@ class Checkpoint(ModelSource):
         self.folder, self.name = folder, str(folder.absolute())
         self.manifest = Manifest.read(folder)
         settings = dict(self.manifest.settings["model"])
-        self.lora = LoraConfig(**{f.name: settings.pop(f.name) for f in fields(LoraConfig)})
+        lora_names = settings.keys() & {field.name for field in fields(LoraConfig)}
+        self.lora = LoraConfig(**{name: settings.pop(name) for name in lora_names})
         refuse_unknown_settings(folder, settings, {field.name for field in fields(ModelConfig)})
         stored, length = ModelConfig(**settings), self.manifest.settings["data"]["max_seq_len"]
         self.model_config = replace(stored, trained_length=max(stored.trained_length or 0, length))
@@ -96,7 +97,8 @@ class Checkpoint(ModelSource):
             raise CheckpointError(
                 f"{self.folder} holds a model of your own ({name}), and a checkpoint never imports "
                 "code. Name its ModelSpec again: model=... in mindtrain.load or mindtrain.fit, or "
-                "model.class_path in a config."
+                "model.class_path in a config. generate, chat, eval and export run only the "
+                "built-in GPT."
             )
 
     def use_spec(self, spec: ModelSpec) -> None:

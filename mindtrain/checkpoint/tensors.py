@@ -14,7 +14,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 LOSS_SCALE = "optimizer/loss_scale"
-_HEADER_BYTES_PER_TENSOR = 160  # beside its name
+_HEADER_BYTES_PER_TENSOR = 160  # for its type, shape and offsets
+_MAX_TENSORS_PER_PARAMETER = 8  # in one file, such as an optimizer's moments
 
 
 def weight_key(name: str) -> str:
@@ -37,7 +38,8 @@ def write_tensors(
     The library's writer needs all of a file's tensors in memory at once, which a sharded run
     cannot afford. The format lets a header be padded, so room is left for it and filled in last.
     """
-    room = 8 * sum(len(json.dumps(name)) + _HEADER_BYTES_PER_TENSOR for name in names)  # 8 slots
+    entries = (len(json.dumps(name)) + _HEADER_BYTES_PER_TENSOR for name in names)
+    room = _MAX_TENSORS_PER_PARAMETER * sum(entries)
     files: dict[str, tuple[BinaryIO, dict[str, Any]]] = {}
     with ExitStack() as stack:
         for key, tensor in tensors:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -12,26 +11,28 @@ import safetensors.torch
 from torch import Tensor
 
 from mindtrain.checkpoint.folders import CHECKPOINTS, CONFIG, saved_steps, step_folder
-from mindtrain.checkpoint.manifest import Manifest, file_hash
+from mindtrain.checkpoint.manifest import Manifest
 from mindtrain.checkpoint.tensors import write_tensors
 from mindtrain.errors import CheckpointError
+from mindtrain.paths import file_hash, fsync
 from mindtrain.tokenizer.base import Tokenizer
 
 
-def snapshot(owner: str, state: Mapping[str, Any]) -> dict[str, Any]:
+def copy_state(owner: str, state: Mapping[str, Any]) -> dict[str, Any]:
     """Copies the `state_dict` of an objective or a callback, and checks that it can be saved."""
     copied = {}
     for key, value in state.items():
         try:
-            is_tensor = isinstance(value, Tensor)
-            copied[key] = (
-                value.detach().cpu().contiguous().clone()
-                if is_tensor
-                else json.loads(json.dumps(value))
-            )
+            if not isinstance(key, str):
+                raise TypeError("the key is no string")
+            if isinstance(value, Tensor):
+                copied[key] = value.detach().cpu().contiguous().clone()
+            else:
+                copied[key] = json.loads(json.dumps(value))
         except (TypeError, ValueError) as error:
             raise CheckpointError(
-                f"Cannot save {key!r} of {owner}: {error}. Return only tensors and JSON values."
+                f"Cannot save {key!r} of {owner}: {error}. Return only tensors and JSON values, "
+                "with each tensor under a key of its own, and not inside a list or a dict."
             ) from None
     return copied
 
@@ -43,7 +44,7 @@ def save_checkpoint(
     tokenizer: Tokenizer,
     parameter_names: Iterable[str],
     state: Iterable[tuple[str, Tensor]],
-    snapshots: Mapping[str, Mapping[str, Any]],
+    other_states: Mapping[str, Mapping[str, Any]],
 ) -> Path:
     final = step_folder(run, manifest.position.step)
     partial = final.with_name(f".{final.name}.partial")
@@ -51,7 +52,7 @@ def save_checkpoint(
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
         write_tensors(partial, state, parameter_names)
-        for owner, values in snapshots.items():
+        for owner, values in other_states.items():
             if tensors := {k: v for k, v in values.items() if isinstance(v, Tensor)}:
                 (partial / f"{owner}.safetensors").write_bytes(safetensors.torch.save(tensors))
             if rest := {k: v for k, v in values.items() if k not in tensors}:
@@ -61,9 +62,9 @@ def save_checkpoint(
         hashes = {path.name: file_hash(path) for path in sorted(partial.iterdir())}
         dataclasses.replace(manifest, files=hashes).write(partial)
         for path in (*partial.iterdir(), partial):
-            _sync(path)
+            fsync(path)
         partial.rename(final)
-        _sync(final.parent)
+        fsync(final.parent)
     except OSError as error:
         raise CheckpointError(
             f"Could not save {final}: {error.strerror or error}. Earlier checkpoints are intact: "
@@ -81,13 +82,3 @@ def remove_old_checkpoints(run: Path, keep_last: int) -> None:
         folder.rename(folder.with_name(f".{folder.name}.old.partial"))
     for leftover in (run / CHECKPOINTS).glob(".step-*.partial"):
         shutil.rmtree(leftover)
-
-
-def _sync(path: Path) -> None:
-    if os.name == "nt" and path.is_dir():  # Windows cannot open a folder
-        return
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from mindtrain.config.parser import Layer, SettingsParser
+from mindtrain.config.parser import Settings, SettingsParser
 from mindtrain.config.resolve import resolve
 from mindtrain.config.schema import FIELDS, Config
 from mindtrain.errors import ConfigError
@@ -21,7 +21,7 @@ class Command:
     keys: ClassVar[tuple[str, ...]] = ()  # It also takes the settings whose keys start with these.
     json: bool = setting(False, "print the result as one JSON object")
 
-    def run(self, settings: Layer) -> dict[str, Any]:
+    def run(self, settings: Settings) -> dict[str, Any]:
         """Returns what --json prints. Nothing imports torch before this, so --help is quick."""
         raise NotImplementedError
 
@@ -39,7 +39,7 @@ class Command:
         )
 
     @classmethod
-    def parse(cls, words: list[str]) -> tuple[Any, Layer]:
+    def parse(cls, words: list[str]) -> tuple[Any, Settings]:
         """Returns the command with its own flags filled in, and the settings that were given."""
         given = cls.parser().parse_flags(words)
         return cls(**{f.name: given.pop(f.name) for f in fields(cls) if f.name in given}), given
@@ -53,7 +53,7 @@ class FromConfig(Command):
     )
     print_config: bool = setting(False, "print the resolved config as YAML, and do nothing else")
 
-    def resolve(self, settings: Layer) -> Config:
+    def resolve(self, settings: Settings) -> Config:
         return resolve(self.config, settings)
 
 

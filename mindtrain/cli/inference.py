@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from mindtrain.cli.command import FromCheckpoint
-from mindtrain.config.parser import Layer
+from mindtrain.config.parser import Settings
 from mindtrain.config.resolve import section, with_absolute_paths
 from mindtrain.config.schema import Config, ModelSection
 from mindtrain.console import say
@@ -71,13 +71,13 @@ class Eval(RunningModel):
         None, "score the first N rows or questions; default: all", at_least=1
     )
 
-    def run(self, settings: Layer) -> dict[str, Any]:
+    def run(self, settings: Settings) -> dict[str, Any]:
         given = section({key: with_absolute_paths(key, v) for key, v in settings.items()}, "data")
         if not given.get("paths"):
             raise ConfigError("Name the text or the exam to score: --data FILE.")
         if self.task == "text" and self.shots:
             raise ConfigError("--shots is for an exam. Add --task.")
-        return self._score_text(given) if self.task == "text" else self._sit_exam(given)
+        return self._score_text(given) if self.task == "text" else self._score_task(given)
 
     def _score_text(self, given: dict[str, Any]) -> dict[str, Any]:
         model, tokenizer = self.load()
@@ -106,7 +106,7 @@ class Eval(RunningModel):
         )
         return scores
 
-    def _sit_exam(self, given: dict[str, Any]) -> dict[str, Any]:
+    def _score_task(self, given: dict[str, Any]) -> dict[str, Any]:
         from mindtrain.evaluation.exams import read_exam
 
         questions = read_exam(self.task, DataConfig(**given), self.shots, self.limit)
@@ -143,7 +143,7 @@ class Generate(SamplingConfig, GeneratingModel):
     prompts_file: str | None = setting(None, "a text file with a prompt on each line", path=True)
     batch_size: int = setting(16, "prompts at a time", at_least=1)
 
-    def run(self, settings: Layer) -> dict[str, Any]:
+    def run(self, settings: Settings) -> dict[str, Any]:
         prompts = [*self.prompt, *_read_prompts(self.prompts_file)] or [""]
         model, tokenizer = self.load(self.precision)
         from mindtrain.data.chat.template import ChatTemplate
@@ -182,12 +182,14 @@ class Chat(SamplingConfig, GeneratingModel):
         None, "tokens to keep; default: the length that the model was trained on", at_least=8
     )
 
-    def run(self, settings: Layer) -> dict[str, Any]:
+    def run(self, settings: Settings) -> dict[str, Any]:
         model, tokenizer = self.load(self.precision)
         from mindtrain.generation.chat import Chat as Conversation
 
         if (self.context or 0) > model.config.max_positions:
-            raise ConfigError(f"This model takes {model.config.max_positions:,}. Lower --context.")
+            raise ConfigError(
+                f"This model takes {model.config.max_positions:,} tokens. Lower --context."
+            )
         if not tokenizer.chat_template:
             say("This model was not trained to chat, and may ramble. Use `fit --objective sft`.")
         context = self.context or model.config.reach

@@ -97,8 +97,8 @@ def _dispatch(words: list[str], launch: Launch) -> int:
             f"The commands are {', '.join(COMMANDS)}."
         )
     command, settings = COMMANDS[name].parse(words[1:])
-    prose = io.StringIO() if launch.rank else sys.stderr if command.json else sys.stdout
-    with redirect_stdout(prose):
+    text_output = io.StringIO() if launch.rank else sys.stderr if command.json else sys.stdout
+    with redirect_stdout(text_output):
         if getattr(command, "print_config", False):
             result = _print_config(command.resolve(settings), command.json)
         else:
@@ -109,10 +109,13 @@ def _dispatch(words: list[str], launch: Launch) -> int:
 
 
 def _print_config(config: Config, as_json: bool) -> Any:
+    # A user's objective may have its own default rate, and printing imports no code.
+    omit = ("optim.lr",) if config.has_default_lr and config.components.objective else ()
     if not as_json:
         # Config files are UTF-8, so output in another encoding uses YAML's escapes.
-        sys.stdout.write(config.dump("yaml" if sys.stdout.encoding == "utf-8" else "ascii_yaml"))
-    return json.loads(config.dump("json"))
+        is_utf8 = sys.stdout.encoding == "utf-8"
+        sys.stdout.write(config.dump("utf8_yaml" if is_utf8 else "ascii_yaml", omit))
+    return json.loads(config.dump("json", omit))
 
 
 def _completion_script(shell: str) -> str:

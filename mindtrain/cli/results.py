@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from mindtrain.checkpoint.folders import CONFIG, NATIVE_OPTIONS
 from mindtrain.cli.command import Command, FromCheckpoint
-from mindtrain.config.parser import Layer
+from mindtrain.config.parser import Settings
 from mindtrain.config.resolve import read_config
 from mindtrain.errors import CheckpointError, ConfigError
 from mindtrain.fields import setting
@@ -32,7 +32,7 @@ class Export(FromCheckpoint):
         "auto", "of the stored weights; default: fp32, or fp16 for minimind"
     )
 
-    def run(self, settings: Layer) -> dict[str, Any]:
+    def run(self, settings: Settings) -> dict[str, Any]:
         if not self.out:
             raise ConfigError("Say where to write it: --out PATH.")
         source, tokenizer = self.open()
@@ -60,7 +60,7 @@ class Report(Command):
         path=True,
     )
 
-    def run(self, settings: Layer) -> dict[str, Any]:
+    def run(self, settings: Settings) -> dict[str, Any]:
         folders = list(map(Path, self.runs))
         if not folders:
             raise ConfigError("Name the runs: mindtrain report RUN_FOLDER...")

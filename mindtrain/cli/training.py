@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from mindtrain import api
 from mindtrain.cli.command import FromConfig
-from mindtrain.config.parser import Layer
+from mindtrain.config.parser import Settings
 from mindtrain.config.schema import Config
 from mindtrain.errors import ConfigError
 from mindtrain.fields import setting
@@ -28,7 +28,7 @@ _MEASURES = {
 class Fit(FromConfig):
     summary = "Train a model: tokenizer, shards, training and checkpoints."
 
-    def run(self, settings: Layer) -> dict[str, Any]:
+    def run(self, settings: Settings) -> dict[str, Any]:
         return api.fit(self.resolve(settings))
 
 
@@ -38,7 +38,7 @@ class Prepare(FromConfig):
     keys = (*_DATA_KEYS, "objective.name", "objective.teacher", "checkpoint.init_from")
     show: int = setting(0, "display this many rows, with their tokens and loss mask", at_least=0)
 
-    def run(self, settings: Layer) -> dict[str, Any]:
+    def run(self, settings: Settings) -> dict[str, Any]:
         inputs = _inputs(self.resolve(settings))
         inputs.check_data()
         data, tokenizer = inputs.corpus.prepare(inputs.tokenizer, inputs.kind), inputs.tokenizer
@@ -66,7 +66,7 @@ class Tokenizer(FromConfig):
     summary = "Train a SentencePiece tokenizer."
     keys = (*_DATA_KEYS, "checkpoint.out_dir")
 
-    def run(self, settings: Layer) -> dict[str, Any]:
+    def run(self, settings: Settings) -> dict[str, Any]:
         config = self.resolve(settings)
         if config.data.tokenizer:
             raise ConfigError("This command trains a tokenizer. Leave out --tokenizer.")
@@ -89,7 +89,7 @@ class Plan(FromConfig):
     node_size: int | None = setting(None, "devices per node; default: up to 8", at_least=1)
     card: str | None = setting(None, "3060, 3090, 4090, A100 or H100; default: this machine")
 
-    def run(self, settings: Layer) -> dict[str, Any]:
+    def run(self, settings: Settings) -> dict[str, Any]:
         inputs = _inputs(self.resolve(settings))
         from mindtrain.training.assembly.plans import preview
 
@@ -103,7 +103,7 @@ class Verify(FromConfig):
     summary = "Check that these settings train as a plain single device does."
     verify_steps: int = setting(5, "optimizer steps to compare", at_least=1)
 
-    def run(self, settings: Layer) -> dict[str, Any]:
+    def run(self, settings: Settings) -> dict[str, Any]:
         result = api.verify(self.resolve(settings), steps=self.verify_steps)
         print(f"{'largest difference in':<36}{'found':<10}limit")
         for name, label in _MEASURES.items():
@@ -125,7 +125,7 @@ def _inputs(config: Config) -> "Inputs":
 
 
 def _describe(rows: "RowSet", index: int, tokenizer: "AnyTokenizer") -> str:
-    from mindtrain.data.chat.examples import LEARNED
+    from mindtrain.data.chat.examples import TARGET_BIT
     from mindtrain.data.chat.packing import PackedRows
 
     if not isinstance(rows, PackedRows):
@@ -134,7 +134,7 @@ def _describe(rows: "RowSet", index: int, tokenizer: "AnyTokenizer") -> str:
         return f"  text    {tokenizer.decode(ids)!r}\n{_tokens(ids, mask, tokenizer)}"
     lines = []
     for number, stored in rows.sequences(index).items():
-        ids, mask = (stored % LEARNED).tolist(), (stored // LEARNED).tolist()
+        ids, mask = (stored % TARGET_BIT).tolist(), (stored // TARGET_BIT).tolist()
         lines.append(f" sequence {number}")
         for learned, group in itertools.groupby(zip(ids, mask, strict=True), lambda pair: pair[1]):
             text = _with_control_tokens([token for token, _ in group], tokenizer)

@@ -5,7 +5,7 @@ import inspect
 import pkgutil
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_origin, get_type_hints
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, get_origin, get_type_hints
 from jsonargparse import ArgumentError, ArgumentParser
 
 from mindtrain.errors import ConfigError, did_you_mean
+from mindtrain.redaction import REDACTED
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer
@@ -79,6 +80,8 @@ def _import(path: str) -> Any:
 
 
 def _produces(target: Any, base: type) -> bool:
+    if inspect.isgeneratorfunction(target):
+        return issubclass(Generator, base)
     try:
         result = target if inspect.isclass(target) else get_type_hints(target).get("return")
     except NameError as error:
@@ -96,6 +99,13 @@ def _checked_arguments(target: Any, component: Component, skip: Any = None) -> d
         names = parser.add_function_arguments(target, fail_untyped=False)
     known = list(dict.fromkeys(name.partition(".")[0] for name in names))
     given, parameters = copy.deepcopy(component.init_args), inspect.signature(target).parameters
+    if REDACTED in str(given):
+        raise ConfigError(
+            f"An address in the init_args of {component.class_path} was saved as {REDACTED}, since "
+            "it could hold a credential. Give it again."
+        )
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    others = {name: given.pop(name) for name in list(given) if takes_any and name not in known}
     for name, value in given.items():
         if name not in known:
             hint = did_you_mean(name, known) or f" It takes: {', '.join(known) or 'nothing'}."
@@ -107,4 +117,4 @@ def _checked_arguments(target: Any, component: Component, skip: Any = None) -> d
         built = parser.instantiate(parser.parse_object(given))
     except ArgumentError as error:
         raise ConfigError(f"Correct the init_args of {component.class_path}: {error}") from None
-    return {name: built[name] for name in given}
+    return {name: built[name] for name in given} | others

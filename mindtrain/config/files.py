@@ -12,21 +12,26 @@ from mindtrain.paths import expand_home
 
 MAX_DEPTH = 8
 _MAX_ALIASES = 100
-# No setting gives a type to what is inside these. JSON does, and it reads 5e8 as a number.
+# Values inside these two have no declared type, so they are read as JSON, where 5e8 is a number.
 _UNTYPED = re.compile(r"(?i)deepspeed.config|(init.args)")
 _LOOK_ALIKE_AFTER_KEY = re.compile(r"(?m)^(\ufeff? *[A-Za-z0-9_.-]+)(?::[\xa0\u3000]|：)")
 
 
 def find_config(name: str | Path) -> Path:
     path, package = expand_home(name), Path(__file__).resolve().parents[1]
-    for candidate in (path, path / "config.yaml"):
-        if candidate.is_file():
-            return candidate
+    if path.is_file():
+        return path
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
     shipped = sorted(file.name for file in folder.glob("*.yaml"))
-    for spelling in (path.name, f"{path.name}.yaml"):
-        if path.parent in (Path(), Path("configs")) and spelling in shipped:
-            return folder / spelling
+    spellings = (path.name, f"{path.name}.yaml") if path.parent in (Path(), Path("configs")) else ()
+    match = next((spelling for spelling in spellings if spelling in shipped), None)
+    if (of_run := path / "config.yaml").is_file():
+        # Runs are named after their config, so this one's code may not be what was asked for.
+        if match and re.search(b"(?i)class.path|callbacks", read_bytes(of_run)):
+            raise ConfigError(f"{name} can mean two configs. Give {match}, or {of_run}.")
+        return of_run
+    if match:
+        return folder / match
     hint = did_you_mean(str(name), [*shipped, *map(str, path.parent.glob("*.y*ml"))])
     raise ConfigError(
         f"There is no config {name}.{hint} Give a path, or one of {', '.join(shipped)}."
@@ -40,7 +45,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def load_yaml(path: Path) -> tuple[list[tuple[str, Any]], dict[str, str]]:
-    """Returns pairs, since a section may stand twice, and the file and line of each dotted name."""
+    """Returns pairs, as a file may repeat a section, and the file and line of each dotted name."""
     data = read_bytes(path)
     try:
         loader = _Loader(data, path)
@@ -85,10 +90,14 @@ class _Loader(yaml.BaseLoader):
         self.places[name] = self._place(index)
         if self.check_event(yaml.AliasEvent):
             self.aliases += 1
-            if self.aliases > _MAX_ALIASES or any(anchor for _, anchor in self.parents):
+            target = self.anchors.get(self.peek_event().anchor)
+            could_multiply = isinstance(target, yaml.CollectionNode) and any(
+                anchor for _, anchor in self.parents
+            )
+            if self.aliases > _MAX_ALIASES or could_multiply:
                 self._refuse(
-                    f"a file takes {_MAX_ALIASES} aliases, and none inside an anchor. Write out "
-                    "the single value or list that this one stands for."
+                    f"a file takes {_MAX_ALIASES} aliases, and no anchor that holds an alias of "
+                    "a list or mapping. Write out what this one stands for."
                 )
         if len(self.parents) >= MAX_DEPTH and self.check_event(yaml.CollectionStartEvent):
             self._refuse(f"nested more than {MAX_DEPTH} deep.")
@@ -108,7 +117,8 @@ class _Loader(yaml.BaseLoader):
 
 
 def _scalar(node: yaml.ScalarNode, outer: str) -> Any:
-    if not node.style and node.value in ("", "~", "null", "Null", "NULL"):
+    is_null = not node.style and node.value in ("", "~", "null", "Null", "NULL")
+    if is_null or node.tag.endswith(":null"):
         return None
     # Quotes keep an argument as text. DeepSpeed's configs often have quoted numbers.
     if (inside := _UNTYPED.search(outer)) and not (inside[1] and node.style):

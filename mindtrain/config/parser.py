@@ -16,13 +16,23 @@ from mindtrain.config.values import PARSER_MODE, SWITCHES, argument_type
 from mindtrain.errors import ConfigError, did_you_mean
 from mindtrain.fields import Field, describe_problem, help_text, is_list, is_optional, item_type
 
-Layer = dict[str, Any]  # It holds the typed values of one source, by dotted key.
+Settings = dict[str, Any]  # It holds the typed values of one source, by dotted key.
 Pairs = Iterable[tuple[str, Any]]
 
 _VERBATIM = ("--prompt", "--stop", "--system")  # Their values are text, whatever they look like.
 _VALUE_ERROR = re.compile(r'Parser key "(.+?)":(?s:.*?Not of type \w+:)? (.*)')
 
-set_dumper("ascii_yaml", lambda content: yaml.safe_dump(content, sort_keys=False))
+
+class _Dumper(yaml.SafeDumper):
+    """Also quotes the text that JSON takes for a number, as init_args are read as JSON."""
+
+
+_Dumper.add_implicit_resolver(
+    "!number", re.compile(r"-?[\d.]+[eE][-+]?\d+$|NaN$|-?Infinity$"), None
+)
+_dump: Any = functools.partial(yaml.dump, Dumper=_Dumper, sort_keys=False)
+set_dumper("utf8_yaml", functools.partial(_dump, allow_unicode=True))
+set_dumper("ascii_yaml", _dump)
 
 
 class _Extend(argparse._AppendAction):
@@ -63,17 +73,20 @@ class SettingsParser(ArgumentParser):
             )
             self._sources[key] = flags[0]
 
-    def parse_flags(self, words: Sequence[str]) -> Layer:
-        return _layer(self.parse_args(self._respell(words), env=False, defaults=False))
+    def parse_flags(self, words: Sequence[str]) -> Settings:
+        return _as_settings(self.parse_args(self._normalise_argv(words), env=False, defaults=False))
 
-    def parse_pairs(self, pairs: Pairs, places: Mapping[str, str] = {}) -> Layer:
+    def parse_pairs(self, pairs: Pairs, places: Mapping[str, str] = {}) -> Settings:
         """Parses a mapping's items, with aliases renamed. For a file, `places` has their lines."""
         renamed: dict[str, Any] = {}
-        for written, raw in _with_sections_opened(pairs):
+        for written, raw in _flatten_sections(pairs):
             name, value = _nest_argument(written, raw)
             source, key = places.get(written, "") + written, self.keys.get(normalise(name))
             if key is None:
-                raise ConfigError(f"{source} is not a setting.{self._suggest(normalise(name))}")
+                hint = self._suggest(normalise(name))
+                if f"{normalise(name).partition('.')[0]}.class_path" in renamed:
+                    hint = " The arguments of a class go under init_args."
+                raise ConfigError(f"{source} is not a setting.{hint}")
             if is_list(self.fields[key]) and not isinstance(value, list | tuple):
                 value = [] if value is None else [value]
             if key.endswith(".init_args"):
@@ -82,7 +95,7 @@ class SettingsParser(ArgumentParser):
                 raise ConfigError(f"{source} is set twice. Remove one of them.")
             renamed[key] = list(value) if isinstance(value, list | tuple) else value
             self._sources[key] = source
-        return _layer(self.parse_object(renamed, env=False, defaults=False))
+        return _as_settings(self.parse_object(renamed, env=False, defaults=False))
 
     def validate(self, namespace: Namespace, *_: Any, **__: Any) -> None:
         """Checks the choices and bounds. Parsing has already checked the names and types."""
@@ -104,7 +117,7 @@ class SettingsParser(ArgumentParser):
             return f" Did you mean {key}?"
         return did_you_mean(name, self.keys) or " `mindtrain fit --help` lists them."
 
-    def _respell(self, words: Sequence[str]) -> list[str]:
+    def _normalise_argv(self, words: Sequence[str]) -> list[str]:
         """Gives each flag its declared spelling, and attaches values that look like flags."""
         result: list[str] = []
         remaining = iter(words)
@@ -113,7 +126,7 @@ class SettingsParser(ArgumentParser):
             previous = result[-1] if result else ""
             if previous in _VERBATIM or (previous and re.match(r"-\d", word)):
                 result[-1] += f"={word}"
-            elif not word.startswith("--") or " " in name or word == "--help":
+            elif not word.startswith("--") or " " in name or name == "--help":
                 result.append(word)
             elif _nest_argument(name, value)[0] == name:
                 result.append(self._declared_flag(name) + equals + value)
@@ -128,17 +141,20 @@ class SettingsParser(ArgumentParser):
 
     def _declared_flag(self, flag: str) -> str:
         if (key := self.keys.get(normalise(flag))) and key != "runs":
+            self._sources[key] = flag
             return str(self.arguments[key].option_strings[0])
+        if flag.startswith("--callbacks."):
+            raise ConfigError("Give --callbacks a JSON object with class_path and init_args.")
         hint = did_you_mean("--" + flag[2:].replace("_", "-"), self._option_string_actions)
         hint = hint or f" See `{self.prog} --help`."
         raise ConfigError(f"{self.prog} has no flag {flag}.{hint}")
 
 
-def _layer(namespace: Namespace) -> Layer:
+def _as_settings(namespace: Namespace) -> Settings:
     return {key: tuple(v) if isinstance(v, list) else v for key, v in namespace.items()}
 
 
-def _with_sections_opened(pairs: Pairs) -> Pairs:
+def _flatten_sections(pairs: Pairs) -> Pairs:
     for name, value in pairs:
         is_section = not re.search(r"(?i)\.|deepspeed.config|callbacks", str(name))
         if is_section and isinstance(value, Mapping):

@@ -1,4 +1,4 @@
-"""Stacks the sources of settings: a resumed run's, then the config file's, then the flags."""
+"""Merges the sources of settings: a resumed run's, then the config file's, then the flags."""
 
 import dataclasses
 import functools
@@ -23,7 +23,7 @@ from mindtrain.config import schema
 from mindtrain.config.components import Component, Components
 from mindtrain.config.files import find_config, load_yaml
 from mindtrain.config.names import normalise
-from mindtrain.config.parser import Layer
+from mindtrain.config.parser import Settings
 from mindtrain.config.schema import COMPONENT_KEYS, FIELDS, SECTIONS, Config, ModelSection, flatten
 from mindtrain.console import say
 from mindtrain.data.config import DataConfig
@@ -34,7 +34,7 @@ from mindtrain.optim.config import OptimConfig, pretraining_lr
 from mindtrain.paths import expand_home
 from mindtrain.transforms.config import LoraConfig
 
-# A layer that sets one of these keys discards what lower layers said of the related keys.
+# A source that sets one of these keys discards what earlier sources said of the related keys.
 _REPLACES = {
     "data.paths": ("data.weights",),
     "train.steps": ("train.epochs",),
@@ -69,7 +69,7 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any] | Config) -> 
     return resolve(file, schema.config_parser().parse_pairs(settings.items()))
 
 
-def read_config(path: Path) -> Layer:
+def read_config(path: Path) -> Settings:
     pairs, places = load_yaml(path)
     settings = []
     for name, value in pairs:
@@ -81,25 +81,27 @@ def read_config(path: Path) -> Layer:
                 )
         elif value is not None or normalise(name) not in SECTIONS:  # A section may be empty.
             settings.append((name, value))
-    return _interpret(schema.config_parser().parse_pairs(settings, places))
+    return _resolve_paths_and_aliases(schema.config_parser().parse_pairs(settings, places))
 
 
-def _interpret(parsed: Layer) -> Layer:
+def _resolve_paths_and_aliases(parsed: Settings) -> Settings:
     """Makes one source's paths absolute, and applies the keys that stand for others."""
-    layer = {key: with_absolute_paths(key, value) for key, value in parsed.items()}
-    for key in layer:
+    settings = {key: with_absolute_paths(key, value) for key, value in parsed.items()}
+    for key in settings:
         if key.endswith(".init_args"):
-            layer[key] = functools.reduce(_merge, layer[key], Layer())
-    if layer.pop("tracking.use_wandb", None) not in ("none", None):
-        layer["tracking.tracker"] = "wandb"
+            settings[key] = functools.reduce(_merge_arguments, settings[key], Settings())
+    tracking_keys = [key for key in settings if key in ("tracking.tracker", "tracking.use_wandb")]
+    uses_wandb = settings.pop("tracking.use_wandb", None) not in ("none", None)
+    if uses_wandb and tracking_keys[-1] == "tracking.use_wandb":  # The later of the two wins.
+        settings["tracking.tracker"] = "wandb"
     # As in other trainers, `amp` switches and `amp_dtype` chooses. Where they come from
-    # different layers, `amp` has to stay until the layers are stacked.
-    amp = layer.pop("backend.amp", None)
-    if amp == "fp32" or (amp == "on" and "backend.precision" not in layer):
-        layer["backend.amp"] = amp
+    # different sources, `amp` has to stay until the sources are merged.
+    amp = settings.pop("backend.amp", None)
+    if amp == "fp32" or (amp == "on" and "backend.precision" not in settings):
+        settings["backend.amp"] = amp
     elif amp:
-        layer.setdefault("backend.precision", amp)
-    return layer
+        settings.setdefault("backend.precision", amp)
+    return settings
 
 
 def with_absolute_paths(key: str, value: Any) -> Any:
@@ -115,17 +117,17 @@ def with_absolute_paths(key: str, value: Any) -> Any:
     return str(Path(value).absolute()) if is_local or key == "data.cache_dir" else value
 
 
-def _merge(lower: dict[str, Any], higher: dict[str, Any]) -> dict[str, Any]:
+def _merge_arguments(lower: dict[str, Any], higher: dict[str, Any]) -> dict[str, Any]:
     """Merges nested arguments. Those of one class do not carry over to another."""
     if lower.get("class_path", higher.get("class_path")) != (lower | higher).get("class_path"):
         return higher
     nested = [key for key in higher if type(lower.get(key)) is type(higher[key]) is dict]
-    return lower | higher | {key: _merge(lower[key], higher[key]) for key in nested}
+    return lower | higher | {key: _merge_arguments(lower[key], higher[key]) for key in nested}
 
 
-def resolve(config_file: str | Path | None, flags: Layer) -> Config:
-    file: Layer = {}
-    flags = _interpret(flags)
+def resolve(config_file: str | Path | None, flags: Settings) -> Config:
+    file: Settings = {}
+    flags = _resolve_paths_and_aliases(flags)
     if config_file:
         path = find_config(config_file)
         name = {} if path.stem == "config" else {"checkpoint.run_name": path.stem}
@@ -136,30 +138,34 @@ def resolve(config_file: str | Path | None, flags: Layer) -> Config:
     return _build(_with_inherited(file, flags, config_file), components)
 
 
-def _components(file: Layer, flags: Layer) -> Components:
+def _components(file: Settings, flags: Settings) -> Components:
     found = {}
     for prefix, name in schema.COMPONENT_SECTIONS.items():
         lower, higher = (
-            {k: v for k, v in section(layer, prefix).items() if k in schema.COMPONENT_PARTS}
-            for layer in (file, flags)
+            {k: v for k, v in section(settings, prefix).items() if k in schema.COMPONENT_PARTS}
+            for settings in (file, flags)
         )
-        given = {} if flags.get(_BUILT_IN_CHOICE[prefix]) and not higher else _merge(lower, higher)
+        given = (
+            {}
+            if flags.get(_BUILT_IN_CHOICE[prefix]) and not higher
+            else _merge_arguments(lower, higher)
+        )
         if given.get("class_path"):
             found[name] = Component(**given)
         elif given.get("init_args"):
             raise ConfigError(f"{prefix}.init_args needs a class. Add {prefix}.class_path.")
-    callbacks = (file | flags).get("callbacks", ())  # `none` has left None in place of one.
+    callbacks = (file | flags).get("callbacks", ())  # `--callbacks none` gives (None,).
     return Components(**found, callbacks=tuple(filter(None, callbacks)))
 
 
-def _with_inherited(file: Layer, flags: Layer, config_file: str | Path | None) -> Layer:
-    """Stacks the file and the flags with the settings that --resume or --init-from brings."""
-    given = _stack(file, flags)
+def _with_inherited(file: Settings, flags: Settings, config_file: str | Path | None) -> Settings:
+    """Merges the file and the flags with the settings that --resume or --init-from brings."""
+    given = _merge_sources(file, flags)
     if resumed := _resumed_settings(given):
         resumed.pop("backend.device", None)  # This may be another machine.
-        if resumed.get("backend.name") == "single":  # A launcher alone can then add devices.
+        if resumed.get("backend.name") == "single":  # Under torchrun it then becomes ddp.
             del resumed["backend.name"]
-        return _stack(resumed, _without_other_model(file, flags), flags)
+        return _merge_sources(resumed, _without_other_model(file, flags), flags)
     if source := given.get("checkpoint.init_from"):
         from mindtrain.interop.sources import open_source
 
@@ -168,47 +174,47 @@ def _with_inherited(file: Layer, flags: Layer, config_file: str | Path | None) -
         if any(architecture.get(key, value) != value for key, value in file.items()):
             say(f"The model is that of {source}, not that of {config_file}.")
         inherited = {"model.balance_weight": model["balance_weight"]}
-        return _stack(inherited, file, architecture, flags)
+        return _merge_sources(inherited, file, architecture, flags)
     return given
 
 
-def _stack(*layers: Layer) -> Layer:
-    stacked: Layer = {}
-    for layer in layers:
-        stacked = _without_other_model(stacked, layer)
-        if _differ("backend.name", stacked, layer):  # Its sharding switches do not carry over.
-            stacked = _without(stacked, {f"backend.{name}" for name in SHARDING_SWITCHES})
-        for key, value in layer.items():
+def _merge_sources(*sources: Settings) -> Settings:
+    merged: Settings = {}
+    for settings in sources:
+        merged = _without_other_model(merged, settings)
+        if _differ("backend.name", merged, settings):  # Its sharding switches do not carry over.
+            merged = _without(merged, {f"backend.{name}" for name in SHARDING_SWITCHES})
+        for key, value in settings.items():
             # The same number of paths means that the data has moved, so its weights still apply.
-            moved = key == "data.paths" and len(value) == len(stacked.get(key, ()))
+            moved = key == "data.paths" and len(value) == len(merged.get(key, ()))
             for replaced in _REPLACES.get(key, ()) if value is not None and not moved else ():
-                stacked.pop(replaced, None)
-        names_batch = layer.get("train.batch_size") or layer.get("train.grad_accum")
-        if names_batch and stacked.get("memory.budget") and "memory.budget" not in layer:
-            stacked["memory.raise_batch_size"] = False  # The flag wins over the file's budget.
-        stacked |= layer
-    return stacked
+                merged.pop(replaced, None)
+        names_batch = settings.get("train.batch_size") or settings.get("train.grad_accum")
+        if names_batch and merged.get("memory.budget") and "memory.budget" not in settings:
+            merged["memory.raise_batch_size"] = False  # The flag wins over the file's budget.
+        merged |= settings
+    return merged
 
 
-def _differ(key: str, lower: Layer, higher: Layer) -> bool:
+def _differ(key: str, lower: Settings, higher: Settings) -> bool:
     return key in lower and key in higher and lower[key] != higher[key]
 
 
-def _without_other_model(lower: Layer, higher: Layer) -> Layer:
+def _without_other_model(lower: Settings, higher: Settings) -> Settings:
     """Sizes that were given for one preset do not carry over to another."""
     return _without(lower, _architecture(lower) if _differ("model.preset", lower, higher) else ())
 
 
-def _without(layer: Layer, keys: Container[str]) -> Layer:
-    return {key: value for key, value in layer.items() if key not in keys}
+def _without(settings: Settings, keys: Container[str]) -> Settings:
+    return {key: value for key, value in settings.items() if key not in keys}
 
 
-def _architecture(layer: Layer) -> Layer:
-    model = {key: value for key, value in layer.items() if key.startswith("model.")}
+def _architecture(settings: Settings) -> Settings:
+    model = {key: value for key, value in settings.items() if key.startswith("model.")}
     return _without(model, _KEYS_OUTSIDE_ARCHITECTURE)
 
 
-def _resumed_settings(given: Layer) -> Layer:
+def _resumed_settings(given: Settings) -> Settings:
     checkpoint = CheckpointConfig(**section(given, "checkpoint"))
     if checkpoint.resume != LATEST:
         return _saved_settings(Path(checkpoint.resume)) if checkpoint.resume else {}
@@ -223,40 +229,42 @@ def _resumed_settings(given: Layer) -> Layer:
     return {}
 
 
-def _saved_settings(path: Path) -> Layer:
+def _saved_settings(path: Path) -> Settings:
     *newer, oldest = candidates(path)
     for folder in newer:
         with suppress(DamagedCheckpointError):  # The run reports it when it opens it.
-            return _as_layer(folder)
-    return _as_layer(oldest)
+            return _settings_of(folder)
+    return _settings_of(oldest)
 
 
-def _as_layer(folder: Path) -> Layer:
+def _settings_of(folder: Path) -> Settings:
     saved = flatten(Manifest.read(folder).settings)
     refuse_unknown_settings(folder, saved, schema.CONFIG_FIELDS)
     saved.setdefault("memory.raise_batch_size", False)  # Older runs never raised it.
     return {key: tuple(value) if isinstance(value, list) else value for key, value in saved.items()}
 
 
-def section(layer: Layer, name: str) -> Layer:
-    return {key.split(".")[1]: value for key, value in layer.items() if key.startswith(f"{name}.")}
+def section(settings: Settings, name: str) -> Settings:
+    return {
+        key.split(".")[1]: value for key, value in settings.items() if key.startswith(f"{name}.")
+    }
 
 
-def _build(layer: Layer, components: Components) -> Config:
-    amp = layer.pop("backend.amp", None)
+def _build(settings: Settings, components: Components) -> Config:
+    amp = settings.pop("backend.amp", None)
     if amp == "fp32":
-        layer["backend.precision"] = "fp32"
-    elif amp and layer.get("backend.precision", "fp32") == "fp32":
-        layer["backend.precision"] = "bf16"
-    given = section(layer, "model")
+        settings["backend.precision"] = "fp32"
+    elif amp and settings.get("backend.precision", "fp32") == "fp32":
+        settings["backend.precision"] = "bf16"
+    given = section(settings, "model")
     model = ModelSection(**preset_settings(given.get("preset", ModelConfig.preset)) | given)
-    rate = pretraining_lr(layer.get("optim.name", OptimConfig.name), model.hidden_size)
-    rate = max(rate, layer.get("optim.min_lr") or 0)
+    rate = pretraining_lr(settings.get("optim.name", OptimConfig.name), model.hidden_size)
+    rate = max(rate, settings.get("optim.min_lr") or 0)
     length = min(DataConfig.max_seq_len, model.max_positions)
-    has_default_lr = "optim.lr" not in layer
-    layer = {"optim.lr": rate, "data.max_seq_len": length} | layer
+    has_default_lr = "optim.lr" not in settings
+    settings = {"optim.lr": rate, "data.max_seq_len": length} | settings
     parts = {
-        name: kind(**section(layer, name)) for name, kind in SECTIONS.items() if name != "model"
+        name: kind(**section(settings, name)) for name, kind in SECTIONS.items() if name != "model"
     }
     config = Config(model, **parts, components=components, has_default_lr=has_default_lr)
     return config.with_default_lr()

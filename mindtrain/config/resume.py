@@ -1,9 +1,12 @@
 """Compares a config with the checkpoint that it starts from."""
 
 import dataclasses
+from pathlib import Path
 
+from mindtrain.checkpoint.folders import CONFIG, has_saved_config
 from mindtrain.checkpoint.reading import Checkpoint, ModelSource
-from mindtrain.config.schema import Config, flatten
+from mindtrain.config.resolve import read_config
+from mindtrain.config.schema import COMPONENT_SECTIONS, Config, flatten
 from mindtrain.console import say
 from mindtrain.errors import ConfigError
 from mindtrain.model.config import FREE_SETTINGS
@@ -17,6 +20,11 @@ _START_ANEW = (
     "Flags and --config win over the saved settings: leave them out, or start a new run from "
     "these weights with --init-from."
 )
+_NAME_AGAIN = (
+    "A run's files never make mindtrain import code, so name the same one again, as an argument "
+    "of mindtrain.fit or by class_path."
+)
+_FROM_PYTHON = "# Python gave this run"
 
 
 def check_initialisation(config: Config, source: ModelSource | None, objective: Objective) -> None:
@@ -47,14 +55,33 @@ def check_resume(config: Config, components: dict[str, str], source: Checkpoint)
         was, now = (c.get(part, "built in") for c in (source.manifest.components, components))
         if was != now:
             raise ConfigError(
-                f"Cannot resume {source.folder}: its {part} was {was}, and is now {now}. A "
-                "checkpoint never imports code, so name the same one again, as an argument of "
-                "mindtrain.fit or by class_path. Or start a new run with --init-from."
+                f"Cannot resume {source.folder}: its {part} was {was}, and is now {now}. "
+                f"{_NAME_AGAIN} Or start a new run with --init-from."
             )
     if refused:
         raise ConfigError(f"Cannot resume {source.folder}: {'; '.join(refused)}. {_START_ANEW}")
     if announced := [text for key, text in changes.items() if key.startswith(_RECIPE)]:
         say(f"The recipe changes from here on: {'; '.join(announced)}.")
+
+
+def python_parts_note(config: Config, components: dict[str, str]) -> str:
+    """Returns a comment for the run's config.yaml, on the parts that it cannot name."""
+    parts = [
+        f"the {p} {name}" for p, name in components.items() if not getattr(config.components, p)
+    ]
+    return f"{_FROM_PYTHON} {', '.join(parts)}. Pass the same to repeat it.\n" if parts else ""
+
+
+def check_restart(folder: Path, components: dict[str, str]) -> None:
+    """A run that stopped before its first checkpoint starts again, and needs its parts too."""
+    if not has_saved_config(folder):
+        return
+    saved = read_config(folder / CONFIG)
+    note = (folder / CONFIG).read_text(encoding="utf-8").partition(_FROM_PYTHON)[2]
+    for section, part in COMPONENT_SECTIONS.items():
+        was_own = saved.get(f"{section}.class_path") or f" the {part} " in note
+        if was_own and part not in (*components, "data"):  # The saved paths hold the data.
+            raise ConfigError(f"Cannot resume {folder}: its {part} was your own. {_NAME_AGAIN}")
 
 
 def check_resumed_data(config: Config, fingerprint: str, source: Checkpoint) -> None:

@@ -60,8 +60,10 @@ class TrainConfig:
     eval_every: int = setting(500, "steps between evaluations; 0: only at the end", at_least=0)
     eval_rows: int | None = setting(None, "held-out rows to use; default: all", at_least=1)
     seed: int = setting(0, "for the initial weights, the data order and dropout")
-    tasks: tuple[str, ...] = setting((), "exams to sit at each evaluation, each as NAME=PATH")
-    task_limit: int | None = setting(None, "questions of each exam; default: all", at_least=1)
+    tasks: tuple[str, ...] = setting(
+        (), "multiple-choice tasks for each evaluation, each as NAME=PATH"
+    )
+    task_limit: int | None = setting(None, "questions of each task; default: all", at_least=1)
 
     def __post_init__(self) -> None:
         check_fields(self, "train")
@@ -144,23 +146,23 @@ class Config:
         """
         return {
             section: {
-                name: _storable(value)
+                name: _redacted(value)
                 for name, value in dataclasses.asdict(getattr(self, section)).items()
                 if f"{section}.{name}" not in omit
             }
             for section in SECTIONS
         }
 
-    def dump(self, format: str = "yaml", omit: tuple[str, ...] = ()) -> str:
+    def dump(self, format: str = "utf8_yaml", omit: tuple[str, ...] = ()) -> str:
         """Returns a config file that gives this config, with secrets redacted."""
-        components = _storable(dataclasses.asdict(self.components))
+        components = _redacted(dataclasses.asdict(self.components))
         sections = self.saved_settings(omit)
         for section, name in COMPONENT_SECTIONS.items():
             sections[section] = (components[name] or {}) | sections[section]
         content = Namespace({"version": CONFIG_VERSION} | flatten(sections))
         if components["callbacks"]:
             content["callbacks"] = components["callbacks"]
-        # False keeps the nulls. Its keyword is not the same in every version of jsonargparse.
+        # The third argument keeps null values. Its name differs between jsonargparse's versions.
         return config_parser().dump(content, format, False, skip_validation=True)
 
     def to_yaml(self) -> str:
@@ -205,11 +207,11 @@ def config_parser() -> SettingsParser:
     return SettingsParser(FIELDS)
 
 
-def _storable(value: Any) -> Any:
+def _redacted(value: Any) -> Any:
     if isinstance(value, dict):
-        return {name: _storable(item) for name, item in value.items()}
+        return {name: _redacted(item) for name, item in value.items()}
     if isinstance(value, tuple | list):
-        return list(map(_storable, value))
+        return list(map(_redacted, value))
     return redact_address(value) if isinstance(value, str) else value
 
 

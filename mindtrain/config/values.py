@@ -4,7 +4,7 @@ import argparse
 import functools
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
@@ -15,6 +15,7 @@ from jsonargparse.typing import register_type
 from mindtrain.checkpoint.config import LATEST
 from mindtrain.config.components import Component
 from mindtrain.config.files import MAX_DEPTH, read_bytes
+from mindtrain.errors import ConfigError
 from mindtrain.fields import Field, choices, is_list, is_optional, item_type
 from mindtrain.paths import expand_home
 
@@ -36,7 +37,7 @@ _SYNONYMS |= {"float32": "fp32", "float8": "fp8"}
 
 
 class _BadValueError(argparse.ArgumentTypeError, ValueError):
-    """The message goes on from the name of the setting."""
+    """Its message is printed after the name of the setting."""
 
 
 def _text_or_null(text: str) -> str | None:
@@ -53,6 +54,8 @@ def _text(raw: Any) -> str:
         raise _BadValueError("needs a value.")
     if isinstance(raw, list | tuple | Mapping):
         raise _BadValueError("takes a single value here, not a list or a mapping.")
+    if isinstance(raw, Iterator) or callable(raw):
+        raise _BadValueError("takes no Python object. Pass that as an argument of mindtrain.fit.")
     return os.fspath(raw) if isinstance(raw, os.PathLike) else str(raw)
 
 
@@ -99,8 +102,12 @@ def _json_object(raw: Any) -> dict[str, Any]:
     if file and not file.is_file():
         raise _BadValueError(f"takes a JSON file or JSON text, but there is no file {file}.")
     try:
-        text = read_bytes(file) if file else raw if is_text else json.dumps(raw, default=_storable)
+        text = (
+            read_bytes(file) if file else raw if is_text else json.dumps(raw, default=_json_default)
+        )
         content = json.loads(text)
+    except ConfigError as error:
+        raise _BadValueError(f"cannot be read: {error}") from None
     except json.JSONDecodeError as error:
         place = f"{file or 'its text'}, line {error.lineno}"
         raise _BadValueError(f"has a mistake in {place}: not valid JSON: {error.msg}.") from None
@@ -116,7 +123,7 @@ def _json_object(raw: Any) -> dict[str, Any]:
     return content
 
 
-def _storable(value: Any) -> Any:
+def _json_default(value: Any) -> Any:
     return dict(value) if isinstance(value, Mapping) else os.fspath(value)
 
 

@@ -27,7 +27,7 @@ from mindtrain.data.loading.rows import (
     default_val_fraction,
     hold_out_tails,
 )
-from mindtrain.data.sources.files import Sources, find_sources, name_some
+from mindtrain.data.sources.files import Sources, find_sources, format_examples
 from mindtrain.data.sources.sample import sample_files
 from mindtrain.data.storage import shards, tokenizing
 from mindtrain.data.storage.cache import build_once, cache_root, file_sha256, hash_of
@@ -49,7 +49,7 @@ class PreparedData:
     val: RowSet
     sources: list[SourceRecord]
     sha256: str  # It hashes the tokens as little-endian uint32.
-    sequences: int = 0  # Packed rows number this many sequences, the held-out ones included.
+    sequences: int = 0  # This counts those in packed rows, the held-out ones included.
     details: dict[str, int] = field(default_factory=dict)
 
     @property
@@ -109,7 +109,7 @@ class Corpus:
             texts = self._texts() if kind == "text" else self._chat_texts(kind == "pairs")
             tokenizer_training.train_tokenizer(texts, vocab_size).save(folder)
 
-        recipe = [tokenizer_training.RECIPE, vocab_size, kind]
+        recipe = [tokenizer_training.CACHE_VERSION, vocab_size, kind]
         tokenizer = load_tokenizer(self._cached("tokenizers", self._files, recipe, train))
         if tokenizer.vocab_size < vocab_size:
             console.say(
@@ -149,7 +149,7 @@ class Corpus:
         if both := [file for file in files if file.resolve() in trained_on]:
             console.say(
                 "The held-out loss will be too good, because --val-data is also trained on: "
-                f"{name_some(both)}."
+                f"{format_examples(both)}."
             )
         return files
 
@@ -169,7 +169,7 @@ class Corpus:
                 [file_sha256(file, self._cache), *readers.reading_options(file, self.config)]
                 for file in files
             ]
-            return hash_of(tokenizing.RECIPE, recipe, contents)
+            return hash_of(tokenizing.CACHE_VERSION, recipe, contents)
 
         def build_and_check(folder: Path) -> None:
             build(folder)
@@ -179,7 +179,9 @@ class Corpus:
                 )
 
         key = content_key()
-        return build_once(self._cache / section, key, build_and_check, section == "shards")
+        return build_once(
+            self._cache / section, key, build_and_check, resumable=section == "shards"
+        )
 
     def _texts(self) -> Iterator[str]:
         total, done = sum(file.stat().st_size for file in self._files), 0
@@ -250,14 +252,14 @@ class Corpus:
         if config.weights:
             raise ConfigError("--data-weights is for plain text. Leave it out for conversations.")
         stored = self._examples(self._files, tokenizer, pairs)
-        length = stored.group * config.max_seq_len
+        length = stored.group_size * config.max_seq_len
         rows = partial(PackedRows, length=length, eos_id=tokenizer.eos_id, packing=config.packing)
-        everything, sequences = np.arange(len(stored)), stored.group * len(stored)
+        everything, sequences = np.arange(len(stored)), stored.group_size * len(stored)
         if config.val_paths:
             others = self._examples(self._val_files, tokenizer, pairs)
             train = rows(stored, everything)
             val = rows(others, np.arange(len(others)), first_number=sequences)
-            sequences += others.group * len(others)
+            sequences += others.group_size * len(others)
         else:
             held_out = _evenly_spaced_share(stored, config.val_fraction)
             train, val = rows(stored, np.delete(everything, held_out)), rows(stored, held_out)
@@ -287,4 +289,4 @@ def _evenly_spaced_share(stored: examples.Examples, fraction: float | None) -> n
 
 
 def _no_text_error(files: list[Path]) -> DataError:
-    return DataError(f"There is no text in {name_some(files)}. Name files with text.")
+    return DataError(f"There is no text in {format_examples(files)}. Name files with text.")

@@ -118,11 +118,11 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def token_id(self, spelling: str) -> int | None:
-        """The id of one token of the vocabulary, control tokens included."""
+        """Returns the id of one token of the vocabulary, control tokens included."""
 
     @abstractmethod
     def spelling(self, token_id: int) -> str:
-        """A token as the vocabulary writes it."""
+        """Returns a token as the vocabulary writes it."""
 
     @abstractmethod
     def _encode(self, texts: list[str]) -> list[list[int]]: ...

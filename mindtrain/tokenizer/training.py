@@ -20,7 +20,7 @@ from mindtrain.tokenizer.base import (
 from mindtrain.tokenizer.sentencepiece import SentencePieceTokenizer
 
 # This is part of the cache key. Raise the number when the same text would give another tokenizer.
-RECIPE = f"1, sentencepiece {sentencepiece.__version__}"
+CACHE_VERSION = f"1, sentencepiece {sentencepiece.__version__}"
 MIN_VOCAB_SIZE = 280  # It fits 256 bytes, the control and tab tokens, and a few characters.
 SAMPLE_BYTES = 16 * 2**20
 _SENTENCE_CHARS = 1024

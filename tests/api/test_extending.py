@@ -143,6 +143,18 @@ def test_a_parameter_that_two_layers_share_stays_one():
     assert list(spec.parameters) == [name for name, _ in build(40).named_parameters()]
 
 
+def test_a_run_without_a_checkpoint_does_not_restart_without_its_parts(config):
+    class Crash(mindtrain.Callback):
+        def on_step(self, trainer, record):
+            raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        mindtrain.fit(config(), optimizer=torch.optim.SGD, callbacks=[Crash()])
+    with pytest.raises(mindtrain.MindtrainError, match="its optimizer was your own"):
+        mindtrain.fit(config(resume=True))
+    assert mindtrain.fit(config(resume=True), optimizer=torch.optim.SGD)["finished"]
+
+
 def test_hooks_come_in_order_and_a_checkpoint_exists_when_it_is_announced(config):
     class Diary(mindtrain.Callback):
         def on_start(self, trainer):

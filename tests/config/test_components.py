@@ -44,12 +44,15 @@ def make_watch(every: int = 1) -> Watch:
 def texts(items: int) -> Iterator[str]:
     yield from "abc"[:items]
 
+def repeated(**counts):
+    yield from (text for text, count in counts.items() for _ in range(count))
+
 watch = Watch(7)
 """
 CONFIG = """
 model:
   class_path: absent.Spec
-  init_args: {Width: 8, name: "12", rate: 1e-4, inner: {a: 1, b: null}}
+  init_args: {Width: 8, name: "1e5", rate: 1e-4, inner: {a: 1, b: null}}
   vocab_size: 300
 optimizer: {class_path: absent.Optimizer, lr: 0.5}
 callbacks:
@@ -57,7 +60,7 @@ callbacks:
   - class_path: absent.Second
     init_args: {every: 2}
 """
-ARGUMENTS = {"Width": 8, "name": "12", "rate": 1e-4, "inner": {"a": 1, "b": None}}
+ARGUMENTS = {"Width": 8, "name": "1e5", "rate": 1e-4, "inner": {"a": 1, "b": None}}
 COMPONENTS = Components(
     model=Component("absent.Spec", ARGUMENTS),
     optimizer=Component("absent.Optimizer"),
@@ -115,6 +118,22 @@ def test_the_saved_config_repeats_them_and_the_manifest_lacks_them(tmp_path):
     assert load_config("saved.yaml") == load_config("c.yaml")
 
 
+def test_a_run_that_is_named_like_a_shipped_config_cannot_bring_its_code(tmp_path):
+    (tmp_path / "quickstart").mkdir()
+    (tmp_path / "quickstart/config.yaml").write_text("lr: 0.25")
+    assert load_config("quickstart").optim.lr == 0.25
+    (tmp_path / "quickstart/config.yaml").write_text(CONFIG)
+    with pytest.raises(ConfigError, match=r"quickstart\.yaml, or quickstart/config\.yaml"):
+        load_config("quickstart")
+
+
+def test_a_printed_config_leaves_the_default_rate_to_a_users_objective(capsys):
+    assert command(capsys, "fit", "--print-config")[1].count(" lr:") == 1
+    assert (
+        " lr:" not in command(capsys, "fit", "--objective.class_path", "a.B", "--print-config")[1]
+    )
+
+
 def test_a_resume_takes_none_from_the_run(tmp_path, capsys):
     run = shutil.copytree(ROOT / "tests/formats/v1/pretrain", tmp_path / "run")
     for path in run.rglob("config.yaml"):
@@ -132,9 +151,12 @@ def test_a_resume_takes_none_from_the_run(tmp_path, capsys):
         ({"model": {"init_args": {"a": 1}}}, "Add model.class_path"),
         ({"callbacks": [{"class_path": "a.B", "every": 1}]}, "arguments in init_args"),
         ({"data.class_path": "a.B", "data.init_args.build": print}, "import path"),
+        ({"data": iter("ab")}, "argument of mindtrain.fit"),
+        ({"optimizer": "torch.optim.SGD"}, "goes in the section's class_path"),
+        ({"optimizer": {"class_path": "a.B", "momentum": 1}}, "go under init_args"),
         ({"data.init_args" + ".a" * 2000: 1}, "at most 8 deep"),
     ],
-    ids=["no class", "stray key", "object", "deep"],
+    ids=["no class", "stray key", "object", "iterator", "as a name", "stray argument", "deep"],
 )
 def test_a_malformed_component_is_refused(source, message):
     with pytest.raises(ConfigError, match=message):
@@ -150,6 +172,7 @@ def test_classes_functions_and_instances_are_built(parts):
     assert instantiate(Component("own_parts.make_watch", {"every": 2}), parts.Base).every == 2
     assert instantiate(Component("own_parts.watch"), parts.Base) is parts.watch
     assert list(instantiate(Component("own_parts.texts", {"items": 2}), Iterable)) == ["a", "b"]
+    assert list(instantiate(Component("own_parts.repeated", {"a": 2}), Iterable)) == ["a", "a"]
     arguments = {"build": "own_parts.make_model", "blocks": "layers"}
     spec = instantiate(Component("own_parts.Spec", arguments), parts.Spec)
     assert spec == parts.Spec(parts.make_model, "layers")
@@ -164,6 +187,7 @@ def test_classes_functions_and_instances_are_built(parts):
         ("own_parts.make_model", {}, "annotated `-> Base`"),
         ("own_parts.watch", {"every": 1}, "Remove its init_args"),
         ("own_parts.Watch", {}, "every"),
+        ("own_parts.Watch", {"label": "http://127.0.0.1/?key=REDACTED"}, "Give it again"),
         ("own_parts.Watch", {"evry": 1}, r"Did you mean every\?"),
         ("own_parts.Watch", {"every": "often"}, "(?s)every.*int"),
     ],

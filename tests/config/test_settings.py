@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from mindtrain.config.resolve import load_config
 from mindtrain.config.schema import flatten
 from mindtrain.errors import ConfigError
 from tests.config.parsing import config_from_flags
@@ -82,13 +83,13 @@ def test_a_section_may_stand_twice_and_a_value_may_be_an_alias(tmp_path):
         ("train:\n\tsteps: 1", "line 2: not valid YAML"),
         ("- a", "expected `key: value`"),
         ("lr: " + "[" * 5000, "nested more than"),
-        ("model: &a\n  preset: *a", "single value"),
+        ("model: &a\n  preset: *a", "line 2: .* Write out"),
         ("version: 2", "Upgrade"),
         ("train:\n  seed: 1\n  seed: 2", "line 3: train.seed is set twice"),
         ("\nmin_lr: fast", "line 2: min_lr must be a number, not 'fast'"),
         ("data_weights: [1, x]", "line 1: data_weights must be a number, not 'x'"),
         ("seed:", "line 1: seed needs a value"),
-        ("data: &a [x]\nval_data: &b [*a, *a]", "line 2: .* none inside an anchor"),
+        ("data: &a [x]\nval_data: &b [*a, *a]", "line 2: .* no anchor that holds an alias"),
         ("seed: &a x\ndata: [" + "*a," * 101 + "]", "line 2: .* 100 aliases"),
     ],
     ids=lambda value: value[:20],
@@ -115,3 +116,20 @@ def test_a_bad_config_is_named_with_its_line(tmp_path, text, message):
 def test_amp_switches_and_amp_dtype_chooses_across_sources(tmp_path, text, line, expected):
     (tmp_path / "c.yaml").write_text(text)
     assert settings(f"{line} --config {tmp_path}/c.yaml")["backend.precision"] == expected
+
+
+def test_the_later_of_use_wandb_and_tracker_wins():
+    assert config_from_flags("--use_wandb", "--tracker", "none").tracking.tracker == "none"
+    assert config_from_flags("--tracker", "none", "--use_wandb").tracking.tracker == "wandb"
+    assert load_config({"use_wandb": True, "tracker": "none"}).tracking.tracker == "none"
+    assert load_config({"tracker": "none", "use_wandb": True}).tracking.tracker == "wandb"
+
+
+def test_an_error_names_the_flag_as_it_was_typed():
+    with pytest.raises(ConfigError, match=r"^--learning_rate must be above 0"):
+        config_from_flags("--learning_rate", "-1")
+
+
+def test_an_anchor_may_hold_an_alias_of_one_value(tmp_path):
+    (tmp_path / "c.yaml").write_text("data: &x /a\nval_data: &v [*x]\nepochs: !!null ''")
+    assert load_config(tmp_path / "c.yaml").data.val_paths == ("/a",)

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from urllib.parse import unquote
 
 import pytest
-from huggingface_hub import constants, file_download
+from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
 from mindtrain.data.config import DataConfig
@@ -38,32 +38,26 @@ class Handler(BaseHTTPRequestHandler):
         if path not in server.files or server.down:
             return self.answer(503 if server.down else 404, b"")
         body, asked = server.files[path], self.headers["Range"]
-        may_resume = server.ranges and self.headers["If-Range"] in (None, digest(body))
-        start = int(asked[6:-1]) if asked and may_resume else 0
+        start = int(asked[6:-1]) if asked and server.ranges else 0
+        if start >= len(body):
+            return self.answer(416, b"")
         headers = {"ETag": digest(body), "Content-Type": server.content_type}
         if start:
             headers["Content-Range"] = f"bytes {start}-{len(body) - 1}/{len(body)}"
         server.files |= server.edits.pop(0) if server.edits else {}
         self.answer(206 if start else 200, body[start:], **headers)
 
-    do_HEAD = do_GET
-
     def answer_as_hub(self, path):
         files = self.server.files
-        commit = digest(repr(files).encode())
         if "/tree/" in path:
             tree = [
                 {"type": "file", "path": name[1:], "size": len(body), "oid": digest(body)}
                 for name, body in files.items()
             ]
             return self.answer(200, json.dumps(tree).encode())
-        if path.startswith("/api/"):
-            return self.answer(200, json.dumps({"id": "some/corpus", "sha": commit}).encode())
         name = "/" + self.path.partition("/resolve/")[2].partition("/")[2]
-        body = files[unquote(name)]
-        about = {"X-Repo-Commit": commit, "X-Linked-Etag": digest(body), "X-Linked-Size": len(body)}
         # The hub redirects to its content network.
-        self.answer(302, b"", Location=self.server.content_url + name, **about)
+        self.answer(302, b"", Location=self.server.content_url + name)
 
     def answer(self, status, body, **headers):
         self.send_response(status)
@@ -71,7 +65,7 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         cut = self.server.cuts.pop(0) if self.server.cuts else None
-        self.wfile.write(b"" if self.command == "HEAD" else body[:cut])
+        self.wfile.write(body[:cut])
 
     def log_message(self, *_):
         pass
@@ -85,7 +79,7 @@ def server(monkeypatch):
     ):
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.content_url = f"http://127.0.0.1:{content.server_port}"
-        server.files = {"/语料 a.jsonl": forms.FORMS["clean.jsonl"], "/.gitattributes": b"*"}
+        server.files = {"/语料 a.jsonl": forms.FORMS["clean.jsonl"]}
         server.requests, server.refusals, server.cuts, server.edits = [], [], [], []
         server.ranges, server.down, server.content_type, server.pauses = (
             True,
@@ -102,10 +96,8 @@ def server(monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 10)
         clock = SimpleNamespace(**vars(time) | {"sleep": server.pauses.append})
-        for module in (file_download, _http):
-            monkeypatch.setattr(module, "time", clock)
+        monkeypatch.setattr(_http, "time", clock)
         for each in (server, content):
             threading.Thread(target=each.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -136,25 +128,25 @@ def test_a_download_is_cached_until_the_file_changes(server, fetch, reference_st
 
 @pytest.mark.parametrize("ranges", [True, False])
 def test_a_cut_download_goes_on(server, fetch, reference_stream, ranges):
-    server.cuts, server.ranges = [None, 40, 50], ranges  # The first request reads only headers.
+    server.cuts, server.ranges = [40, 50], ranges
     assert fetch() == reference_stream(forms.TEXTS)
-    assert [asked for _, asked, _ in server.requests[1:]] == [
+    assert [asked for _, asked, _ in server.requests] == [
         None,
         "bytes=40-",
         f"bytes={90 if ranges else 50}-",
     ]
 
 
-@pytest.mark.parametrize("changed", [False, True])
+@pytest.mark.parametrize("changed", [None, "x" * 99, "x"])
 def test_a_later_run_goes_on_only_with_the_same_file(server, fetch, reference_stream, changed):
-    server.cuts = [None, 40, *[0] * 5]
+    server.cuts = [40, *[0] * 4]
     with pytest.raises(DataError, match="Run again to go on"):
         fetch()
-    texts = ["x" * 99] if changed else forms.TEXTS
+    texts = [changed] if changed else forms.TEXTS
     server.files["/语料 a.jsonl"] = forms.jsonl([{"text": text} for text in texts]).encode()
     server.requests.clear()
     assert fetch() == reference_stream(texts)
-    assert [asked for _, asked, _ in server.requests] == [None, None if changed else "bytes=40-"]
+    assert [asked for _, asked, _ in server.requests] == ["bytes=40-"] + [None] * bool(changed)
 
 
 def test_a_later_run_goes_on_with_a_hub_file(server, fetch, reference_stream, tmp_path):
@@ -167,9 +159,8 @@ def test_a_later_run_goes_on_with_a_hub_file(server, fetch, reference_stream, tm
 
 
 def test_a_file_that_changes_while_it_is_cut_off_is_not_spliced(server, fetch, reference_stream):
-    server.cuts = [None, 40]
+    server.cuts = [40]
     server.edits = [
-        {},
         {"/语料 a.jsonl": server.files["/语料 a.jsonl"].replace(b"Plain", b"Other")},
     ]
     assert fetch() == reference_stream([text.replace("Plain", "Other") for text in forms.TEXTS])
@@ -198,7 +189,7 @@ def test_hub_files_folders_and_globs(server, fetch, reference_stream, pattern, c
     server.files["/train/equal [2].jsonl"] = forms.FORMS["clean.jsonl"]
     server.files["/README.md"] = b"About"
     assert fetch(f"hf://datasets/some/corpus{pattern}") == reference_stream(forms.TEXTS) * copies
-    assert len({path for path, *_ in server.requests if "/resolve/" in path}) == 1 + copies
+    assert len({path for path, *_ in server.requests if "/resolve/" in path}) == copies
     for path, _, token in server.requests:  # It goes to the hub, and not where that redirects.
         assert (token == "Bearer a-test-token") == ("datasets" in path)
 
@@ -207,6 +198,11 @@ def test_the_token_follows_a_redirect_on_the_same_host(server, fetch):
     fetch("hf://datasets/some/old-name/语料 a.jsonl")
     tokens = {token for path, _, token in server.requests if "/corpus/resolve/" in path}
     assert tokens == {"Bearer a-test-token"}
+
+
+def test_a_named_hub_file_needs_no_list(server, fetch):
+    fetch("hf://datasets/some/corpus/语料 a.jsonl")
+    assert [path for path, *_ in server.requests if path.startswith("/api/")] == []
 
 
 def test_a_url_is_never_sent_the_token(server, fetch):
@@ -222,11 +218,10 @@ def test_a_busy_server_is_given_the_time_that_it_asks_for(
     monkeypatch.setattr(
         logging.getLogger("huggingface_hub"), "handlers", [logging.StreamHandler(log)]
     )
-    # The library first lists the files, and it repeats its first request for one without a pause.
-    server.refusals = [None, None, 429, 429] if on_hub else [429]
+    server.refusals = [429, None, 503] if on_hub else [429]  # The hub first lists the files.
     address = "hf://datasets/some/corpus" if on_hub else f"{server.url}/语料 a.jsonl?key=secret"
     assert fetch(address) == reference_stream(forms.TEXTS)
-    assert sum(server.pauses) >= 7
+    assert sum(server.pauses) >= (14 if on_hub else 7)
     assert re.search(r"Waiting \d", log.getvalue())
     assert "secret" not in log.getvalue()
 
@@ -242,7 +237,7 @@ def test_the_cache_serves_offline_and_after_a_refusal(server, fetch, monkeypatch
     expected = fetch(address)
     server.refusals = [403, 403]
     assert fetch(address) == expected
-    assert pattern or "(HTTP 403): using the cached copy" in capsys.readouterr().err
+    assert "(HTTP 403): using the cached copy" in capsys.readouterr().err
     server.requests.clear()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert (fetch(address), server.requests) == (expected, [])
@@ -250,7 +245,7 @@ def test_the_cache_serves_offline_and_after_a_refusal(server, fetch, monkeypatch
 
 def test_a_partly_cached_data_set_is_not_taken_for_the_whole(server, fetch, monkeypatch):
     server.files["/b.jsonl"] = b'{"text": "b"}'
-    fetch("hf://datasets/some/corpus/b.jsonl")
+    fetch("hf://datasets/some/corpus/b*")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(DataError, match="is not cached"):
         fetch("hf://datasets/some/corpus/*.jsonl")
@@ -268,7 +263,7 @@ def test_bad_addresses_are_named(server, fetch):
     for address, message in [
         (f"{server.url}/missing.txt", "HTTP 404"),
         ("hf://datasets/some/corpus/*.csv", "No data file matches"),
-        ("hf://datasets/some/other", "hub did not supply it"),
+        ("hf://datasets/some/other", "Cannot list the data set some/other"),
     ]:
         with pytest.raises(DataError, match=message):
             fetch(address)

@@ -103,8 +103,8 @@ BROKEN = {
     "after.json": ('[{"text": "a"}]\n[]', "line 2: .*more after"),
     "quote.csv": ('id,text\n1,"open\n2,b\n3,c\n', "line 2: broken quoting"),
     "headless.csv": ("some words\nmore words\n", "no header names a text column"),
-    "cut.parquet": (FORMS["rows.parquet"][:-20], "not whole"),
-    "not.h5": (b"hello", "not whole"),
+    "cut.parquet": (FORMS["rows.parquet"][:-20], "not a valid"),
+    "not.h5": (b"hello", "not a valid"),
     "deep.json": ("[" + '{"a":' * 10**5, "line 1: .*nesting"),
 }
 

@@ -7,9 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pyarrow
 import pytest
 
 from mindtrain.data.config import DataConfig
+from mindtrain.data.formats.readers import read_documents
 from mindtrain.data.prepare import Corpus
 from mindtrain.data.sources.iterables import spool
 from mindtrain.errors import DataError
@@ -41,6 +43,19 @@ def test_an_iterable_gives_the_tokens_of_its_file(tmp_path, tokenizer, items, re
     assert from_iterable.sha256 == from_file.sha256
 
 
+def test_a_map_style_dataset_ends_at_its_length_whatever_the_encoding(tmp_path):
+    class Cyclic:
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            assert index < 100
+            return {"items": ["x"], "text": "word " * 1000 * (1 + index % 2)}
+
+    documents = read_documents(spool(Cyclic(), str(tmp_path)), DataConfig(encoding="utf-16"))
+    assert [len("".join(document.chunks)) for document in documents] == [5000, 10000]
+
+
 def test_ranks_share_one_file_that_is_named_by_its_content(tmp_path, documents):
     with ThreadPoolExecutor(4) as pool:
         paths = set(pool.map(spool, [documents] * 4, [str(tmp_path)] * 4))
@@ -57,6 +72,8 @@ def test_ranks_share_one_file_that_is_named_by_its_content(tmp_path, documents):
         (set(TEXTS), "sorted"),
         (lambda: TEXTS, "call it"),
         (["a", "b", [1, 2]], r"index 2 is \[1, 2\]"),
+        (pyarrow.table({"text": TEXTS}), "to_pylist"),
+        ([{"input_ids": [1, 2]}], "index 0 holds token ids"),
         (["a", {"text": b"b"}], "index 1 .* bytes"),
         (map(Path.read_text, [Path("missing.txt")]), "failed at index 0.*missing.txt"),
     ],

@@ -10,6 +10,7 @@ import tokenizers
 
 from mindtrain.data.config import DataConfig
 from mindtrain.data.prepare import Corpus, check_sources
+from mindtrain.data.sources.files import find_sources
 from mindtrain.data.sources.sample import sample_files
 from mindtrain.data.storage import shards, tokenizing
 from mindtrain.errors import DataError
@@ -147,6 +148,15 @@ def test_mistakes_are_found_before_any_work(tmp_path, jsonl, cache, name, messag
         with pytest.raises(DataError, match=message):
             check_sources(settings)
     assert not list(cache.iterdir())
+
+
+def test_an_archive_beside_its_unpacked_copy_is_left_out(tmp_path):
+    for name in ("a.txt", "a.txt.xz", "b.txt.xz"):
+        (tmp_path / name).write_text("text")
+    assert [file.name for file in find_sources([str(tmp_path)], None).files] == [
+        "a.txt",
+        "b.txt.xz",
+    ]
 
 
 def test_a_missing_tokenizer_is_found_before_any_work(tmp_path):

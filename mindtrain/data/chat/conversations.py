@@ -28,7 +28,7 @@ KEYS = (*_TURNS, "chosen", *_PROMPTS)  # Every conversation has one of these.
 class Conversation(NamedTuple):
     messages: list[Message]
     tools: list[Any] | None
-    taught: list[int]  # These are the indices of the messages that are learned.
+    target_turns: list[int]  # These are the indices of the messages that are learned.
 
 
 def is_conversation(fields: Fields) -> bool:
@@ -167,7 +167,7 @@ def _conversation(fields: Fields, messages: list[Message], first: int) -> Conver
         messages, first = [{"role": "system", "content": system}, *messages], first + 1
     in_messages = next((message["tools"] for message in messages if "tools" in message), None)
     tools = fields.get("tools") or fields.get("functions") or in_messages
-    taught = [
+    target_turns = [
         index
         for index, message in enumerate(messages)
         if is_asked
@@ -176,4 +176,6 @@ def _conversation(fields: Fields, messages: list[Message], first: int) -> Conver
         and "unweighted" not in message
         and (message["content"].strip() or message.keys() & {"tool_calls", "reasoning_content"})
     ]
-    return Conversation(messages, (_as_list(tools, "tools") or None) if tools else None, taught)
+    return Conversation(
+        messages, (_as_list(tools, "tools") or None) if tools else None, target_turns
+    )

@@ -22,19 +22,19 @@ from mindtrain.errors import DataError
 from mindtrain.tokenizer.base import Tokenizer
 
 FORMAT_VERSION = 1
-LEARNED = 2**31  # This bit is set in a token that is a target.
+TARGET_BIT = 2**31  # This bit is set in a token that is a target.
 _TOKENS, _ENDS = "tokens.bin", "ends.bin"
 
 
 def read_examples(
-    file: Path, config: DataConfig, pairs: bool, seen: SourceRecord
+    file: Path, config: DataConfig, pairs: bool, stats: SourceRecord
 ) -> Iterator[tuple[int, tuple[Conversation, ...]]]:
-    """Yields each example with its line. What is left out is counted in `seen`."""
+    """Yields each example with its line. What is left out is counted in `stats`."""
     for record in read_records(file, config, conversations.KEYS):
         if isinstance(record, BadRecord):
-            seen.skip(record.reason, record.line)
+            stats.skip(record.reason, record.line)
         elif not pairs and conversations.is_undesirable(record.fields):
-            seen.skip("undesirable", record.line)
+            stats.skip("undesirable", record.line)
         else:
             try:
                 if pairs:
@@ -43,7 +43,7 @@ def read_examples(
                     yield record.line, (conversations.read_conversation(record.fields),)
             except RecordError as error:
                 stop_or_skip(file, error.at(record.line), config)
-                seen.skip(error.reason, record.line)
+                stats.skip(error.reason, record.line)
 
 
 def write_examples(
@@ -57,28 +57,28 @@ def write_examples(
         (folder / _ENDS).open("wb") as ends,
         console.progress("Tokenizing", len(files)) as report,
     ):
-        for done, (file, seen) in enumerate(zip(files, sources, strict=True)):
-            for line, example in read_examples(file, config, pairs, seen):
+        for done, (file, stats) in enumerate(zip(files, sources, strict=True)):
+            for line, example in read_examples(file, config, pairs, stats):
                 try:
                     whole = [_sequence(template, conversation) for conversation in example]
                 except DataError as error:
                     stop_or_skip(file, BadRecord(line, "broken", str(error)), config)
-                    seen.skip("broken", line)
+                    stats.skip("broken", line)
                     continue
                 kept = [sequence[: config.max_seq_len + 1] for sequence in whole]
                 if not _has_targets(kept):
-                    seen.skip("too long" if _has_targets(whole) else "nothing to learn", line)
+                    stats.skip("too long" if _has_targets(whole) else "nothing to learn", line)
                     continue
-                seen.documents += 1
+                stats.documents += 1
                 counts["truncated"] += max(map(len, whole)) > config.max_seq_len + 1
                 for sequence in kept:
                     end += len(sequence)
                     tokens.write(sequence.tobytes())
                     ends.write(end.to_bytes(8, "little"))
                     digest.update(sequence.tobytes())
-                    seen.tokens += len(sequence)
-                    seen.bytes += int(token_bytes[sequence % LEARNED].sum())
-                    counts["targets"] += int((sequence[1:] >= LEARNED).sum())
+                    stats.tokens += len(sequence)
+                    stats.bytes += int(token_bytes[sequence % TARGET_BIT].sum())
+                    counts["targets"] += int((sequence[1:] >= TARGET_BIT).sum())
                 report(done, f"{end:,} tokens")
     manifest = {"version": FORMAT_VERSION, "sha256": digest.hexdigest(), **counts}
     manifest["sources"] = list(map(dataclasses.asdict, sources))
@@ -86,18 +86,18 @@ def write_examples(
 
 
 def _sequence(template: ChatTemplate, conversation: Conversation) -> NDArray[np.uint32]:
-    ids, learned = template.encode(conversation) if conversation.taught else ([], [])
-    return (np.array(ids, np.int64) + LEARNED * np.array(learned, np.int64)).astype("<u4")
+    ids, learned = template.encode(conversation) if conversation.target_turns else ([], [])
+    return (np.array(ids, np.int64) + TARGET_BIT * np.array(learned, np.int64)).astype("<u4")
 
 
 def _has_targets(example: list[NDArray[np.uint32]]) -> bool:
     alike = len(example) == 2 and np.array_equal(example[0], example[1])
-    return not alike and all((sequence[1:] >= LEARNED).any() for sequence in example)
+    return not alike and all((sequence[1:] >= TARGET_BIT).any() for sequence in example)
 
 
 class Examples:
     def __init__(self, folder: Path, pairs: bool) -> None:
-        self.group = 2 if pairs else 1
+        self.group_size = 2 if pairs else 1  # the sequences in an example
         try:
             manifest: dict[str, Any] = json.loads((folder / MANIFEST_FILE).read_bytes())
             self.sha256: str = manifest["sha256"]
@@ -116,12 +116,12 @@ class Examples:
         self._tokens = np.memmap(folder / _TOKENS, "<u4", "r") if total else np.empty(0, "<u4")
 
     def __len__(self) -> int:
-        return (len(self._bounds) - 1) // self.group
+        return (len(self._bounds) - 1) // self.group_size
 
     @property
     def sizes(self) -> NDArray[np.int64]:
         """Each example takes this many places in a row, as a sequence's last token is no input."""
-        return np.diff(self._bounds[:: self.group]) - self.group
+        return np.diff(self._bounds[:: self.group_size]) - self.group_size
 
     def sequence(self, number: int) -> NDArray[np.int64]:
         return np.array(self._tokens[self._bounds[number] : self._bounds[number + 1]], np.int64)

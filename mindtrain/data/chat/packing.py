@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mindtrain.constants import IGNORED, MAX_SEQUENCES
-from mindtrain.data.chat.examples import LEARNED, Examples
+from mindtrain.data.chat.examples import TARGET_BIT, Examples
 from mindtrain.data.loading.rows import Row, RowSet
 from mindtrain.data.storage.cache import hash_of
 
@@ -52,7 +52,9 @@ class PackedRows(RowSet):
         self._examples, self._chosen, self._first_number = examples, chosen, first_number
         sizes = examples.sizes[chosen]
         self.length, self.eos_id, self.tokens = length, eos_id, int(sizes.sum())
-        self._rows = pack(sizes.tolist(), length, MAX_SEQUENCES // examples.group if packing else 1)
+        self._rows = pack(
+            sizes.tolist(), length, MAX_SEQUENCES // examples.group_size if packing else 1
+        )
         self.fingerprint = hash_of(examples.sha256, len(chosen), length, packing)
 
     def __len__(self) -> int:
@@ -60,7 +62,7 @@ class PackedRows(RowSet):
 
     def sequences(self, index: int) -> dict[int, NDArray[np.int64]]:
         """Returns the row's sequences by number, as they are stored."""
-        group = self._examples.group
+        group = self._examples.group_size
         numbers = [
             int(self._chosen[i]) * group + n for i in self._rows[index] for n in range(group)
         ]
@@ -71,8 +73,8 @@ class PackedRows(RowSet):
         inputs = np.concatenate([tokens[:-1] for tokens in sequences.values()])
         targets = np.concatenate([tokens[1:] for tokens in sequences.values()])
         return Row(
-            input_ids=inputs % LEARNED,
-            targets=np.where(targets >= LEARNED, targets - LEARNED, IGNORED),
+            input_ids=inputs % TARGET_BIT,
+            targets=np.where(targets >= TARGET_BIT, targets - TARGET_BIT, IGNORED),
             positions=np.concatenate([np.arange(len(tokens) - 1) for tokens in sequences.values()]),
             sequences=np.array(list(sequences)),
         )

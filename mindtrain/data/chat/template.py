@@ -114,7 +114,8 @@ class ChatTemplate:
         )
         text, added = self.render(messages, tools), len(messages) - len(conversation.messages)
         spans = [
-            self._learned_span(text, messages, tools, i + added, probe) for i in conversation.taught
+            self._learned_span(text, messages, tools, i + added, probe)
+            for i in conversation.target_turns
         ]
         return self._encode(text, guard, spans)
 

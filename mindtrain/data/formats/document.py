@@ -122,9 +122,9 @@ def find_field(record: Mapping[str, Any], named: str | None) -> str:
         return found
     # With a list or a null beside it, the only string is more likely a label than the text.
     if not named and all(isinstance(value, str | int | float) for value in record.values()):
-        wordy = [k for k, v in record.items() if isinstance(v, str) and _LETTER.search(v)]
-        if len(wordy := [key for key in wordy if not _LABEL.search(key.strip())]) == 1:
-            return wordy[0]
+        text_keys = [k for k, v in record.items() if isinstance(v, str) and _LETTER.search(v)]
+        if len(text_keys := [key for key in text_keys if not _LABEL.search(key.strip())]) == 1:
+            return text_keys[0]
     keys = [key[:40] for key in list(record)[:8]]
     if not named and record.keys() & {"conversations", "messages", "instruction", "chosen"}:
         objective = "dpo" if "chosen" in record else "sft"

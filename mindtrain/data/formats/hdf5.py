@@ -29,5 +29,5 @@ def read_documents(path: Path, config: DataConfig) -> Iterator[Item]:
                 yield Tokens(start, tokens[start : start + _TOKENS_PER_READ])
     except (OSError, KeyError, ValueError, RuntimeError, TypeError, OverflowError) as error:
         raise DataError(
-            f"{path}, token {start}: not whole, uncompressed HDF5 ({error}). Copy it again."
+            f"{path}, token {start}: not a valid HDF5 file ({error}). Unpack it, or copy it again."
         ) from None

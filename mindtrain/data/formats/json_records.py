@@ -51,8 +51,11 @@ def _read(
 ) -> Iterator[T | BadRecord]:
     with open_text(path, config.encoding) as stream:
         head = stream.read(4096)
-    array = _ARRAY.match(head)
-    if array and "{" in array[0]:  # It may be the list of a record, with more records after it.
+        array = _ARRAY.match(head)
+        is_wrapped = array and "{" in array[0]
+        if is_wrapped and decoding.format_ending(path) != ".json":
+            head += stream.readline(document.MAX_RECORD_CHARS) + stream.read(4096)
+    if is_wrapped:  # It may be the list of a record, with more records after it.
         with suppress(ValueError, RecursionError):
             first, end = _DECODER.raw_decode(head, head.index("{"))
             if document.usual_field(first, config.text_field) or head[end:].strip():

@@ -49,8 +49,8 @@ def _open(path: Path, place: Callable[[], str]) -> Iterator[Any]:
         raise DataError(f"{path}: {error}") from None
     except (pa.ArrowException, OSError, ValueError, IndexError, KeyError) as error:
         raise DataError(
-            f"{place()}: not whole, uncompressed Parquet ({str(error).strip()[:200]}). Download "
-            "or copy it again."
+            f"{place()}: not a valid Parquet file ({str(error).strip()[:200]}). Unpack it if it "
+            "is an archive, or else download or copy it again."
         ) from None
 
 

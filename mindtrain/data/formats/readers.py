@@ -30,6 +30,8 @@ READERS = {
     ".parquet": Reader(parquet.read_documents, parquet.read_records),
     **dict.fromkeys((".h5", ".hdf5"), Reader(hdf5.read_documents, holds_tokens=True)),
 }
+# Shards that were cached without this may hold a named encoding that was misread as UTF-8.
+_DECODING_VERSION = 2
 _SKIPPABLE = ("broken", "textless", "oversized")
 
 
@@ -37,7 +39,7 @@ def is_supported(path: Path) -> bool:
     return format_ending(path) in READERS
 
 
-def is_about_data(path: Path) -> bool:
+def is_metadata_file(path: Path) -> bool:
     """A data set describes itself in files whose format could be taken for data."""
     return path.name.lower() in ("readme.md", "dataset_info.json", "dataset_infos.json")
 
@@ -89,8 +91,7 @@ def stop_or_skip(path: Path, record: BadRecord, config: DataConfig) -> None:
 
 def reading_options(path: Path, config: DataConfig) -> list[object]:
     """Returns all that decides a file's tokens besides its bytes and the tokenizer."""
-    # Caches without the 2 may hold a named encoding that was misread as UTF-8.
-    encoding = config.encoding and [config.encoding, 2]
+    encoding = config.encoding and [config.encoding, _DECODING_VERSION]
     switches = (config.skip_bad_records, config.parse_control_tokens)
     return [format_ending(path), config.text_field, encoding, *switches]
 

@@ -167,13 +167,13 @@ def hold_out_tails(shards: ShardSet, fraction: float | None) -> tuple[list[range
         fraction = default_val_fraction(len(shards))
     train: list[range] = []
     held_out: list[range] = []
-    start, owed = 0, 0.0
+    start, carried_tokens = 0, 0.0
     for size in (source.tokens for source in shards.sources if source.tokens):
         cut = stop = start + size
-        owed += fraction * size
-        if owed >= _MIN_TAIL_TOKENS or (stop == len(shards) and not held_out):
-            wanted = min(max(round(owed), 1), size)
-            owed -= wanted
+        carried_tokens += fraction * size
+        if carried_tokens >= _MIN_TAIL_TOKENS or (stop == len(shards) and not held_out):
+            wanted = min(max(round(carried_tokens), 1), size)
+            carried_tokens -= wanted
             # The very first token always stays, so that something is left to train on.
             cut = max(_cut_near(shards, range(start, stop), wanted), 1)
             held_out.append(range(cut, stop))
@@ -185,7 +185,7 @@ def hold_out_tails(shards: ShardSet, fraction: float | None) -> tuple[list[range
 def _cut_near(shards: ShardSet, file: range, wanted: int) -> int:
     """Moves the cut to the nearest document's start, if the tail changes by at most a quarter."""
     exact = file.stop - wanted
-    reach = min(min(wanted, len(file) - wanted) // 4, _MAX_SHIFT_TOKENS)
-    first = max(exact - reach - 1, file.start)
-    starts = first + 1 + np.flatnonzero(shards.read(first, exact + reach) == shards.eos_id)
+    max_shift = min(min(wanted, len(file) - wanted) // 4, _MAX_SHIFT_TOKENS)
+    first = max(exact - max_shift - 1, file.start)
+    starts = first + 1 + np.flatnonzero(shards.read(first, exact + max_shift) == shards.eos_id)
     return int(starts[np.abs(starts - exact).argmin()]) if len(starts) else exact

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mindtrain.data.formats.readers import READERS, is_about_data, is_supported
+from mindtrain.data.formats.readers import READERS, is_metadata_file, is_supported
 from mindtrain.errors import DataError, did_you_mean
 from mindtrain.paths import expand_home, suggest_path
 
-_RUN_FILE = "native_options.json"  # It shows a run folder, whose metrics.jsonl is no data.
+_RUN_FILE = "native_options.json"  # This file marks a run folder, whose metrics.jsonl is no data.
 _FORMATS = ", ".join(READERS) + " (text formats also as .gz, .zst or .xz)"
 
 
@@ -24,12 +24,12 @@ class Sources:
     def notes(self) -> list[str]:
         # A recursive glob meets a file twice, by itself and in its folder.
         return [
-            f"Left out ({reason}): {name_some(list(dict.fromkeys(paths)))}."
+            f"Left out ({reason}): {format_examples(list(dict.fromkeys(paths)))}."
             for reason, paths in self.left_out.items()
         ]
 
 
-def name_some(examples: Sequence[object], total: int | None = None) -> str:
+def format_examples(examples: Sequence[object], total: int | None = None) -> str:
     """Names the first few. `total` counts them all, where the examples are only a part."""
     shown, total = examples[:5], total or len(examples)
     more = f" and {total - len(shown):,} more" if total > len(shown) else ""
@@ -47,8 +47,7 @@ def find_sources(patterns: Iterable[str], cache: Path | None) -> Sources:
         except OSError as error:
             raise DataError(f"Cannot read {error.filename}: {error.strerror}.") from None
         for file in files:
-            # In the hub's cache, different files with equal content link to one copy.
-            if (real := file if remote else file.resolve()) in seen:
+            if (real := file.resolve()) in seen:
                 sources.left_out["listed twice, used once"].append(file)
             else:
                 seen.add(real)
@@ -112,8 +111,10 @@ def _usable_files(
                 yield from _usable_files(sorted(entry.iterdir()), spelled_out, visited, sources)
         elif not is_supported(entry):
             sources.left_out["unsupported format"].append(entry)
-        elif is_about_data(entry):
+        elif is_metadata_file(entry):
             sources.left_out["not data"].append(entry)
+        elif entry.suffix.lower() == ".xz" and entry.with_suffix("").exists():
+            sources.left_out["its unpacked copy is there"].append(entry)
         elif entry.stat().st_size == 0:
             sources.left_out["empty"].append(entry)
         else:

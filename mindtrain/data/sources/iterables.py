@@ -1,5 +1,6 @@
 """Python iterables and Hugging Face datasets, written to the cache as JSON Lines."""
 
+import codecs
 import hashlib
 import json
 import operator
@@ -26,6 +27,7 @@ def spool(data: Iterable[Any], cache_dir: str | None) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
+            file.write(codecs.BOM_UTF8)  # With this mark, --encoding does not apply to the file.
             for line in _lines(data):
                 digest.update(line)
                 file.write(line)
@@ -48,6 +50,8 @@ def _check_iterable(data: Any) -> None:
         cure = "Its order changes from run to run, so pass sorted(data)."
     elif hasattr(data, "iterrows"):
         cure = 'Pass data.to_dict("records").'
+    elif hasattr(data, "to_pylist"):
+        cure = "Pass data.to_pylist()."
     elif isinstance(data, str | bytes | Path):
         cure = "Put one text in a list, and name files with the setting data.paths."
     elif not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
@@ -57,8 +61,10 @@ def _check_iterable(data: Any) -> None:
     raise DataError(f"data= takes an iterable of {_ITEMS}, not a {type(data).__name__}. {cure}")
 
 
-def _lines(data: Iterable[Any]) -> Iterator[bytes]:
+def _lines(data: Any) -> Iterator[bytes]:
     count, total = 0, operator.length_hint(data)
+    if not isinstance(data, Iterable) and hasattr(data, "__len__"):  # A loop would ignore it.
+        data = map(data.__getitem__, range(total))
     with console.progress("Reading the data", total or 1) as report:
         try:
             for count, item in enumerate(data, 1):
@@ -78,6 +84,8 @@ def _line(item: Any, index: int) -> bytes:
         value = {"messages": value}
     elif not isinstance(value, Mapping):
         raise DataError(f"The data's item at index {index} is {item!r:.80}. Give {_ITEMS}.")
+    if "input_ids" in value and not any(isinstance(x, str) for x in value.values()):
+        raise DataError(f"The data's item at index {index} holds token ids. Give the text itself.")
     try:
         line = json.dumps(value, ensure_ascii=False, default=_as_json)
     except (TypeError, ValueError, RecursionError) as error:

@@ -13,7 +13,7 @@ import filelock
 
 from mindtrain import console
 from mindtrain.errors import DataError
-from mindtrain.paths import expand_home
+from mindtrain.paths import expand_home, file_hash, fsync
 
 # File systems round their times, some to two seconds: a fresher file may change unseen.
 _SETTLED_NS = 3 * 10**9
@@ -34,22 +34,17 @@ def file_sha256(path: Path, cache: Path) -> str:
     settled = time.time_ns() - max(stat.st_ctime_ns, stat.st_mtime_ns) > _SETTLED_NS
     # On Windows the ctime is the time of creation, so it shows no edit.
     if not settled or stat.st_size < _MIN_REMEMBERED_BYTES or os.name == "nt":
-        return _read_sha256(path)
+        return file_hash(path)
     version = (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
     note = cache / "hashes" / hash_of(str(path.resolve()), version)[:32]
     with suppress(OSError):
         if len(digest := note.read_text()) == 64:
             return digest
-    digest = _read_sha256(path)
+    digest = file_hash(path)
     with suppress(OSError):
         note.parent.mkdir(parents=True, exist_ok=True)
         note.write_text(digest)
     return digest
-
-
-def _read_sha256(path: Path) -> str:
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def build_once(
@@ -96,6 +91,5 @@ def _build_atomically(folder: Path, build: Callable[[Path], object], resumable: 
             shutil.rmtree(partial, ignore_errors=True)
         raise
     for file in partial.iterdir():
-        with file.open("r+b") as stream:
-            os.fsync(stream.fileno())
+        fsync(file)
     partial.rename(folder)

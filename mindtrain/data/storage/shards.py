@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from mindtrain import console
 from mindtrain.errors import DataError
+from mindtrain.paths import fsync
 from mindtrain.tokenizer.base import Tokenizer
 
 FORMAT_VERSION = 1
@@ -85,8 +86,7 @@ class ShardWriter:
         """Saves only when a shard has been finished since the last time."""
         if len(self._shards) - 1 > self._synced:
             for shard in self._shards[self._synced :]:
-                with (self._folder / shard["file"]).open("r+b") as stream:
-                    os.fsync(stream.fileno())
+                fsync(self._folder / shard["file"])
             self._synced = len(self._shards) - 1
             self._write_manifest(_PROGRESS_FILE, sources, done=done)
 

@@ -17,7 +17,7 @@ from mindtrain.errors import DataError
 from mindtrain.tokenizer.base import Tokenizer
 
 # This is part of the cache key. Raise it when the same files would give other tokens.
-RECIPE = 2
+CACHE_VERSION = 2
 _BATCH_CHARS = 2**20
 
 
@@ -50,26 +50,26 @@ def tokenize_files(
             done += len(batch)
             writer.save_progress(done, sources)
             report(min(size, total), f"{tokens:,} tokens")
-    for source, seen in zip(sources, read, strict=True):
-        source.documents += seen.documents
-        source.skipped, source.skipped_lines = seen.skipped, seen.skipped_lines
-        source.text_field, source.title_lines = seen.text_field, seen.title_lines
+    for source, stats in zip(sources, read, strict=True):
+        source.documents += stats.documents
+        source.skipped, source.skipped_lines = stats.skipped, stats.skipped_lines
+        source.text_field, source.title_lines = stats.text_field, stats.title_lines
     writer.finish(sources)
 
 
-def _pieces(file: Path, config: DataConfig, index: int, seen: SourceRecord) -> Iterator[_Piece]:
+def _pieces(file: Path, config: DataConfig, index: int, stats: SourceRecord) -> Iterator[_Piece]:
     for item in read_documents(file, config):
         if isinstance(item, BadRecord):
-            seen.skip(item.reason, item.line)
+            stats.skip(item.reason, item.line)
         elif isinstance(item, Title):
-            seen.title_lines = item.lines
+            stats.title_lines = item.lines
         elif isinstance(item, Document):
-            seen.text_field = item.field or seen.text_field
+            stats.text_field = item.field or stats.text_field
             texts = item.pieces()
             if (text := next(texts, None)) is None:
-                seen.skip("empty", item.line)
+                stats.skip("empty", item.line)
                 continue
-            seen.documents += 1
+            stats.documents += 1
             continues = False
             for following in texts:
                 yield _Piece(index, text, continues)
@@ -97,7 +97,7 @@ class _Encoder:
         self._tokenizer, self._parse = tokenizer, parse_control_tokens
         self._control = tokenizer.control_tokens()
         spellings = sorted(self._control, key=len, reverse=True)
-        self._spelled = re.compile(f"({'|'.join(map(re.escape, spellings))})")
+        self._control_token_pattern = re.compile(f"({'|'.join(map(re.escape, spellings))})")
         self._token_bytes = tokenizer.token_bytes()
 
     def encode(self, pieces: list[_Piece], source: SourceRecord, file: Path) -> np.ndarray:
@@ -125,7 +125,9 @@ class _Encoder:
     def _encode_texts(self, pieces: list[_Piece], source: SourceRecord) -> np.ndarray:
         texts = [self._text_of(piece) for piece in pieces]
         source.bytes += sum(len(str(piece.content).encode()) for piece in pieces)
-        parts = [self._spelled.split(text) for text in texts]  # Text and control tokens alternate.
+        parts = [
+            self._control_token_pattern.split(text) for text in texts
+        ]  # Text and control tokens alternate.
         source.control_tokens += sum(len(split) // 2 for split in parts)
         encoded = (
             self._with_control_tokens(parts) if self._parse else self._tokenizer.encode_batch(texts)

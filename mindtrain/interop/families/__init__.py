@@ -6,7 +6,7 @@ from mindtrain.interop.families.llama import Llama
 from mindtrain.interop.families.qwen import Qwen2Moe, Qwen3, Qwen3Moe
 from mindtrain.model.config import ModelConfig
 
-# The keys are config.json's model_type.
+# The keys are config.json's model_type. An export takes the first whose traits the model has.
 FAMILIES: dict[str, Family] = {
     "llama": Llama(),
     "qwen3": Qwen3(),

@@ -1,4 +1,4 @@
-"""What a model family says about itself, and the tools to say it with."""
+"""The base class of the model families, and its helpers."""
 
 import re
 from abc import ABC, abstractmethod
@@ -87,10 +87,10 @@ class Family(ABC):
         """Names the tensors. `stored` has a file's own names, for a family with several forms."""
 
     @abstractmethod
-    def obstacle(self, config: ModelConfig) -> str | None:
+    def why_unsupported(self, config: ModelConfig) -> str | None:
         """Says why a model with this family's traits is still not one of the family."""
 
-    def transformers_obstacle(self, config: ModelConfig) -> str | None:
+    def why_not_in_transformers(self, config: ModelConfig) -> str | None:
         """Says why transformers cannot hold a model that llama.cpp may."""
         return None
 
@@ -115,7 +115,7 @@ class Family(ABC):
         return split_into_parts(self.layout(config), config, weights)
 
     def for_transformers(self, model: Model) -> Model:
-        """Returns the same function with exactly the parameters that transformers expects."""
+        """Returns an equivalent model with exactly the parameters that transformers expects."""
         return model
 
     def gguf_architecture(self, config: ModelConfig) -> str | None:
@@ -134,6 +134,6 @@ def with_zeros(model: Model, **changes: Any) -> Model:
 
 
 def unsupported(family: str, features: dict[str, bool]) -> str | None:
-    """Words an obstacle from the features that the family lacks, and whether the model has each."""
+    """`features` are those that the family lacks, each with whether the model has it."""
     present = [feature for feature, is_present in features.items() if is_present]
     return f"{family}, without {' or '.join(present)}" if present else None

@@ -55,7 +55,7 @@ class GPT2(Family):
             for name, parts in make_layout(config, root, f"{prefix}h.", block).items()
         }
 
-    def obstacle(self, config: ModelConfig) -> str | None:
+    def why_unsupported(self, config: ModelConfig) -> str | None:
         features = {
             "RMSNorm": config.norm == "rms",
             "SwiGLU": config.activation == "swiglu",
@@ -91,9 +91,10 @@ class GPT2(Family):
 
 
 def _fold_head_bias(config: ModelConfig, weights: WeightSource) -> Model:
-    """LayerNorm's outputs sum to zero before its gain, so the last follows from the others.
+    """Moves the head's bias into its matrix, since GPT-2's head has no bias.
 
-    That frees one to be a constant 1, whose column of the head is then the bias.
+    The normalised features sum to zero, so the last one is redundant. The final norm is changed to
+    output a constant 1 in its place, and the head's last column becomes the bias.
     """
     shapes = parameter_shapes(config)
 

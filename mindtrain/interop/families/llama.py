@@ -38,7 +38,7 @@ class Llama(Family):
         is_stacked = config.use_moe and any(name.endswith(STACKED_EXPERTS) for name in stored)
         return llama_layout(config) | (_stacked_experts(config) if is_stacked else {})
 
-    def obstacle(self, config: ModelConfig) -> str | None:
+    def why_unsupported(self, config: ModelConfig) -> str | None:
         features = {
             "LayerNorm": config.norm == "layer",
             config.activation: config.activation != "swiglu",

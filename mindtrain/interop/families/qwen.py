@@ -60,7 +60,7 @@ class _QwenMoe(_Qwen):
 class Qwen3Moe(_QwenMoe):
     traits: ClassVar = Qwen3.traits | {"use_moe": True}
 
-    def transformers_obstacle(self, config: ModelConfig) -> str | None:
+    def why_not_in_transformers(self, config: ModelConfig) -> str | None:
         reason = "Qwen3-MoE has no shared expert, and Qwen2-MoE no QK-norm"
         return reason if config.shared_experts else None
 
@@ -70,7 +70,7 @@ class Qwen2Moe(_QwenMoe):
 
     traits: ClassVar = Llama.traits | {"use_moe": True}
 
-    def transformers_obstacle(self, config: ModelConfig) -> str | None:
+    def why_not_in_transformers(self, config: ModelConfig) -> str | None:
         return "Qwen2-MoE has no bias on the attention output" if config.attention_bias else None
 
     def read_config(self, reader: ConfigReader) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from mindtrain.checkpoint.reading import ModelSource
-from mindtrain.data.sources.files import name_some
+from mindtrain.data.sources.files import format_examples
 from mindtrain.errors import CheckpointError
 from mindtrain.interop.layouts import Layout, join_parts
 from mindtrain.model.config import ModelConfig
@@ -92,10 +92,12 @@ class ForeignModel(ModelSource):
         if unknown:
             raise CheckpointError(
                 f"{self.name} has tensors that mindtrain does not implement: "
-                f"{name_some(unknown)}. It would not be the same model without them."
+                f"{format_examples(unknown)}. It would not be the same model without them."
             )
         if missing := [name for name in parts if name not in self.tensors]:
-            raise CheckpointError(f"{self.name} lacks {name_some(missing)}. Give the whole model.")
+            raise CheckpointError(
+                f"{self.name} lacks {format_examples(missing)}. Give the whole model."
+            )
         for name, part in parts.items():
             found, wanted = self.tensors[name], part.shape[:: -1 if part.transposed else 1]
             if found.shape != wanted or found.dtype not in _FLOATS:

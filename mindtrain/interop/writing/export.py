@@ -13,7 +13,9 @@ if TYPE_CHECKING:  # The command line reads FORMATS for its help, which must not
 
 
 class Format(NamedTuple):
-    module: str  # This module has `obstacle(job)`, `write(job, path)` and `check(job, path)`.
+    module: (
+        str  # This module has `why_unsupported(job)`, `write(job, path)` and `check(job, path)`.
+    )
     checker: str  # `check` returns None when this program is not installed.
     file_ending: str | None = None  # It is set where the main file can stand alone.
 
@@ -33,13 +35,13 @@ def format_for(out: Path) -> str:
 def export(
     source: "ModelSource", tokenizer: "Tokenizer", form: str, out: Path, precision: str | None
 ) -> dict[str, Any]:
-    from mindtrain.interop.writing.job import Job
+    from mindtrain.interop.writing.job import ExportJob
 
-    job, writer = Job(source, tokenizer, precision, out.stem), _writer(form)
-    if obstacle := writer.obstacle(job):
-        able = [other for other in FORMATS if not _writer(other).obstacle(job)]
+    job, writer = ExportJob(source, tokenizer, precision, out.stem), _writer(form)
+    if reason := writer.why_unsupported(job):
+        able = [other for other in FORMATS if not _writer(other).why_unsupported(job)]
         cure = f"Use --format {' or '.join(able)}." if able else "No format can: keep the run."
-        raise ConfigError(f"--format {form} cannot hold this model exactly: {obstacle}. {cure}")
+        raise ConfigError(f"--format {form} cannot hold this model exactly: {reason}. {cure}")
     if out.is_file() or (out.is_dir() and any(out.iterdir())):
         raise CheckpointError(f"{out} already exists. Choose another --out, or remove it.")
     is_file = out.suffix.lower() == FORMATS[form].file_ending

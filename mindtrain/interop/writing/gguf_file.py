@@ -16,13 +16,13 @@ from mindtrain.interop.families.family import Family, Model, with_zeros
 from mindtrain.interop.families.llama import STACKED_EXPERTS
 from mindtrain.interop.layouts import NamedTensors, split_into_parts
 from mindtrain.interop.writing.gguf_vocabulary import add_vocabulary, vocabulary_kind
-from mindtrain.interop.writing.job import SAMPLE, Job
+from mindtrain.interop.writing.job import SAMPLE, ExportJob
 from mindtrain.model.config import ModelConfig
 
 _CONTENT = "\ufdd0"  # This noncharacter stands for a message's text in a rendered template.
 
 
-def obstacle(job: Job) -> str | None:
+def why_unsupported(job: ExportJob) -> str | None:
     config, (model_type, family) = job.config, family_of(job.config)
     if family.gguf_architecture(config) is None:
         return f"llama.cpp has no architecture for {model_type}"
@@ -32,10 +32,10 @@ def obstacle(job: Job) -> str | None:
         return "llama.cpp's models with QK-norm or experts have no attention biases"
     if vocabulary_kind(job.tokenizer) is None:
         return "llama.cpp has no tokenizer that normalises and splits text as this one does"
-    return family.obstacle(config)
+    return family.why_unsupported(config)
 
 
-def write(job: Job, path: Path) -> None:
+def write(job: ExportJob, path: Path) -> None:
     require_extra("gguf", "--format gguf")
     import gguf
 
@@ -66,7 +66,7 @@ def write(job: Job, path: Path) -> None:
     file.with_name("Modelfile").write_text(_modelfile(job, file.name), "utf-8")
 
 
-def check(job: Job, path: Path) -> str | None:
+def check(job: ExportJob, path: Path) -> str | None:
     if not (shutil.which("llama-tokenize") and shutil.which("llama-completion")):
         return None
     model = ["--model", str(_file(path)), "--no-escape"]
@@ -149,7 +149,7 @@ def _tensors(family: Family, architecture: str, model: Model) -> NamedTensors:
         yield name, tensor
 
 
-def _modelfile(job: Job, file_name: str) -> str:
+def _modelfile(job: ExportJob, file_name: str) -> str:
     template = _go_template(job.chat) if job.tokenizer.chat_template else "{{ .Prompt }}"
     stops = job.chat.stop_ids
     lines = [

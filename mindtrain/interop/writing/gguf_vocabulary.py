@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from mindtrain.interop.writing.job import Job
+from mindtrain.interop.writing.job import ExportJob
 from mindtrain.interop.writing.tokenizer_json import describe_tokenizer
 from mindtrain.tokenizer.base import SPACE_MARK, Tokenizer
 
@@ -46,7 +46,7 @@ def _steps(step: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
     return step.get(key, [step]) if step else []
 
 
-def add_vocabulary(writer: Any, job: Job) -> None:
+def add_vocabulary(writer: Any, job: ExportJob) -> None:
     from gguf import TokenType
 
     tokenizer, kind = job.tokenizer, vocabulary_kind(job.tokenizer)

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from mindtrain.interop.families import family_of
 from mindtrain.interop.families.family import TRAINED_LENGTH, Model
-from mindtrain.interop.writing.job import SAMPLE, Job
+from mindtrain.interop.writing.job import SAMPLE, ExportJob
 from mindtrain.interop.writing.tokenizer_json import describe_tokenizer
 from mindtrain.model.gpt_spec import gpt_spec
 from mindtrain.tokenizer.base import CONFIG_FILE, JSON_FILE
@@ -18,14 +18,14 @@ from mindtrain.tokenizer.base import CONFIG_FILE, JSON_FILE
 _KEPT_TOKENS = ("bos_token", "pad_token", "unk_token")
 
 
-def obstacle(job: Job) -> str | None:
+def why_unsupported(job: ExportJob) -> str | None:
     _, family = family_of(job.config)
     if describe_tokenizer(job.tokenizer) is None:
         return "its SentencePiece model is neither BPE nor unigram"
-    return family.transformers_obstacle(job.config) or family.obstacle(job.config)
+    return family.why_not_in_transformers(job.config) or family.why_unsupported(job.config)
 
 
-def write(job: Job, folder: Path) -> None:
+def write(job: ExportJob, folder: Path) -> None:
     end = job.tokenizer.eos_id
     ids = {"bos_token_id": [*job.tokenizer.start_ids, end][0], "eos_token_id": end}
     write_model((job.config, job.source.weight), job.dtype, folder, ids)
@@ -45,7 +45,7 @@ def write_model(model: Model, dtype: torch.dtype, folder: Path, more: dict[str, 
     write_json(folder / "config.json", content | more | {TRAINED_LENGTH: config.trained_length})
 
 
-def write_tokenizer(job: Job, folder: Path) -> None:
+def write_tokenizer(job: ExportJob, folder: Path) -> None:
     write_json(folder / JSON_FILE, describe_tokenizer(job.tokenizer))
     write_json(folder / CONFIG_FILE, _tokenizer_settings(job))
 
@@ -55,7 +55,7 @@ def write_json(path: Path, content: Any) -> None:
 
 
 @torch.no_grad()
-def check(job: Job, folder: Path) -> str | None:
+def check(job: ExportJob, folder: Path) -> str | None:
     if importlib.util.find_spec("transformers") is None:
         return None
     import transformers
@@ -66,7 +66,7 @@ def check(job: Job, folder: Path) -> str | None:
     return job.check_logits(logits, "transformers", job.dtype) + " and ids"
 
 
-def load_model(job: Job, folder: Path) -> Any:
+def load_model(job: ExportJob, folder: Path) -> Any:
     import transformers
 
     transformers.logging.disable_progress_bar()
@@ -75,7 +75,7 @@ def load_model(job: Job, folder: Path) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32", **options)
 
 
-def _tokenizer_settings(job: Job) -> dict[str, Any]:
+def _tokenizer_settings(job: ExportJob) -> dict[str, Any]:
     own, end = job.tokenizer.settings, job.tokenizer.spelling(job.tokenizer.eos_id)
     return {
         # The generic class reads tokenizer.json as it is; a model's own would rebuild it.
@@ -90,7 +90,7 @@ def _tokenizer_settings(job: Job) -> dict[str, Any]:
     }
 
 
-def _model_card(job: Job) -> str:
+def _model_card(job: ExportJob) -> str:
     config, kind = job.config, type(family_of(job.config)[1]).__name__
     use = (
         "It comes with its own chat template."

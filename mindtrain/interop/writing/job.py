@@ -17,7 +17,7 @@ SAMPLE = "The 12 ships'  crews sailed in 1492.\n\tx = f(y)\n很久以前，有�
 
 
 @dataclass(frozen=True)
-class Job:
+class ExportJob:
     source: ModelSource
     tokenizer: Tokenizer
     precision: str | None  # None means the format's usual precision.
@@ -41,7 +41,9 @@ class Job:
 
     def check_ids(self, ids: list[int], reader: str) -> None:
         if ids != self.tokenizer.start_ids + self.tokenizer.encode(SAMPLE):
-            raise CheckpointError(f"{reader} tokenizes the export otherwise, so it was not kept.")
+            raise CheckpointError(
+                f"{reader} gives other token ids than mindtrain, so the export was not kept."
+            )
 
     @torch.no_grad()
     def check_logits(self, logits: Tensor, reader: str, dtype: torch.dtype) -> str:
@@ -50,8 +52,10 @@ class Job:
         limit = max(1e-4, 16 * torch.finfo(dtype).eps) * max(1.0, expected.abs().max().item())
         # Rounded weights can send a token to another expert.
         may_reroute = self.config.use_moe and dtype != torch.float32
-        judged = (logits - expected).abs().amax(-1).median().item() if may_reroute else error
-        if not judged <= limit:
+        compared_error = (
+            (logits - expected).abs().amax(-1).median().item() if may_reroute else error
+        )
+        if not compared_error <= limit:
             raise CheckpointError(
                 f"In {reader}, the export's logits are off by {error:.1e}, so it was not kept."
             )

@@ -11,7 +11,7 @@ from mindtrain.interop.families.llama import llama_layout
 from mindtrain.interop.layouts import split_into_parts
 from mindtrain.interop.reading.foreign import ForeignModel
 from mindtrain.interop.reading.state_files import MINIMIND_SHARED, minimind_config
-from mindtrain.interop.writing.job import Job
+from mindtrain.interop.writing.job import ExportJob
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.spec import WeightSource
 
@@ -20,7 +20,7 @@ _FIXED |= dict.fromkeys(("qkv_bias", "attention_bias", "ffn_bias", "head_bias"),
 _FIXED |= {"tie_head": True, "rope_scaling": None}
 
 
-def obstacle(job: Job) -> str | None:
+def why_unsupported(job: ExportJob) -> str | None:
     """The file has no config, so it must read back as this very model."""
     config = job.config
     wanted = dict(_FIXED)
@@ -44,7 +44,7 @@ def obstacle(job: Job) -> str | None:
     return f"MiniMind has {'; '.join(differences)}" if differences else None
 
 
-def write(job: Job, path: Path) -> None:
+def write(job: ExportJob, path: Path) -> None:
     dtype = DTYPES[job.precision or "fp16"]
     state = _state(job.config, lambda name, shape: job.source.weight(name, shape).to(dtype))
     torch.save(state, _file(job, path))
@@ -53,7 +53,7 @@ def write(job: Job, path: Path) -> None:
 
 
 @torch.no_grad()
-def check(job: Job, path: Path) -> str:
+def check(job: ExportJob, path: Path) -> str:
     state = torch.load(_file(job, path), weights_only=True)
     config = minimind_config(state)
     layout = llama_layout(config, MINIMIND_SHARED)
@@ -61,7 +61,7 @@ def check(job: Job, path: Path) -> str:
     return job.check_logits(logits, "the file, read back,", DTYPES[job.precision or "fp16"])
 
 
-def _file(job: Job, path: Path) -> Path:
+def _file(job: ExportJob, path: Path) -> Path:
     stage = "full_sft" if job.tokenizer.chat_template else "pretrain"
     name = f"{stage}_{job.config.hidden_size}{'_moe' if job.config.use_moe else ''}.pth"
     return path / name if path.is_dir() else path

@@ -15,17 +15,17 @@ from mindtrain.checkpoint.reading import Checkpoint
 from mindtrain.console import say
 from mindtrain.interop.families import family_of
 from mindtrain.interop.writing import hugging_face
-from mindtrain.interop.writing.job import Job
+from mindtrain.interop.writing.job import ExportJob
 from mindtrain.transforms.lora import joint_factors
 
 
-def obstacle(job: Job) -> str | None:
+def why_unsupported(job: ExportJob) -> str | None:
     if not (isinstance(job.source, Checkpoint) and job.source.adapted):
         return "it has no LoRA adapters"
-    return hugging_face.obstacle(job)
+    return hugging_face.why_unsupported(job)
 
 
-def write(job: Job, folder: Path) -> None:
+def write(job: ExportJob, folder: Path) -> None:
     source, (_, family) = job.source, family_of(job.config)
     assert isinstance(source, Checkpoint)
     layout = family.layout(replace(job.config, head_bias=False))
@@ -70,7 +70,7 @@ def _settings(source: Checkpoint, ranks: dict[str, int]) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def check(job: Job, folder: Path) -> str | None:
+def check(job: ExportJob, folder: Path) -> str | None:
     if importlib.util.find_spec("peft") is None:
         return None
     import peft

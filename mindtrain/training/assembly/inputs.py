@@ -82,6 +82,8 @@ class Inputs:
         """Writes any iterable to the cache, and finds the mistakes that need no file to be read."""
         if self._users_data is not None:
             path, self._users_data = spool(self._users_data, self.config.data.cache_dir), None
+            if self.config.data.paths and not self.config.checkpoint.resume:
+                say("The data that Python or data.class_path gives is used, and not data.paths.")
             self.config = self.config.changed("data", paths=(str(path),), weights=())
         config, kind = self.config, self.objective.data_kind
         if kind in ("conversations", "pairs") and not config.data.paths:

@@ -123,6 +123,8 @@ def preview(
     inputs: Inputs, devices: int, node_size: int | None, card_name: str | None
 ) -> tuple[dict[str, Any], str]:
     """Plans for a named card or for this machine, with no data. Returns a record, and text."""
+    if devices < 1:
+        raise ConfigError(f"world_size must be at least 1, not {devices}.")
     config, card = inputs.config, find_card(card_name) if card_name else None
     device = torch.device("cuda") if card else choose_device(config.backend.device)
     hardware = card.hardware if card else detect_hardware(device)

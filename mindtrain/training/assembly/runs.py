@@ -63,6 +63,8 @@ def open_run(inputs: Inputs) -> Iterator[tuple[Run, list[Callback]]]:
         folder = world.on_first_rank(lambda: held.enter_context(claim))
         inputs.resumed = Checkpoint(folder.resume_from) if folder.resume_from else None
         run = assemble(inputs, settings, world)
+        if not run.resumed:
+            world.on_first_rank(lambda: resume.check_restart(folder.path, run.components))
         run.out_dir, run.history = folder.path, folder.history
         _find_start_evaluation(run, config.train.eval_every)
         if run.is_already_done:
@@ -166,7 +168,7 @@ def assemble(inputs: Inputs, settings: BackendConfig, world: World) -> Run:
         total_steps=total_steps,
         last_step=min(total_steps, train.stop_after or total_steps),
         settings=config.saved_settings(),
-        config_yaml=config.to_yaml() + _python_parts_note(config, components),
+        config_yaml=config.to_yaml() + resume.python_parts_note(config, components),
         components=components,
     )
 
@@ -178,15 +180,6 @@ def _component_names(inputs: Inputs, plan: Plan) -> dict[str, str]:
         "optimizer": inputs.users_optimizer and plan.optimizer.name,
     }
     return {part: name for part, name in names.items() if name}
-
-
-def _python_parts_note(config: Config, components: dict[str, str]) -> str:
-    parts = [
-        f"the {p} {name}" for p, name in components.items() if not getattr(config.components, p)
-    ]
-    return (
-        f"# Python gave this run {', '.join(parts)}. Pass the same to repeat it.\n" if parts else ""
-    )
 
 
 def _with_working_kernels(plan: Plan, world: World) -> World:

@@ -12,7 +12,7 @@ from mindtrain.backends.memory import free_host_memory
 from mindtrain.checkpoint.config import CheckpointConfig
 from mindtrain.checkpoint.folders import step_folder
 from mindtrain.checkpoint.manifest import Manifest
-from mindtrain.checkpoint.writing import remove_old_checkpoints, save_checkpoint, snapshot
+from mindtrain.checkpoint.writing import copy_state, remove_old_checkpoints, save_checkpoint
 from mindtrain.console import say
 from mindtrain.training.callbacks.base import Callback, is_due
 from mindtrain.training.metrics import LazyRecord
@@ -35,7 +35,7 @@ class Checkpointer(Callback):
         self._may_have_old_checkpoints = True
 
     def on_start(self, trainer: Trainer) -> None:
-        self._snapshots(trainer)  # state that cannot be saved fails now, and not hours later
+        self._other_states(trainer)  # state that cannot be saved fails now, and not hours later
         self._saved_step = trainer.step
         trainer.resources.callback(self._finish_pending)
         self._thread = trainer.resources.enter_context(ThreadPoolExecutor(1, "mindtrain-save"))
@@ -71,11 +71,11 @@ class Checkpointer(Callback):
         position = replace(trainer.position, skipped_steps=int(trainer.meter.skipped_steps))
         hashes = run.tokenizer.sha256, run.data.train.fingerprint
         manifest = Manifest(position, run.settings, *hashes, run.world.size, {}, run.components)
-        snapshots, state = self._snapshots(trainer), run.backend.export_state()
+        other_states, state = self._other_states(trainer), run.backend.export_state()
 
         def write(tensors: Any) -> None:
             files = manifest, run.config_yaml, run.tokenizer, run.plan.model.parameters
-            say(f"saved {save_checkpoint(run.out_dir, *files, tensors, snapshots)}")
+            say(f"saved {save_checkpoint(run.out_dir, *files, tensors, other_states)}")
 
         if trainer.rank > 0:
             deque(state, maxlen=0)  # gathering the shards needs every rank
@@ -87,13 +87,13 @@ class Checkpointer(Callback):
             run.world.barrier()
             trainer.callbacks.on_save(trainer, step_folder(run.out_dir, trainer.step))
 
-    def _snapshots(self, trainer: Trainer) -> dict[str, dict[str, Any]]:
+    def _other_states(self, trainer: Trainer) -> dict[str, dict[str, Any]]:
         owners: dict[str, Any] = {"objective": trainer.run.loss.objective}
         owners |= trainer.callbacks.by_name()
         states = {name: owner.state_dict() for name, owner in owners.items()}
         buffers = trainer.run.plan.model.persistent_buffers
         states["buffers"] = {name: trainer.model.get_buffer(name) for name in buffers}
-        return {owner: snapshot(owner, state) for owner, state in states.items()}
+        return {owner: copy_state(owner, state) for owner, state in states.items()}
 
     def _finish_pending(self) -> None:
         pending, self._pending = self._pending, None
