@@ -21,6 +21,8 @@ from mindtrain.model.presets import from_preset
 from tests.kernels.support import assert_same_function, grouped_by_formula, randoms
 from tests.support import packed_batch, random_gpt
 
+pytestmark = pytest.mark.usefixtures("two_threads")
+
 
 def attention_by_formula(q, k, v):
     """On [..., length, heads, head_width]."""

@@ -19,6 +19,7 @@ from tests.support import (
     [{}, {"model": "tiny-moe"}, {"precision": "fp16", "force_precision": True}],
     ids=["dense", "moe", "fp16"],
 )
+@pytest.mark.usefixtures("two_threads")
 def test_a_stopped_run_ends_bit_identical(fit, settings):
     settings = {"epochs": 2.5, "dropout": 0.1, "batch_size": 4, "grad_accum": 3} | settings
     unbroken = fit("unbroken", **settings)
