@@ -17,7 +17,7 @@ from mindtrain.objectives.loss import Loss
 from mindtrain.optim.base import optimizer_spec
 from mindtrain.optim.config import OptimConfig
 from mindtrain.training.metrics import StepResult
-from mindtrain.training.trainer import optimizer_step
+from mindtrain.training.trainer import accumulate_and_update
 
 
 @contextmanager
@@ -32,4 +32,7 @@ def bare_step(
         backend.setup(spec.initial_weights(0))
         ids = torch.randint(model.vocab_size, (rows, length))
         batches = [Batch(ids, ids, torch.full((rows,), length))]
-        yield backend, partial(optimizer_step, backend, Loss(Pretraining(), spec), batches, 1e-4)
+        yield (
+            backend,
+            partial(accumulate_and_update, backend, Loss(Pretraining(), spec), batches, 1e-4),
+        )

@@ -22,7 +22,7 @@ from mindtrain.objectives.loss import Loss
 from mindtrain.optim.base import optimizer_spec, parameters_of, set_learning_rate
 from mindtrain.training.metrics import StepResult
 from mindtrain.training.run import Run
-from mindtrain.training.trainer import optimizer_step
+from mindtrain.training.trainer import accumulate_and_update
 
 Tensors = dict[str, Tensor]
 
@@ -155,7 +155,7 @@ def _differences(run: Run, twin: _Twin, batches: Sequence[Batch]) -> dict[str, d
 
 def _step(run: Run, batches: Sequence[Batch]) -> StepResult:
     with sdpa_kernel(_NOT_QUADRATIC):
-        return optimizer_step(run.backend, run.loss, batches, RATE)
+        return accumulate_and_update(run.backend, run.loss, batches, RATE)
 
 
 def _on_the_cpu(tensors: Tensors) -> Tensors:

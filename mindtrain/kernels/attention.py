@@ -87,7 +87,7 @@ class AttentionContext(NamedTuple):
     document_bounds: Tensor | None = None  # [documents + 1]
     document_features: Tensor | None = None  # [rows, length, 1, 16]
     # The experts' balance loss needs [rows, documents, length], with 1 for a document's tokens.
-    token_mask: Tensor | None = None
+    balance_mask: Tensor | None = None
     kv_cache: KVCache | None = None
 
 

@@ -34,7 +34,7 @@ class GPT(nn.Module):
         """`make_ffn` is DenseFeedForward, or MixtureOfExperts from `moe.py`."""
         super().__init__()
         self.config = config
-        self.kernels: Kernels | None = None  # None chooses them by the input's device and dtype
+        self.kernels: Kernels | None = None  # set by training; None uses `_default_kernels`
         vocabulary, width = config.vocab_size, config.hidden_size
         # These are parameters of the root and not of submodules, so that sharding backends keep
         # them gathered during the whole forward pass, where the loss head needs them.
@@ -52,7 +52,7 @@ class GPT(nn.Module):
         self,
         input_ids: Tensor,  # [rows, length]
         *,
-        head: Head | None = None,  # a function that runs in place of the output layer
+        head: Head | None = None,  # a function of the hidden states; not `self.head`
         lengths: Tensor | None = None,  # [rows]; how many tokens of each row are not padding
         documents: Documents | None = None,  # for rows that pack several documents
         kv_cache: KVCache | None = None,
@@ -62,7 +62,8 @@ class GPT(nn.Module):
         Training passes a `head` function, which takes the final hidden states and the output
         weights, and computes the loss a chunk of tokens at a time, so that the logits never exist
         all at once. A mixture of experts adds `expert_load` [layers, experts] and `balance_loss`
-        to that dict. The latter is a sum over documents, so that batching does not change it.
+        to that dict. The latter is summed over layers and documents; the trainer's `Loss` divides
+        it by the global number of documents, so that batching does not change it.
         """
         config = self.config
         end = input_ids.shape[1] + (kv_cache.length if kv_cache else 0)
@@ -74,7 +75,7 @@ class GPT(nn.Module):
         )
         context = make_context(input_ids, documents, kv_cache, kernels)
         if config.use_moe and not kv_cache:  # generation needs no balance loss
-            context = context._replace(token_mask=_token_mask(input_ids, lengths, documents))
+            context = context._replace(balance_mask=_balance_mask(input_ids, lengths, documents))
         if self.positions is None:
             context = context._replace(rope=rope_table(context.positions, config))
         else:
@@ -222,7 +223,7 @@ def rope_table(positions: Tensor, config: ModelConfig) -> Tensor:
     if config.rope_scaling:  # YaRN, with the bounds and constants of transformers' version
         first = max(0, math.floor(_pair_that_turns(_YARN_FAST_TURNS, config)))
         last = min(config.head_width - 1, math.ceil(_pair_that_turns(_YARN_SLOW_TURNS, config)))
-        stretched = ((pairs - first) / (last - first or 0.001)).clamp(0, 1)
+        stretched = ((pairs - first) / ((last - first) or 0.001)).clamp(0, 1)
         frequencies = frequencies.lerp(frequencies / config.rope_scaling, stretched)
     angles = positions.float()[..., None, None] * frequencies
     table = torch.stack((angles.cos(), angles.sin()))
@@ -236,13 +237,13 @@ def _pair_that_turns(turns: int, config: ModelConfig) -> float:
     return config.head_width / 2 * math.log(period / (2 * math.pi), config.rope_base)
 
 
-def _token_mask(input_ids: Tensor, lengths: Tensor | None, documents: Documents | None) -> Tensor:
+def _balance_mask(input_ids: Tensor, lengths: Tensor | None, documents: Documents | None) -> Tensor:
     """Returns [rows, documents, length], with 1 where a real token belongs to that document."""
     if lengths is None:
         return torch.ones_like(input_ids, dtype=torch.float32)[:, None]
     tokens = torch.arange(input_ids.shape[1], device=lengths.device) < lengths[:, None, None]
     if documents:
-        numbers = torch.arange(MAX_SEQUENCES, device=lengths.device)[:, None]
+        numbers = torch.arange(MAX_SEQUENCES, device=lengths.device)[:, None]  # a row's limit
         tokens = tokens & (documents.ids[:, None] == numbers)
     return tokens.float()
 

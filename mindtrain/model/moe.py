@@ -44,9 +44,9 @@ class MixtureOfExperts(nn.Module):
         mixed = (outputs * weights[..., None].to(outputs.dtype)).sum(dim=2, dtype=outputs.dtype)
         if self.shared is not None:
             mixed = mixed + self.shared(x, kernels)
-        if context.token_mask is None:
+        if context.balance_mask is None:
             return mixed, None
-        return mixed, self._router_stats(probabilities, visits, context.token_mask, kernels)
+        return mixed, self._router_stats(probabilities, visits, context.balance_mask, kernels)
 
     def _run_experts(self, x: Tensor, chosen: Tensor, load: Tensor, kernels: Kernels) -> Tensor:
         """Each chosen expert's output for each token: [rows, length, k, hidden]."""
@@ -59,12 +59,12 @@ class MixtureOfExperts(nn.Module):
         return outputs.index_select(0, order.argsort()).unflatten(0, chosen.shape)
 
     def _router_stats(
-        self, probabilities: Tensor, visits: Tensor, token_mask: Tensor, kernels: Kernels
+        self, probabilities: Tensor, visits: Tensor, balance_mask: Tensor, kernels: Kernels
     ) -> Tensor:
         # The loss is per document and ignores padding, so batching and packing do not change it.
-        lengths = token_mask.sum(dim=2, keepdim=True).clamp(min=1)
-        load = fp32_matmul(token_mask, visits, kernels)  # [rows, documents, experts]
+        lengths = balance_mask.sum(dim=2, keepdim=True).clamp(min=1)
+        load = fp32_matmul(balance_mask, visits, kernels)  # [rows, documents, experts]
         share = load / (lengths * self.config.experts_per_token)
-        wanted = fp32_matmul(token_mask, probabilities, kernels)
+        wanted = fp32_matmul(balance_mask, probabilities, kernels)
         balance = self.config.num_experts * (share * wanted / lengths).sum()
         return torch.cat((balance[None], load.sum(dim=(0, 1))))

@@ -93,7 +93,7 @@ class Meter:
 
     def seconds_left(self, step: int) -> float:
         per_step = (time.perf_counter() - self._started) / max(step - self._timed_from.step, 1)
-        return (self._run.last_step - step) * per_step
+        return (self._run.stop_at_step - step) * per_step
 
     def peak_memory(self) -> dict[str, int]:
         """The largest of any rank."""

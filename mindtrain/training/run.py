@@ -50,7 +50,7 @@ class Run:
     seed: int
     start: Position
     total_steps: int  # of the schedule
-    last_step: int  # of this sitting, which --stop-after may end earlier
+    stop_at_step: int  # `total_steps`, or earlier with --stop-after
     # These three are what a checkpoint says about the run.
     settings: dict[str, dict[str, Any]]
     config_yaml: str
@@ -67,7 +67,7 @@ class Run:
 
     @property
     def is_already_done(self) -> bool:
-        return self.start.step >= self.last_step and not self.owes_evaluation
+        return self.start.step >= self.stop_at_step and not self.owes_evaluation
 
     def learning_rate(self, step: int) -> float:
         return learning_rate(self.plan.optimizer.config, step, self.total_steps)

@@ -41,7 +41,7 @@ from mindtrain.training.metrics import Meter, StepResult
 from mindtrain.training.run import Run
 
 
-def optimizer_step(
+def accumulate_and_update(
     backend: Backend,
     loss: Loss,
     batches: Sequence[Batch],
@@ -54,12 +54,12 @@ def optimizer_step(
     """
     world = backend.world  # the ranks, and collectives between their CPUs
 
-    # 1. Count, on all ranks, the `targets` (tokens to predict) and what each term is a mean over.
+    # 1. Count each loss term's denominator, such as `targets` (tokens to predict), over all ranks.
     local_counts = Counter(micro_batches=len(batches))
     for batch in batches:
         local_counts.update(loss.counts(batch))
-    counts = world.sum_counts(local_counts)
-    if not batches or counts["micro_batches"] != len(batches) * world.size:
+    global_counts = world.sum_counts(local_counts)
+    if not batches or global_counts["micro_batches"] != len(batches) * world.size:
         raise ConfigError("Every rank needs the same number of micro-batches, and at least one.")
 
     # 2. Backpropagate each micro-batch's summed loss, divided by the global count. The backend
@@ -71,18 +71,18 @@ def optimizer_step(
         sums = loss.sums(model, batch.to(world.device))  # this runs the model's forward pass
         for name, value in sums.items():
             local_sums[name] = local_sums.get(name, 0) + value.detach()
-        return loss.weighted_mean(sums, counts)  # each term's weight × sum / global count, added
+        return loss.weighted_mean(sums, global_counts)  # Σ over terms of weight × sum / count
 
     for number, batch in enumerate(batches, 1):
-        # The backend calls this function under its autocast, and then backward(). `last` lets it
-        # put off the gradients' all-reduce until the last micro-batch.
+        # The backend calls this function with its wrapped model, under autocast, and then calls
+        # backward(). `last` lets it put off the gradients' all-reduce until the last micro-batch.
         backend.accumulate(partial(micro_batch_loss, batch), last=number == len(batches))
         on_progress(number / len(batches))
 
     # 3. Clip, update the weights and clear the gradients. If the global gradient norm is not
-    # finite, all ranks skip the whole update, and `applied` is false.
+    # finite, all ranks skip the whole update, and `applied` (a tensor on the device) is false.
     grad_norm, applied = backend.step(lr)
-    return StepResult(counts, local_sums, lr, grad_norm, applied)
+    return StepResult(global_counts, local_sums, lr, grad_norm, applied)
 
 
 class Trainer:
@@ -118,10 +118,10 @@ class Trainer:
             self._set_up(run, callbacks)
 
             self.callbacks.on_start(self)
-            # `last_step` is `total_steps`, unless --stop-after ends the run earlier.
-            while self.step < run.last_step and not run.world.any(self.should_stop):
+            # `stop_at_step` is `total_steps`, unless --stop-after ends the run earlier.
+            while self.step < run.stop_at_step and not run.world.any(self.should_stop):
                 self._seed_step()
-                # Most objectives take the loader's batches as they are. RL would sample its own.
+                # An objective may replace the loader's batches, for example with rollouts.
                 batches = self.objective.batches(next(self._loader))
                 result = self.train_step(batches)
                 self._advance(result)
@@ -135,9 +135,10 @@ class Trainer:
         return {"out_dir": str(self.out_dir), **self.latest_metrics, "finished": finished}
 
     def train_step(self, batches: list[Batch]) -> StepResult:
-        """Runs `optimizer_step`. If one device runs out of memory, it halves the micro-batch.
+        """Runs `accumulate_and_update`, and recovers from running out of memory.
 
-        With several ranks the error ends the run, since the others would be left in a collective.
+        A single-device run halves the micro-batch and retries the step. With several ranks the
+        error ends the run, since the other ranks would be left waiting in a collective.
         """
         run, backend, lr = self.run, self.run.backend, self.run.learning_rate(self.step + 1)
         if not self.model.training:  # a callback has left it so
@@ -151,7 +152,7 @@ class Trainer:
             # This splits nothing, unless the size was halved or the objective made larger batches.
             micro_batches = [part for batch in batches for part in batch.split(rows)]
             try:
-                return optimizer_step(backend, run.loss, micro_batches, lr, show_progress)
+                return accumulate_and_update(backend, run.loss, micro_batches, lr, show_progress)
             except RuntimeError as error:
                 # Another micro-batch size rounds differently, which --deterministic forbids.
                 may_halve = rows > 1 and not backend.config.deterministic
@@ -185,7 +186,7 @@ class Trainer:
         # The loader yields this rank's share of each step's rows, as a list of micro-batches.
         self._loader = self.resources.enter_context(closing(run.loader()))
         self._progress = self.resources.enter_context(
-            progress("training", run.last_step, self.step)
+            progress("training", run.stop_at_step, self.step)
         )
 
     def _seed_step(self) -> None:

@@ -32,7 +32,7 @@ from mindtrain.optim.config import learning_rate
 from mindtrain.training.assembly.inputs import Inputs
 from mindtrain.training.assembly.runs import open_trial_run
 from mindtrain.training.run import Run
-from mindtrain.training.trainer import optimizer_step
+from mindtrain.training.trainer import accumulate_and_update
 
 # Adam turns a rounding error in a gradient near zero into a whole step for that weight, so the
 # weights are compared as one vector, against the distance that they have moved.
@@ -134,7 +134,7 @@ def _train(run: Run, rates: list[float]) -> Tensor:
             batches = run.loss.objective.batches(next(loader))
             batches = [part for batch in batches for part in batch.split(run.plan.micro_batch)]
             for _ in range(_ATTEMPTS_PER_STEP):  # fp16 skips steps until its loss scale settles
-                result = optimizer_step(run.backend, run.loss, batches, lr)
+                result = accumulate_and_update(run.backend, run.loss, batches, lr)
                 if result.applied:
                     break
             metrics = result.metrics(run.loss, run.world)

@@ -24,7 +24,7 @@ from mindtrain.objectives.language_model import LanguageModel
 from mindtrain.objectives.loss import Loss
 from mindtrain.optim.base import optimizer_spec
 from mindtrain.optim.config import OptimConfig
-from mindtrain.training.trainer import optimizer_step
+from mindtrain.training.trainer import accumulate_and_update
 from mindtrain.transforms.config import LoraConfig
 from mindtrain.transforms.lora import with_lora, with_new_adapters
 from tests.support import packed_batch, random_gpt
@@ -176,7 +176,7 @@ def built(config, model, source, optimizer):
 def train(backend, objective, steps, kind="pretrain"):
     world = backend.world
     outcomes = (
-        optimizer_step(backend, objective, share(global_batch(s, kind), world), OPTIM.lr)
+        accumulate_and_update(backend, objective, share(global_batch(s, kind), world), OPTIM.lr)
         for s in steps
     )
     return [outcome.metrics(objective, world) for outcome in outcomes]
@@ -220,7 +220,7 @@ def run_case(settings, case):
             culprit = (
                 poisoned(objective) if backend.world.rank == backend.world.size - 1 else objective
             )
-            outcome = optimizer_step(backend, culprit, share(batch, backend.world), OPTIM.lr)
+            outcome = accumulate_and_update(backend, culprit, share(batch, backend.world), OPTIM.lr)
             unchanged = all(value.equal(halfway[key]) for key, value in export(backend).items())
             result["nan_skipped"] = all(backend.world.gather(unchanged and not outcome.applied))
         records += train(backend, objective, range(half, STEPS), kind)

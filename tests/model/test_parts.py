@@ -38,7 +38,7 @@ def test_shared_experts_and_balance_loss_follow_the_formula():
     moe, x = build("minimind2-moe").blocks[0].ffn, torch.randn(3, 10, 48)
     lengths = [10, 4, 0]
     real = (torch.arange(10) < torch.tensor(lengths)[:, None, None]).float()
-    output, routing = moe(x, AttentionContext(torch.arange(10), token_mask=real), Kernels())
+    output, routing = moe(x, AttentionContext(torch.arange(10), balance_mask=real), Kernels())
 
     def expert(token, up, down):
         gate, value = (up @ token).chunk(2)

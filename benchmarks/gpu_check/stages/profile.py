@@ -9,7 +9,7 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.gpu_check.runs import SHIPPED, SMALL, assembled
-from mindtrain.training.trainer import optimizer_step
+from mindtrain.training.trainer import accumulate_and_update
 
 WARM_UP_STEPS, ROWS = 3, 30
 
@@ -27,7 +27,9 @@ def profile_a_step(device: str) -> str:
 
             def step() -> float:
                 began = time.perf_counter()
-                optimizer_step(run.backend, run.loss, next(batches), run.plan.optimizer.config.lr)
+                accumulate_and_update(
+                    run.backend, run.loss, next(batches), run.plan.optimizer.config.lr
+                )
                 if on_card:
                     torch.cuda.synchronize()
                 return time.perf_counter() - began

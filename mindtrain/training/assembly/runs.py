@@ -166,7 +166,7 @@ def assemble(inputs: Inputs, settings: BackendConfig, world: World) -> Run:
         seed=train.seed,
         start=start,
         total_steps=total_steps,
-        last_step=min(total_steps, train.stop_after or total_steps),
+        stop_at_step=min(total_steps, train.stop_after or total_steps),
         settings=config.saved_settings(),
         config_yaml=config.to_yaml() + resume.python_parts_note(config, components),
         components=components,

@@ -56,7 +56,7 @@ class Checkpointer(Callback):
 
     def on_evaluate(self, trainer: Trainer, record: dict[str, Any]) -> None:
         is_finite = math.isfinite(record["val_perplexity"]) and not trainer.meter.skipped_in_a_row
-        if is_finite and trainer.step == trainer.run.last_step > trainer.run.start.step:
+        if is_finite and trainer.step == trainer.run.stop_at_step > trainer.run.start.step:
             self._remove_old(trainer, wait=True)
 
     def on_end(self, trainer: Trainer) -> None:

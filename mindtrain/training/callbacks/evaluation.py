@@ -49,7 +49,7 @@ class Evaluator(Callback):
                     callback.on_evaluate(trainer, dict(run.start_evaluation))
 
     def on_step(self, trainer: Trainer, record: LazyRecord) -> None:
-        is_hurried = trainer.stop_reason and trainer.step < trainer.run.last_step
+        is_hurried = trainer.stop_reason and trainer.step < trainer.run.stop_at_step
         if (trainer.is_last_step or is_due(trainer.step, self._every)) and not is_hurried:
             self._evaluate(trainer)
 

@@ -62,7 +62,7 @@ class GracefulStop(Callback):
         reasons = {"on a signal": trainer.interrupted, "at the time limit": is_late}
         votes = trainer.run.world.sum_counts(reasons | {"": bool(trainer.should_stop)})
         trainer.should_stop = any(votes.values())
-        trainer.is_last_step = trainer.should_stop or trainer.step == trainer.run.last_step
+        trainer.is_last_step = trainer.should_stop or trainer.step == trainer.run.stop_at_step
         trainer.stop_reason = next((reason for reason in reasons if votes[reason]), "")
 
     def on_end(self, trainer: Trainer) -> None:
