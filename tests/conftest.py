@@ -55,7 +55,7 @@ def hub():
 
 @pytest.fixture(scope="session")
 def has_llama_cpp():
-    found = all(map(shutil.which, ("llama-completion", "llama-tokenize")))
+    found = all(map(shutil.which, ("llama-completion", "llama-server", "llama-tokenize")))
     if not found and os.environ.get("REQUIRE_LLAMA_CPP"):
         pytest.fail("REQUIRE_LLAMA_CPP is set, and llama.cpp's programs are not on PATH.")
     return found

@@ -5,8 +5,10 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
+from urllib.request import urlopen
 
 import psutil
 
@@ -48,6 +50,16 @@ class Job:
 
     def children(self):
         return psutil.Process(self.process.pid).children(recursive=True)
+
+    def wait_until_healthy(self, address, timeout=120):
+        """For a job that is an HTTP server."""
+        deadline = time.monotonic() + timeout
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with suppress(OSError), urlopen(f"{address}/health", timeout=5):
+                return
+            time.sleep(0.1)
+        self._err.seek(0)
+        raise AssertionError(f"{address} does not answer:\n{self._err.read()[-6000:]}")
 
     def finish(self, timeout=300, succeeds=True):
         """Standard output and standard error."""

@@ -1,6 +1,8 @@
 import json
 import shutil
 import subprocess
+from contextlib import contextmanager
+from urllib.request import Request, urlopen
 
 import pytest
 import sentencepiece
@@ -14,6 +16,7 @@ from mindtrain.interop.families import FAMILIES
 from mindtrain.interop.families.llama import Llama
 from mindtrain.interop.writing.tokenizer_json import describe_tokenizer
 from mindtrain.tokenizer.loading import load_tokenizer
+from tests.launching import Job, free_port
 from tests.support import SMALL, command
 
 TEXT = "the cat  sees\t\t老师 <unk> 龘\u2581.\n\n 12345 a dog"
@@ -131,6 +134,23 @@ def llama_cpp(program, model, *words):
     return done.stdout.decode(errors="replace")
 
 
+@contextmanager
+def llama_server(model):
+    """What llama-completion prints is no reference: when busy, it drops or repeats last tokens."""
+    address = f"http://127.0.0.1:{(port := free_port())}"
+    place = ["--host", "127.0.0.1", "--port", port, "--offline", "--parallel", 1, "--threads", 1]
+    exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "--ctx-size", 256]
+
+    def complete(**request):
+        body, kind = json.dumps(request).encode(), {"Content-Type": "application/json"}
+        with urlopen(Request(f"{address}/completion", body, kind), timeout=120) as answer:
+            return json.load(answer)
+
+    with Job("llama-server", "--model", model, *place, *exact) as server:
+        server.wait_until_healthy(address)
+        yield complete
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "json_tokenizer"),
@@ -146,14 +166,19 @@ def test_llama_cpp_gives_the_same_greedy_text(
         pytest.skip("needs llama.cpp's programs on PATH")
     run, file = model_of(name, json_tokenizer), tmp_path / "m.gguf"
     assert "same ids" in export(capsys, run, "gguf", file)["checked"]
-    exact = ["-no-cnv", "--no-display-prompt", "-ctk", "f32", "-ctv", "f32", "-fa", "off"]
-    for prompt in ("the old sailor sees 小猫. my friend", "老师 喜欢 a dog. the cat paints the"):
-        words = ["generate", "--checkpoint", run, "--prompt", prompt, "--temperature", 0, "--json"]
-        ours = json.loads(command(capsys, *words, "--max-new-tokens", 24)[1])["text"]
-        more = ["--temp", "0", "-n", "24", "-c", "256", "--prompt", prompt]
-        theirs = llama_cpp("llama-completion", file, *exact, *more)
-        assert ours
-        assert theirs.removesuffix("\n\n").removesuffix(" [end of text]\n").rstrip("\ufffd") == ours
+    with llama_server(file) as complete:
+        for prompt in (
+            "the old sailor sees 小猫. my friend",
+            "老师 喜欢 a dog. the cat paints the",
+        ):
+            words = ["generate", "--checkpoint", run, "--prompt", prompt, "--temperature", 0]
+            ours = json.loads(command(capsys, *words, "--max-new-tokens", 24, "--json")[1])
+            theirs = complete(prompt=prompt, temperature=0, n_predict=24, return_tokens=True)
+            if theirs["stop_type"] == "eos":  # llama.cpp lists the end token, and we do not.
+                theirs["tokens"].pop()
+            assert ours["text"]
+            assert theirs["tokens"] == ours["token_ids"]
+            assert theirs["content"].rstrip("\ufffd") == ours["text"]
 
 
 @pytest.mark.slow

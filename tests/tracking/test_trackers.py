@@ -1,8 +1,6 @@
 import json
 import sys
 import time
-import urllib.request
-from contextlib import suppress
 
 import pytest
 
@@ -59,10 +57,7 @@ def test_a_server_gets_a_run_and_its_death_stalls_nothing(fit, tmp_path, monkeyp
     with Job(
         sys.executable, *words, cwd=tmp_path, env={"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "0"}
     ) as server:
-        for _ in range(240):
-            with suppress(OSError), urllib.request.urlopen(f"{address}/health", timeout=5):
-                break
-            time.sleep(0.5)
+        server.wait_until_healthy(address)
         run, client = fit(tracker="mlflow"), mlflow.MlflowClient(address)
         number = (run / "mlflow_run_id").read_text()
         assert client.get_run(number).data.metrics["loss"] == series(run, "loss")[-1]
