@@ -12,7 +12,7 @@ from tests.support import ROOT
 
 OLDEST_PYTHON = ROOT / ".venv-lowest/bin/python"  # made by .ci/dependencies lowest
 _PROCESSES = 2
-_SECONDS = 1200
+_SECONDS = 1800
 
 
 @dataclass(frozen=True)

@@ -135,6 +135,7 @@ def main(jobs_file):
     prefer_expandable_segments()
     # Timing means nothing here, so the compiler need not build several versions of each kernel.
     torch._inductor.config.triton.autotune_pointwise = False
+    gc.freeze()  # or each collection would walk all that is imported
     for job in json.loads(Path(jobs_file).read_text()):
         with tempfile.TemporaryDirectory() as folder:
             first = measure(job["after"], True, f"{folder}/first") if job["after"] else None
