@@ -1,5 +1,6 @@
-"""The cases that every backend must pass. As a program: runs one backend's, on each rank."""
+"""The cases that every backend must pass. As a program: runs the named ones, on each rank."""
 
+import gc
 import json
 import random
 import sys
@@ -243,17 +244,20 @@ def run_case(settings, case):
     }
 
 
-def main(folder, suite, names):
-    for name in names:
-        for case in SUITES[suite]:
-            print(name, case, file=sys.stderr)
-            torch.compiler.reset()
-            try:
-                result = run_case(BACKENDS[name], case)
-            except ConfigError as error:
-                result = {"refused": str(error)}
-            if torch.distributed.get_rank() == 0:
-                torch.save(result, Path(folder) / f"{name}-{case}.pt")
+def main(folder, names):
+    cases = {str(case): case for suite in SUITES.values() for case in suite}
+    for backend, name in names:
+        print(backend, name, file=sys.stderr)
+        torch.compiler.reset()
+        try:
+            result = run_case(BACKENDS[backend], cases[name])
+        except ConfigError as error:
+            result = {"refused": str(error)}
+        if torch.distributed.get_rank() == 0:
+            torch.save(result, Path(folder) / f"{backend}-{name}.pt")
+        if not gc.get_freeze_count():  # or each later collection would walk all that is imported
+            gc.collect()
+            gc.freeze()
 
 
 if __name__ == "__main__":

@@ -12,11 +12,22 @@ from mindtrain.backends.base import evaluating
 from mindtrain.backends.world import World
 from mindtrain.optim.base import optimizer_spec
 from tests.backends import conformance
-from tests.backends.conformance import BACKENDS, MODELS, OPTIM, STEPS, SUITES, global_batch
+from tests.backends.conformance import BACKENDS, MODELS, OPTIM, STEPS, SUITES, Case, global_batch
 from tests.launching import torchrun
 from tests.support import make_optimizer, random_gpt
 
 pytestmark = pytest.mark.timeout(1500)
+QUICK = [
+    Case("dense"),
+    Case("moe", mode="block"),
+    Case("untied", "bf16", "block"),
+    Case("moe", "fp16"),
+    Case("moe", optimizer="muon"),
+]
+# These take every other case of a suite. ZeRO's first two stages are one class in DeepSpeed, so
+# between them it sees every case. Each offload gets fp32, bf16 and fp16, dense and MoE.
+TURNS = {"zero1": 0, "zero2": 1, "zero1-offload": 0, "zero2-offload": 1}
+TURNS |= {"zero3-offload": 0, "fsdp-offload": 1}
 
 
 @functools.cache
@@ -32,7 +43,7 @@ def plain_training(name, optimizer_name="adamw", kind="pretrain"):
         optim = replace(OPTIM, name="muon")
         optimizer = make_optimizer(optim, optimizer_spec(optim).groups(spec, model))
     losses, norms = [], []
-    case = conformance.Case(name, objective=kind)
+    case = Case(name, objective=kind)
     objective = conformance.started_objective(
         case, lambda: evaluating(model), World(torch.device("cpu"))
     )
@@ -61,48 +72,57 @@ def plain_training(name, optimizer_name="adamw", kind="pretrain"):
     return losses, norms, state
 
 
-def is_slow(backend):
-    return "offload" in backend or backend in ("zero1", "zero2")
-
-
 def family_of(backend):
-    return BACKENDS[backend]["name"], "offload" in backend, is_slow(backend)
+    return BACKENDS[backend]["name"], "offload" in backend, backend == "zero3"
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    """One launch for each family of backends."""
+def results(request, tmp_path_factory):
+    """The selected cases of a family of backends share one launch, to save its start-up."""
     folder = tmp_path_factory.mktemp("conformance")
+    test = test_backend_follows_plain_training
+    selected = [item.callspec.params for item in request.session.items if item.function is test]
 
     @functools.cache
-    def launch(suite, family):
-        names = [name for name in BACKENDS if family_of(name) == family]
-        job = torchrun(2, "tests.backends.conformance", json.dumps([str(folder), suite, names]))
+    def launch(family):
+        names = [
+            (p["backend"], str(p["case"])) for p in selected if family_of(p["backend"]) == family
+        ]
+        job = torchrun(2, "tests.backends.conformance", json.dumps([str(folder), names]))
         try:
             job.finish(timeout=1400)
         except AssertionError as error:
             return str(error)
 
-    def result(suite, backend, case):
-        failure = launch(suite, family_of(backend))
+    def result(backend, case):
+        failure = launch(family_of(backend))
         assert not failure, failure
         return torch.load(folder / f"{backend}-{case}.pt", weights_only=True)
 
     return result
 
 
+def marks_of(backend, suite, number):
+    """CI has no time for every pair. Those that it leaves out are for benchmarks/soak.sh."""
+    if suite == "eager" and "offload" not in backend:
+        is_quick = backend not in ("zero1", "zero2") and SUITES[suite][number] in QUICK
+        return [] if is_quick else [pytest.mark.slow]
+    has_turn = backend not in TURNS or number % 2 == TURNS[backend]
+    return [pytest.mark.slow if has_turn else pytest.mark.soak]
+
+
 def cases():
     for suite, suite_cases in SUITES.items():
-        for backend in BACKENDS:
-            marks = [pytest.mark.slow] if suite != "eager" or is_slow(backend) else []
-            # Offload changes where state lives, which the first suite covers.
-            for case in suite_cases if suite == "eager" or "offload" not in backend else ():
-                yield pytest.param(suite, backend, case, id=f"{backend}-{case}", marks=marks)
+        # Offload changes where state lives, which the first suite covers.
+        for backend in (name for name in BACKENDS if suite == "eager" or "offload" not in name):
+            for number, case in enumerate(suite_cases):
+                marks = marks_of(backend, suite, number)
+                yield pytest.param(backend, case, id=f"{backend}-{case}", marks=marks)
 
 
-@pytest.mark.parametrize(("suite", "backend", "case"), list(cases()))
-def test_backend_follows_plain_training(results, suite, backend, case):
-    result = results(suite, backend, case)
+@pytest.mark.parametrize(("backend", "case"), list(cases()))
+def test_backend_follows_plain_training(results, backend, case):
+    result = results(backend, case)
     if case.optimizer == "muon" and backend.startswith(("zero", "fsdp")):
         assert "whole matrices" in result["refused"]
         return
