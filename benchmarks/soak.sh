@@ -1,5 +1,7 @@
 #!/usr/bin/env bash
-# Runs the combinations of backend and case that CI has no time for. Arguments go to pytest.
+# Runs the tests that CI has no time for: more pairs of backend and case, and the configs for two
+# cards on null 3090s.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-exec launch/test.sh -m soak "$@"
+launch/test.sh -m 'soak and not cuda_build'
+launch/test-cuda.sh -m 'soak and cuda_build' tests/null_card

@@ -18,4 +18,4 @@ fi
 unset PYTHONDONTWRITEBYTECODE
 [ "${1:-}" != --install-only ] || exit 0
 [ $# -gt 0 ] || set -- tests/kernels tests/null_card
-TRITON_INTERPRET=1 PATH=$PWD/.venv-cuda/bin:$PATH exec pytest -m cuda_build "$@"
+TRITON_INTERPRET=1 PATH=$PWD/.venv-cuda/bin:$PATH exec pytest -m 'cuda_build and not soak' "$@"

@@ -135,7 +135,10 @@ ALL += [*ON_THE_OLDEST_TORCH, *OWN_MODEL]
 
 
 def each(cases):
-    return pytest.mark.parametrize("case", cases, ids=str)
+    """CI runs the configs for two cards on H100s, and leaves their 3090s to benchmarks/soak.sh."""
+    soaked = [case for case in SHIPPED if (case.card, case.ranks) == ("3090", 2)]
+    marked = [pytest.param(c, marks=[pytest.mark.soak] if c in soaked else []) for c in cases]
+    return pytest.mark.parametrize("case", marked, ids=str)
 
 
 def launches(events, pattern=""):
