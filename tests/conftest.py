@@ -17,6 +17,12 @@ def private_cache(tmp_path_factory):
     os.environ["MINDTRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """A test's random inputs must not depend on which tests its worker ran before it."""
+    torch.manual_seed(0)
+
+
 @pytest.fixture
 def two_threads():
     """launch/test.sh gives a test one thread, and users have several."""
