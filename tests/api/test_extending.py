@@ -129,7 +129,7 @@ def test_a_pretrained_16_bit_model_is_trained_in_fp32_with_its_tokenizer(
     settings = config(tokenizer=next((trained / "checkpoints").iterdir()), backend="fsdp", lr=1e-5)
     stored = tensors(mindtrain.fit(settings, model=ModelSpec(build, "model.layers"))["out_dir"])
     moved = stored["model/lm_head.weight"] - before["lm_head.weight"]
-    # A weight's steps can cancel by chance, but bf16 would round nearly all of them away.
+    # A weight's steps can cancel by chance, but bf16 would round most of them away.
     assert (moved == 0).sum() <= 3 and moved.abs().max() < 1e-4
     assert existing.lm_head.weight.float().equal(before["lm_head.weight"])
 
