@@ -44,6 +44,7 @@ class Manifest:
     files: dict[str, str] = field(default_factory=dict)  # name → SHA-256
     # The names of the user's own model, objective and optimizer. They are never imported.
     components: dict[str, str] = field(default_factory=dict)
+    init_args: dict[str, dict[str, Any]] = field(default_factory=dict)  # only to be compared
 
     def write(self, folder: Path) -> None:
         content = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}

@@ -60,7 +60,8 @@ def check_resume(config: Config, components: dict[str, str], source: Checkpoint)
             )
     if refused:
         raise ConfigError(f"Cannot resume {source.folder}: {'; '.join(refused)}. {_START_ANEW}")
-    if announced := [text for key, text in changes.items() if key.startswith(_RECIPE)]:
+    announced = [text for key, text in changes.items() if key.startswith(_RECIPE)]
+    if announced := announced + _changed_arguments(config, source):
         say(f"The recipe changes from here on: {'; '.join(announced)}.")
 
 
@@ -96,6 +97,17 @@ def check_resumed_data(config: Config, fingerprint: str, source: Checkpoint) -> 
 def _is_architecture(key: str) -> bool:
     section, name = key.split(".")
     return section == "model" and name not in FREE_SETTINGS
+
+
+def _changed_arguments(config: Config, source: Checkpoint) -> list[str]:
+    """The values stay out of the message, since an argument may be a credential."""
+    before, now = source.manifest.init_args, config.saved_init_args()
+    return [
+        f"{section}.init_args.{name} differs from the checkpoint's {CONFIG}"
+        for section in sorted(before.keys() & now.keys())
+        for name in sorted(before[section].keys() | now[section].keys())
+        if before[section].get(name, ...) != now[section].get(name, ...)
+    ]
 
 
 def _changes(config: Config, source: Checkpoint) -> dict[str, str]:

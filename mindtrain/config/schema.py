@@ -153,6 +153,11 @@ class Config:
             for section in SECTIONS
         }
 
+    def saved_init_args(self) -> dict[str, dict[str, Any]]:
+        """Returns the arguments of the recipe's classes, by section. Data has its fingerprint."""
+        named = {s: getattr(self.components, part) for s, part in COMPONENT_SECTIONS.items()}
+        return {s: _redacted(c.init_args) for s, c in named.items() if c and s != "data"}
+
     def dump(self, format: str = "utf8_yaml", omit: tuple[str, ...] = ()) -> str:
         """Returns a config file that gives this config, with secrets redacted."""
         components = _redacted(dataclasses.asdict(self.components))

@@ -51,10 +51,11 @@ class Run:
     start: Position
     total_steps: int  # of the schedule
     stop_at_step: int  # `total_steps`, or earlier with --stop-after
-    # These three are what a checkpoint says about the run.
+    # These four are what a checkpoint says about the run.
     settings: dict[str, dict[str, Any]]
     config_yaml: str
     components: dict[str, str]
+    init_args: dict[str, dict[str, Any]]
     # `open_run` sets the rest. `verify` has no use for them.
     out_dir: Path = Path()
     history: Path = Path()  # the run folder whose records this run continues

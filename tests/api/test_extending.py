@@ -2,6 +2,7 @@
 
 import gc
 import json
+import re
 import signal
 import sys
 from contextlib import closing
@@ -330,6 +331,21 @@ def test_a_resume_needs_the_same_parts(config, capsys):
         mindtrain.fit(settings)
     mindtrain.fit(settings, optimizer=parts.sgd)
     assert "leaves out callback Tally" in capsys.readouterr().err
+
+
+def test_a_resume_announces_other_arguments(config, capsys):
+    def said_with(stop_after, **arguments):
+        optimizer = {"class_path": "torch.optim.SGD", "init_args": arguments}
+        capsys.readouterr()
+        mindtrain.fit(
+            config(hidden_size=32, resume=True, optimizer=optimizer, stop_after=stop_after)
+        )
+        return re.findall(r"init_args\.(\w+)", capsys.readouterr().err)
+
+    assert said_with(1, momentum=0.9, dampening=0.1) == []
+    assert said_with(2, dampening=0.1, momentum=0.9) == []
+    assert said_with(3, momentum=0.5, dampening=0.1) == ["momentum"]
+    assert said_with(4, momentum=0.5, nesterov=True) == ["dampening", "nesterov"]
 
 
 class KeepsAnObject(mindtrain.Callback):

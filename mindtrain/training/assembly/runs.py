@@ -170,6 +170,7 @@ def assemble(inputs: Inputs, settings: BackendConfig, world: World) -> Run:
         settings=config.saved_settings(),
         config_yaml=config.to_yaml() + resume.python_parts_note(config, components),
         components=components,
+        init_args=config.saved_init_args(),
     )
 
 

@@ -70,7 +70,8 @@ class Checkpointer(Callback):
         run, has_listeners = trainer.run, bool(trainer.callbacks.listening_to("on_save"))
         position = replace(trainer.position, skipped_steps=int(trainer.meter.skipped_steps))
         hashes = run.tokenizer.sha256, run.data.train.fingerprint
-        manifest = Manifest(position, run.settings, *hashes, run.world.size, {}, run.components)
+        own_parts = run.components, run.init_args
+        manifest = Manifest(position, run.settings, *hashes, run.world.size, {}, *own_parts)
         other_states, state = self._other_states(trainer), run.backend.export_state()
 
         def write(tensors: Any) -> None:
