@@ -117,6 +117,7 @@ class AdamW8bit(torch.optim.Optimizer):
         with nullcontext() if self._compiled else torch.compiler.set_stance("force_eager"):
             self._inner.step()
         self._inner.zero_grad()
+        _keep_second_moments_above_zero(self._inner.state.values())
 
     def export(self, parameter: Tensor) -> dict[str, Tensor]:
         """fp32 moments that any AdamW can take, and the scales that give the same codes back."""
@@ -149,6 +150,17 @@ class AdamW8bit(torch.optim.Optimizer):
                 moment.scale.copy_(scales[first : first + len(moment.scale)])
                 unit = part.view(-1, BLOCK) / moment.scale.clamp(min=1e-12)[:, None]
                 moment.codes.copy_(quantize_8bit_with_qmap(unit.flatten(), moment.qmap))
+        _keep_second_moments_above_zero(states)
+
+
+def _keep_second_moments_above_zero(states: Iterable[dict[str, Any]]) -> None:
+    """A small gradient's square rounds to zero long before the gradient does.
+
+    The next update would then divide by almost nothing, and be hundreds of times too large.
+    """
+    for state in states:
+        if hasattr(state["exp_avg_sq"], "codes"):
+            state["exp_avg_sq"].codes.clamp_(min=1)
 
 
 def _split(tensor: Tensor | None) -> tuple[Tensor, ...]:

@@ -107,6 +107,16 @@ def test_8_bit_adamw_follows_torchaos_through_a_skipped_step_and_a_resume():
             assert (~mine[key].isclose(expected[key], rtol=1e-4, atol=1e-6)).float().mean() < 2e-3
 
 
+def test_8_bit_adamw_makes_no_jump_where_a_square_is_too_small_for_8_bits():
+    weight = torch.zeros(4096, requires_grad=True)
+    groups = [{"params": [weight], "weight_decay": 0.0}]
+    optimizer = make_optimizer(OptimConfig(name="adamw8bit"), groups, TRITON)
+    for gradient in (torch.tensor([1.0, 1e-4]).repeat(2048), torch.zeros(4096)):
+        weight.grad = gradient
+        update_unless(torch.tensor(False), optimizer, 1.0)
+    assert 1 < weight.abs().min() <= weight.abs().max() <= 2  # AdamW steps by at most its rate.
+
+
 def test_the_start_up_probe_passes_them():
     work = Workload(torch.float32, 16, (24, 20), has_8bit_state=True)
     hardware = Hardware("cuda", (8, 6))

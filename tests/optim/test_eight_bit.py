@@ -27,6 +27,24 @@ def test_it_follows_torchs_adamw_across_pieces_and_skips_when_told(monkeypatch):
     assert 0 < (ours - theirs).norm() / (theirs - start).norm() < 0.03
 
 
+@pytest.mark.parametrize("first_step", ["adamw8bit", "adamw"])
+def test_a_small_gradient_beside_a_large_one_makes_no_jump(first_step):
+    """Only the small gradient's square is too small for 8 bits. AdamW steps by at most its rate."""
+    weight = torch.zeros(4096, requires_grad=True)
+    weight.grad = torch.tensor([1.0, 1e-4]).repeat(2048)
+    groups = [{"params": [weight], "weight_decay": 0.0}]
+    optimizer = make_optimizer(OptimConfig(name="adamw8bit"), groups)
+    if first_step == "adamw8bit":
+        update_unless(torch.tensor(False), optimizer, 1.0)
+    else:
+        reference = torch.optim.AdamW([weight], betas=(0.9, 0.95))
+        reference.step()
+        optimizer.restore(weight, reference.state[weight].get)
+    before, weight.grad = weight.detach().clone(), torch.zeros(4096)
+    update_unless(torch.tensor(False), optimizer, 1.0)
+    assert 0 < (weight - before).abs().min() <= (weight - before).abs().max() <= 1
+
+
 @pytest.mark.parametrize("backend", ["single", "ddp"])
 def test_its_state_survives_a_checkpoint_bit_for_bit(fit, backend, monkeypatch):
     monkeypatch.setattr(eight_bit, "PIECE", 8192)

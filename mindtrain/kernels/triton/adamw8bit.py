@@ -62,6 +62,7 @@ def _advance(
     target: tl.tensor,
     rate: tl.tensor,
     IS_QUANTIZED: tl.constexpr,
+    LOWEST_CODE: tl.constexpr,
 ) -> tl.tensor:
     """Moves a moment toward `target` and stores it. Returns it as it was before rounding."""
     moment = tl.load(stored, inside, other=0)
@@ -72,7 +73,8 @@ def _advance(
         scale = tl.maximum(tl.max(tl.abs(moment), 1, keep_dims=True), 1e-12)
         tl.debug_barrier()  # every thread must have read the old scale
         tl.store(scales, scale, has_block)
-        tl.store(stored, _nearest_code(moment / scale, levels).to(tl.uint8), inside)
+        code = tl.maximum(_nearest_code(moment / scale, levels), LOWEST_CODE)
+        tl.store(stored, code.to(tl.uint8), inside)
     else:
         tl.store(stored, moment, inside)
     return moment
@@ -107,11 +109,12 @@ def _update(
         weight, grad = tl.load(weights + at, inside), tl.load(grads + at, inside, other=0.0)
         mean = _advance(
             first + at, first_scales + block, first_levels, has_block, inside,
-            grad, first_rate, IS_QUANTIZED,
+            grad, first_rate, IS_QUANTIZED, LOWEST_CODE=0,
         )  # fmt: skip
+        # Code 0 is zero here, and the next update would divide by it.
         square = _advance(
             second + at, second_scales + block, second_levels, has_block, inside,
-            grad * grad, second_rate, IS_QUANTIZED,
+            grad * grad, second_rate, IS_QUANTIZED, LOWEST_CODE=1,
         )  # fmt: skip
         mean /= tl.load(corrections)
         spread = tl.sqrt(square / tl.load(corrections + 1)) + eps
