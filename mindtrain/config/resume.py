@@ -61,7 +61,8 @@ def check_resume(config: Config, components: dict[str, str], source: Checkpoint)
     if refused:
         raise ConfigError(f"Cannot resume {source.folder}: {'; '.join(refused)}. {_START_ANEW}")
     announced = [text for key, text in changes.items() if key.startswith(_RECIPE)]
-    if announced := announced + _changed_arguments(config, source):
+    announced += _changed_arguments(config, source)
+    if announced:
         say(f"The recipe changes from here on: {'; '.join(announced)}.")
 
 

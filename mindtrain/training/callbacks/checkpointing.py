@@ -69,9 +69,15 @@ class Checkpointer(Callback):
         self._saved_step, self._may_have_old_checkpoints = trainer.step, True
         run, has_listeners = trainer.run, bool(trainer.callbacks.listening_to("on_save"))
         position = replace(trainer.position, skipped_steps=int(trainer.meter.skipped_steps))
-        hashes = run.tokenizer.sha256, run.data.train.fingerprint
-        own_parts = run.components, run.init_args
-        manifest = Manifest(position, run.settings, *hashes, run.world.size, {}, *own_parts)
+        manifest = Manifest(
+            position=position,
+            settings=run.settings,
+            tokenizer_sha256=run.tokenizer.sha256,
+            data_fingerprint=run.data.train.fingerprint,
+            devices=run.world.size,
+            components=run.components,
+            init_args=run.init_args,
+        )
         other_states, state = self._other_states(trainer), run.backend.export_state()
 
         def write(tensors: Any) -> None:
