@@ -66,9 +66,11 @@ def _check(stages: list[Stage], device: str, out: Path, folder: Path, deadline: 
     env, is_simulated = _environment(device, folder), bool(os.environ.get("NULL_CARD"))
     survey = _survey(device, env, folder, min(deadline - time.monotonic(), _LONGEST_SURVEY))
     print(report.headline(survey, is_simulated).replace("**", ""), flush=True)
-    waiting = Outcome.without_running(results.NOT_REACHED, "")
-    outcomes = {stage: _ruled_out(stage, survey) or waiting for stage in stages}
-    to_run = [stage for stage in stages if outcomes[stage] is waiting]
+    if survey.cards:  # NCCL takes one rank for each card
+        stages = [replace(stage, ranks=min(stage.ranks, len(survey.cards))) for stage in stages]
+    waiting = (results.SKIPPED, "see above") if survey.obstacle else (results.NOT_REACHED, "")
+    outcomes = dict.fromkeys(stages, Outcome.without_running(*waiting))
+    to_run = [] if survey.obstacle else stages
     out.write_text(report.render(survey, is_simulated, outcomes), encoding="utf-8")
 
     def take_turn(stage: Stage, seconds: float) -> None:
@@ -86,14 +88,6 @@ def _check(stages: list[Stage], device: str, out: Path, folder: Path, deadline: 
         if outcomes[stage].was_cut_off and left >= _SHORTEST_SECOND_TURN:
             take_turn(stage, min(outcomes[stage].seconds, left))
     return {outcome.verdict for outcome in outcomes.values()}
-
-
-def _ruled_out(stage: Stage, survey: Survey) -> Outcome | None:
-    if survey.obstacle:
-        return Outcome.without_running(results.SKIPPED, "see above")
-    if 0 < len(survey.cards) < stage.ranks:
-        return Outcome.without_running(results.SKIPPED, "needs a second card")
-    return None
 
 
 def _environment(device: str, folder: Path) -> dict[str, str]:

@@ -20,6 +20,6 @@ STAGES = tuple(
         ("plan", 2, "the planned memory against the allocator's peak"),
         ("speed", 5, "tokens per second beside the peers"),
         ("profile", 1, "where one steady step spends its time"),
-        ("ranks", 2, "`verify` on two ranks, for each backend", 2),
+        ("ranks", 2, "`verify` for each backend, on two ranks unless there is only one card", 2),
     )
 )

@@ -1,4 +1,4 @@
-"""`verify` on each backend. Both ranks run this: over NCCL on cards, and over gloo on a CPU."""
+"""`verify` on each backend. Every rank runs this: over NCCL on cards, and over gloo on a CPU."""
 
 import os
 from functools import partial
@@ -25,12 +25,18 @@ BACKENDS = {
     "ZeRO-2": {"backend": "deepspeed", "zero_stage": 2},
     "ZeRO-3": {"backend": "deepspeed", "zero_stage": 3},
 }
+# Copies between a card and the host run beside the step, which a CPU cannot rehearse.
+OFFLOADING = {
+    "fsdp, offloaded": {"backend": "fsdp", "offload": "all"},
+    "ZeRO-2, offloaded": {"backend": "deepspeed", "zero_stage": 2, "offload": "optimizer"},
+}
 
 
 def cases(device: str) -> dict:
     base = (ON_A_CARD if device == "cuda" else SMALL) | {"grad_accum": 2}
     found = {name: base | settings for name, settings in BACKENDS.items()}
     if device == "cuda":
+        found |= {name: base | settings for name, settings in OFFLOADING.items()}
         found["ddp, compiled"] = SHIPPED | {"backend": "ddp", "compile": True}
     else:
         del found["ddp, fp32"]  # as all of them are there
@@ -45,7 +51,7 @@ def check(settings: dict) -> str:
     require_setting(settings["device"], compile=settings.get("compile", False))
     forget_earlier_runs()
     result = mindtrain.verify(settings, steps=STEPS)
-    found = f"over {dist.get_backend()}: " + ", ".join(
+    found = f"{dist.get_world_size()} rank(s) over {dist.get_backend()}: " + ", ".join(
         f"{name} {result[f'{name}_difference']:.1e} (limit {limit:g})"
         for name, limit in result["limits"].items()
     )
