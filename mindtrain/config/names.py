@@ -7,7 +7,7 @@ import re
 _WITHOUT_SECTION = {
     "model": "vocab_size hidden_size num_layers use_moe dropout lora_rank lora_alpha lora_targets",
     "data": "tokenizer text_field encoding skip_bad_records parse_control_tokens max_seq_len "
-    "packing",
+    "packing columns token_dtype chat_template special_tokens",
     "objective": "dpo_beta teacher distill_temperature teacher_weight",
     "train": "batch_size grad_accum global_batch epochs stop_after time_limit eval_every seed "
     "tasks",

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 from mindtrain.errors import ConfigError
 from mindtrain.fields import check_fields, setting
@@ -23,6 +24,12 @@ class DataConfig:
     weights: tuple[float, ...] = setting((), "each path's share of the rows; default: by its size")
     text_field: str | None = setting(
         None, "the key or column that holds the text; default: find it"
+    )
+    columns: str | None = setting(
+        None, "which column holds each part of a chat, as prompt=question,response=answer"
+    )
+    token_dtype: Literal["uint16", "uint32", "int32", "int64"] | None = setting(
+        None, "of the token ids in flat .bin files"
     )
     encoding: str | None = setting(None, "of the files that are not Unicode, such as gbk or big5")
     skip_bad_records: bool = setting(
