@@ -1,10 +1,13 @@
 """The same documents, in every format and as people really save them."""
 
+import bz2
 import csv
 import gzip
+import html
 import io
 import json
 import lzma
+import zipfile
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -41,6 +44,38 @@ def parquet(rows, **options):
     out = io.BytesIO()
     pq.write_table(pa.Table.from_pylist(rows), out, **options)
     return out.getvalue()
+
+
+def arrow(rows, writer=pa.ipc.new_stream, schema=None):
+    out, rows = io.BytesIO(), pa.Table.from_pylist(rows, schema)
+    with writer(out, rows.schema) as file:
+        file.write_table(rows, max_chunksize=3)
+    return out.getvalue()
+
+
+def saved_dataset(rows, folder=""):
+    """The files of `save_to_disk`, with one row in the first of two shards."""
+    shards = {f"data-0000{n}-of-00002.arrow": arrow(p) for n, p in enumerate((rows[:1], rows[1:]))}
+    state = {"_data_files": [{"filename": name} for name in shards], "_split": None}
+    files = shards | {"state.json": json.dumps(state).encode(), "dataset_info.json": b"{}"}
+    return {folder + name: content for name, content in files.items()}
+
+
+def zipped(files, compression=zipfile.ZIP_DEFLATED):
+    out = io.BytesIO()
+    with zipfile.ZipFile(out, "w", compression) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return out.getvalue()
+
+
+def articles(texts=TEXTS):
+    """WikiExtractor's default form."""
+    return "".join(
+        f'<doc id="{n}" url="?curid={n}" title="A "{n}" & B">\nA "{n}" & B\n\n'
+        f"{html.escape(text, quote=False)}\n\n</doc>\n"
+        for n, text in enumerate(texts)
+    )
 
 
 ARRAY = json.dumps(records(), ensure_ascii=False, indent=2)
@@ -81,6 +116,18 @@ FORMS = {
     "content.PARQUET": parquet(records("Content", url="a"), compression="zstd"),
     "a.jsonl.gz": gzip.compress(jsonl().encode()),
     "a.jsonl.xz": lzma.compress(jsonl().encode()),
+    "a.jsonl.bz2": bz2.compress(jsonl().encode()),
+    "two streams.csv.BZ2": bz2.compress(table().encode()[:9], 1)
+    + bz2.compress(table().encode()[9:]),
+    "stream.arrow": arrow(records(n=1)),
+    "file.arrow": arrow(records("Content", url="a"), pa.ipc.new_file),
+    "wiki_00": articles(),
+    "wiki_01": jsonl(records(id="1", revid="2", url="a", title="A title"), ascii=True),
+    "wiki_02.bz2": bz2.compress(articles().encode()),
+    "wiki_03": articles().replace("\n", "\r\n").encode("utf-16"),
+    "wiki_04": "".join(f"{text}\n\n\n" for text in TEXTS),
+    "joined wiki": articles(),
+    "joined json wiki.gz": gzip.compress(jsonl(records(id="1", url="a", title="A title")).encode()),
     "lenient.json": json.dumps(records(score=float("nan"))).replace("\\t", "\t")[:-1] + ",]",
     "unpacked already.jsonl.gz": jsonl(),
     "a.csv.GZ": gzip.compress(table().encode("utf-16")),

@@ -1,3 +1,4 @@
+import bz2
 import hashlib
 import io
 import json
@@ -9,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import unquote
 
+import numpy as np
 import pytest
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
@@ -107,8 +109,8 @@ def server(monkeypatch):
 
 @pytest.fixture
 def fetch(server, tokenizer, tmp_path):
-    def tokens(address=f"{server.url}/语料 a.jsonl?download=true"):
-        data = Corpus(DataConfig((address,), cache_dir=str(tmp_path))).prepare(
+    def tokens(address=f"{server.url}/语料 a.jsonl?download=true", **settings):
+        data = Corpus(DataConfig((address,), cache_dir=str(tmp_path), **settings)).prepare(
             tokenizer, hold_out=False
         )
         return [token for row in data.train for token in row.targets.tolist()]
@@ -192,6 +194,37 @@ def test_hub_files_folders_and_globs(server, fetch, reference_stream, pattern, c
     assert len({path for path, *_ in server.requests if "/resolve/" in path}) == copies
     for path, _, token in server.requests:  # It goes to the hub, and not where that redirects.
         assert (token == "Bearer a-test-token") == ("datasets" in path)
+
+
+@pytest.mark.parametrize("place", ["{url}/AA/{name}?a=b", "{hub}/AA/{name}", "{hub}/AA/*{end}"])
+@pytest.mark.parametrize("name", ["a.zip", "wiki_00", "wiki_00.bz2", "a.arrow", "a.bin"])
+def test_corpora_of_other_tools_are_downloaded(server, fetch, reference_stream, place, name):
+    expected = reference_stream(forms.TEXTS)
+    server.files[f"/AA/{name}"] = {
+        "a.zip": forms.zipped({"a/b.csv": forms.table()}),
+        "wiki_00": forms.articles().encode(),
+        "wiki_00.bz2": bz2.compress(forms.articles().encode()),
+        "a.arrow": forms.arrow(forms.records()),
+        "a.bin": np.array(expected, "<u2").tobytes(),
+    }[name]
+    address = place.format(url=server.url, hub="hf://datasets/some/corpus", name=name, end=name[1:])
+    assert fetch(address, token_dtype="uint16") == expected
+
+
+def test_only_a_saved_data_sets_training_rows_are_downloaded(server, fetch, reference_stream):
+    others = forms.records("text")[::-1]
+    server.files = {
+        **forms.saved_dataset(forms.records(), "/train/"),
+        **forms.saved_dataset(others, "/test/"),
+        "/dataset_dict.json": b'{"splits": ["train", "test"]}',
+        "/train/cache-0743e98f69798d96.arrow": forms.arrow(others),
+        "/train/data-00000-of-00001.arrow": forms.arrow(others),
+        "/pytorch_model.bin": b"PK\3\4",
+    }
+    assert fetch("hf://datasets/some/corpus") == reference_stream(forms.TEXTS)
+    large = {path for path, *_ in server.requests if re.search("/resolve/.*(arrow|bin)$", path)}
+    assert len(large) == 2
+    assert fetch("hf://datasets/some/corpus/test") == reference_stream(forms.TEXTS[::-1])
 
 
 def test_the_token_follows_a_redirect_on_the_same_host(server, fetch):

@@ -1,3 +1,4 @@
+import bz2
 import gzip
 import json
 import random
@@ -97,6 +98,9 @@ MANY = "".join(json.dumps({"text": f"line {n} {n**7}"}) + "\n" for n in range(30
 BROKEN = {
     "cut.jsonl.gz": (gzip.compress(MANY)[:-9000], r"line 2\d{4}: the archive is cut off"),
     "cut.txt.zst": (zstd.compress(MANY)[:-9], r"line 2\d{4}: the archive is cut off"),
+    "cut.jsonl.bz2": (bz2.compress(MANY, 1)[:-9000], r"line 2\d{4}: the archive is cut off"),
+    "bad.txt.bz2": (FORMS["a.jsonl.bz2"][:20] + bytes(99), "line 1: the archive is damaged"),
+    "cut.arrow": (FORMS["stream.arrow"][:-20], "row 4: not a valid"),
     "cut.json": ('[\n{"text": "a"},\n{"text": "b', "line 3: .*cut off"),
     "ends.json": ('[\n{"text": "a"}', "line 2: .*cut off"),
     "comma.json": ('[\n{"text": "a"}\n{"text": "b"}]', "line 3: .*expected ','"),
@@ -243,6 +247,7 @@ def test_fuzzed_files_give_only_our_own_errors(tmp_path, rounds):
             'id\ttext\n1\t"It began\n2\t"Hi," he said\n3\tended."',
             ['"It began', '"Hi," he said', 'ended."'],
         ),
+        ("a.txt", "BZh9 starts a bzip2 file.", ["BZh9 starts a bzip2 file."]),
         ("a.txt", "Привет, как дела".encode("utf-16-le"), ["Привет, как дела"]),
         ("a.txt", "一二三，这是中文。\n第二行".encode("utf-16-le"), ["一二三，这是中文。\n第二行"]),
         ("a.jsonl", b'{"text": "a"}\n{"text": "cut \xe4\xb8"}\n{"text": "b"}', ["a", "b"]),

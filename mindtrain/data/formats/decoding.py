@@ -4,6 +4,7 @@ The first bytes choose one of the standard decompressors, because xopen, fsspec 
 a .gz file that a browser has already unpacked, and the last two also `zstd --long=31`.
 """
 
+import bz2
 import codecs
 import gzip
 import io
@@ -28,7 +29,7 @@ else:
 
 CHUNK_CHARS = 2**20
 DOS_END_OF_FILE = "\x1a"
-COMPRESSED_ENDINGS = (".gz", ".gzip", ".zst", ".zstd", ".xz")
+COMPRESSED_ENDINGS = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2", ".bzip2")
 ARCHIVE_ERRORS = (EOFError, zlib.error, gzip.BadGzipFile, zstd.ZstdError, lzma.LZMAError)
 # The largest window allows for files that were made with `zstd --long=31`.
 _open_zstd = partial(zstd.open, options={zstd.DecompressionParameter.window_log_max: 31})
@@ -37,6 +38,8 @@ _OPENERS: dict[bytes, Callable[[Path], Any]] = {
     b"\x28\xb5\x2f\xfd": _open_zstd,
     b"\x50\x2a\x4d\x18": _open_zstd,  # pzstd starts with a frame of its own.
     b"\xfd7zXZ\0": lzma.open,
+    # A text may start with BZh too, so the mark of the first block, or of the end, must follow.
+    **{b"BZh%d%s" % (n, mark): bz2.open for n in range(1, 10) for mark in (b"1AY&SY", b"\x17rE8P")},
 }
 
 _BYTE_ORDER_MARKS = {
@@ -64,7 +67,7 @@ def format_ending(path: Path) -> str:
 
 def open_bytes(path: Path) -> Any:
     with path.open("rb") as file:
-        head = file.read(8)
+        head = file.read(10)
     opener = next((opener for magic, opener in _OPENERS.items() if head.startswith(magic)), None)
     return opener(path) if opener else path.open("rb")
 
@@ -104,7 +107,7 @@ def read_lines(path: Path, encoding: str | None) -> Iterator[str | RecordError]:
 def archive_error(path: Path, error: BaseException) -> DataError:
     """Reads the file again, to count the lines before the damage."""
     line = 1
-    with suppress(*ARCHIVE_ERRORS), open_bytes(path) as stream:
+    with suppress(OSError, *ARCHIVE_ERRORS), open_bytes(path) as stream:
         while block := stream.read1(io.DEFAULT_BUFFER_SIZE):
             line += block.count(b"\n")
     cause = "cut off" if isinstance(error, EOFError) else f"damaged ({error})"

@@ -1,12 +1,22 @@
 """The reader of each file ending, and the checks that all readers share."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from mindtrain.data.config import DataConfig
-from mindtrain.data.formats import hdf5, json_records, parquet, plain, tables
+from mindtrain.data.formats import (
+    arrow,
+    flat_tokens,
+    hdf5,
+    json_records,
+    parquet,
+    plain,
+    tables,
+    wikiextractor,
+)
 from mindtrain.data.formats.decoding import ARCHIVE_ERRORS, archive_error, format_ending
 from mindtrain.data.formats.document import BadRecord, Document, Item, Record
 from mindtrain.errors import DataError
@@ -28,24 +38,36 @@ READERS = {
     ),
     **dict.fromkeys((".csv", ".tsv"), Reader(tables.read_documents, tables.read_records)),
     ".parquet": Reader(parquet.read_documents, parquet.read_records),
+    ".arrow": Reader(arrow.read_documents, arrow.read_records),
     **dict.fromkeys((".h5", ".hdf5"), Reader(hdf5.read_documents, holds_tokens=True)),
+    ".bin": Reader(flat_tokens.read_documents, holds_tokens=True),
+    "": Reader(wikiextractor.read_documents),
 }
+ENDINGS = (*filter(None, READERS), ".zip")  # A zip is unpacked when the files are found.
+_METADATA_FILE = re.compile(r"readme\.md|dataset_(infos?|dict)\.json|cache-\w+\.arrow")
 # Shards that were cached without this may hold a named encoding that was misread as UTF-8.
 _DECODING_VERSION = 2
 _SKIPPABLE = ("broken", "textless", "oversized")
 
 
 def is_supported(path: Path) -> bool:
-    return format_ending(path) in READERS
+    """Judges by the name alone, so that the file need not be here."""
+    ending = format_ending(path)
+    return ending in ENDINGS if ending else bool(wikiextractor.FILE_NAME.fullmatch(path.name))
+
+
+def is_zip(path: Path) -> bool:
+    return format_ending(path) == ".zip"
 
 
 def is_metadata_file(path: Path) -> bool:
-    """A data set describes itself in files whose format could be taken for data."""
-    return path.name.lower() in ("readme.md", "dataset_info.json", "dataset_infos.json")
+    """A data set keeps its description and past results in files that could pass for data."""
+    return bool(_METADATA_FILE.fullmatch(path.name.lower()))
 
 
 def holds_records(path: Path) -> bool:
-    return is_supported(path) and READERS[format_ending(path)].records is not None
+    reader = READERS.get(format_ending(path))
+    return reader is not None and reader.records is not None
 
 
 def holds_tokens(path: Path) -> bool:
@@ -93,7 +115,8 @@ def reading_options(path: Path, config: DataConfig) -> list[object]:
     """Returns all that decides a file's tokens besides its bytes and the tokenizer."""
     encoding = config.encoding and [config.encoding, _DECODING_VERSION]
     switches = (config.skip_bad_records, config.parse_control_tokens)
-    return [format_ending(path), config.text_field, encoding, *switches]
+    dtype = [config.token_dtype] if format_ending(path) == ".bin" else []
+    return [format_ending(path), config.text_field, encoding, *switches, *dtype]
 
 
 @contextmanager
@@ -103,4 +126,6 @@ def _explaining_read_errors(path: Path) -> Iterator[None]:
     except ARCHIVE_ERRORS as error:
         raise archive_error(path, error) from None
     except OSError as error:
+        if error.errno is None:  # bz2 has no error class of its own.
+            raise archive_error(path, error) from None
         raise DataError(f"Cannot read {path}: {error.strerror or error}.") from error

@@ -4,11 +4,12 @@ huggingface_hub makes every request, with its retries, its token and HF_HUB_OFFL
 ours, because the library's takes no URL, and starts an unfinished file again in a later run.
 """
 
+import functools
 import json
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,8 @@ from huggingface_hub import HfApi, constants, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, http_stream_backoff
 
 from mindtrain import console
-from mindtrain.data.formats.readers import READERS, is_metadata_file, is_supported
+from mindtrain.data.formats.readers import ENDINGS, is_metadata_file, is_supported
+from mindtrain.data.sources.saved_datasets import Store
 from mindtrain.data.storage.cache import hash_of
 from mindtrain.errors import DataError
 from mindtrain.redaction import REDACTED
@@ -38,28 +40,32 @@ def parse_dataset_address(address: str) -> tuple[str, str, str]:
     return match[1], unquote(match[2] or "main"), (match[3] or "").strip("/")
 
 
-def download_dataset(address: str, cache: Path) -> tuple[list[Path], list[Path]]:
-    """Returns the local copies, and the names that matched but are not data."""
+def download_dataset(
+    address: str, cache: Path, choose: Callable[[list[Path], Store], list[Path]]
+) -> tuple[list[Path], list[Path]]:
+    """Returns the local copies of what `choose` keeps, and the names that are not data."""
     repository, revision, pattern = parse_dataset_address(address)
-    names = [pattern]  # A single file needs no list, which some mirrors refuse.
-    if not is_supported(Path(pattern)) or set(pattern) & set("*?["):
-        listing = _list_files(repository, revision, cache)
-        names = sorted(name for name in listing if _matches(name.split("/"), pattern.split("/")))
-    chosen = [
-        name
-        for name in names
-        if is_supported(Path(name)) and (name == pattern or not is_metadata_file(Path(name)))
-    ]
-    if not chosen:
+
+    @functools.cache
+    def download(name: Path) -> Path:
+        url = hf_hub_url(repository, name.as_posix(), repo_type="dataset", revision=revision)
+        return download_url(url, cache, build_hf_headers())
+
+    if is_supported(Path(pattern)) and not set(pattern) & set("*?["):
+        # A single file needs no list, which some mirrors refuse.
+        return [download(Path(pattern))], []
+    listing = sorted(_list_files(repository, revision, cache))
+    names = [Path(name) for name in listing if _matches(name.split("/"), pattern.split("/"))]
+    data = [name for name in names if is_supported(name) and not is_metadata_file(name)]
+    if not data:
         page = f"{constants.ENDPOINT}/datasets/{repository}"
         raise DataError(f"No data file matches {address}. See its files at {page}.")
-    if not pattern and any(map(_HELD_OUT_NAME.search, chosen)):
+    chosen = choose(data, Store(set(map(Path, listing)).__contains__, download))
+    if not pattern and any(_HELD_OUT_NAME.search(name.as_posix()) for name in chosen):
         console.say(
             f"{address} has test or validation files, and they are used too. Name a folder or glob."
         )
-    urls = (hf_hub_url(repository, n, repo_type="dataset", revision=revision) for n in chosen)
-    files = [download_url(url, cache, build_hf_headers()) for url in urls]
-    return files, [Path(name) for name in names if name not in chosen]
+    return list(map(download, chosen)), sorted(set(names) - set(data))
 
 
 def _list_files(repository: str, revision: str, cache: Path) -> list[str]:
@@ -112,7 +118,7 @@ def url_file_name(url: str) -> str:
     name = re.sub(r"[^\w.\- ]", "_", unquote(parts.path.rpartition("/")[2]))[-60:].lstrip(".")
     if not is_supported(Path(name)):
         raise DataError(
-            f"{_without_query(url)} must end in its format: one of {', '.join(READERS)}."
+            f"{_without_query(url)} must end in its format: one of {', '.join(ENDINGS)}."
         )
     return name
 

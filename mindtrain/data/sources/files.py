@@ -4,15 +4,22 @@ import glob
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from mindtrain.data.formats.readers import READERS, is_metadata_file, is_supported
+from mindtrain.data.formats import flat_tokens, wikiextractor
+from mindtrain.data.formats.decoding import format_ending
+from mindtrain.data.formats.readers import ENDINGS, is_metadata_file, is_supported, is_zip
+from mindtrain.data.sources import archives
+from mindtrain.data.sources.saved_datasets import Store, unused_files
 from mindtrain.errors import DataError, did_you_mean
 from mindtrain.paths import expand_home, suggest_path
 
 _RUN_FILE = "native_options.json"  # This file marks a run folder, whose metrics.jsonl is no data.
-_FORMATS = ", ".join(READERS) + " (text formats also as .gz, .zst or .xz)"
+_FORMATS = ", ".join(ENDINGS) + " and WikiExtractor's (text also as .gz, .zst, .xz or .bz2)"
+# Folders that runs were started on may have a .gz or .zst beside its copy, and must still resume.
+_LEFT_OUT_BESIDE_A_COPY = (".xz", ".bz2", ".zip")
+_COPY = "its unpacked copy is there"
 
 
 @dataclass
@@ -36,14 +43,24 @@ def format_examples(examples: Sequence[object], total: int | None = None) -> str
     return ", ".join(map(str, shown)) + more
 
 
-def find_sources(patterns: Iterable[str], cache: Path | None) -> Sources:
-    """Keeps the order given, and sorts a folder or glob. Without a cache, nothing is fetched."""
+def find_sources(
+    patterns: Iterable[str],
+    cache: Path | None,
+    *,
+    token_files: bool = False,
+    held_out: bool = False,
+) -> Sources:
+    """Keeps the order given, and sorts a folder or glob.
+
+    Without a cache, nothing is fetched or unpacked. `token_files` takes a folder's .bin files too,
+    and `held_out` takes a saved DatasetDict's test splits in place of its others.
+    """
     sources = Sources()
     seen: set[Path] = set()
     for pattern in patterns:
+        takes_bin = token_files or format_ending(Path(pattern)) == ".bin"
         try:
-            remote = "://" in pattern
-            files = _downloaded(pattern, cache, sources) if remote else _files_of(pattern, sources)
+            files = _Search(sources, cache, takes_bin, held_out).files_of(pattern)
         except OSError as error:
             raise DataError(f"Cannot read {error.filename}: {error.strerror}.") from None
         for file in files:
@@ -56,45 +73,101 @@ def find_sources(patterns: Iterable[str], cache: Path | None) -> Sources:
     return sources
 
 
-def _downloaded(address: str, cache: Path | None, sources: Sources) -> list[Path]:
-    from mindtrain.data.sources import downloads  # Importing an HTTP library takes a while.
+@dataclass
+class _Search:
+    """Finds the files of one pattern, and notes in `sources` what it leaves out."""
 
-    on_hub = address.startswith("hf://")
-    if cache is None:
-        check = downloads.parse_dataset_address if on_hub else downloads.url_file_name
-        check(address)
+    sources: Sources
+    cache: Path | None
+    token_files: bool
+    held_out: bool
+
+    def files_of(self, pattern: str) -> list[Path]:
+        is_remote = "://" in pattern
+        found = self._downloaded(pattern) if is_remote else self._local(pattern)
+        present, files = set(found), []
+        for file in found:
+            files += self._members(file, present) if is_zip(file) else [file]
+        if not files and (self.cache or not is_remote):
+            name = pattern.partition("?")[0] if is_remote else pattern  # A query may be secret.
+            notes = "".join(f" {note}" for note in self.sources.notes())
+            raise DataError(f"{name} holds no data. The supported formats are {_FORMATS}.{notes}")
+        return files
+
+    def _downloaded(self, address: str) -> list[Path]:
+        from mindtrain.data.sources import downloads  # Importing an HTTP library takes a while.
+
+        on_hub = address.startswith("hf://")
+        if self.cache is None:
+            check = downloads.parse_dataset_address if on_hub else downloads.url_file_name
+            check(address)
+            return []
+        if not on_hub:
+            return [downloads.download_url(address, self.cache)]
+        files, others = downloads.download_dataset(address, self.cache, self._choose)
+        for name in others:
+            self.sources.left_out["not data"].append(name)
+        return files
+
+    def _local(self, pattern: str) -> list[Path]:
+        if not pattern:
+            raise DataError("A data path is empty. Name a file, a folder or a glob.")
+        path = expand_home(pattern)
+        if path.is_dir():
+            matches = sorted(path.iterdir())
+        elif path.exists():
+            _check_named_file(path)
+            return [path]
+        elif any(char in pattern for char in "*?["):
+            found = glob.glob(str(path), recursive=True, include_hidden=True)  # noqa: PTH207
+            matches = sorted(map(Path, found))
+            if not matches:
+                hint = "" if path.parent.exists() else suggest_path(path.parent)
+                raise DataError(f"No file matches {pattern}.{hint}")
+        else:
+            raise DataError(f"The data path {path} does not exist.{suggest_path(path)}")
+        spelled_out = {part for part in path.parts if part.startswith(".")}
+        files = dict.fromkeys(_usable_files(matches, spelled_out, set(), self.sources))
+        return self._choose(list(files), Store())
+
+    def _choose(self, files: list[Path], store: Store) -> list[Path]:
+        """Leaves out what is no data because of the files around it, here and on the hub alike."""
+        reasons = dict(unused_files(files, store, self.held_out))
+        if packed := [file for file in files if file.suffix.lower() in _LEFT_OUT_BESIDE_A_COPY]:
+            present = {*files, *(folder for file in files for folder in file.parents)}
+            reasons |= {file: _COPY for file in packed if file.with_suffix("") in present}
+        for file in files:
+            if format_ending(file) != ".bin":
+                continue
+            if not self.token_files:
+                reasons[file] = "add --token-dtype if it holds token ids"
+            elif file not in reasons and flat_tokens.is_another_format(store.local_copy(file)):
+                reasons[file] = "not token ids"
+        for file, reason in reasons.items():
+            self.sources.left_out[reason].append(file)
+        return [file for file in files if file not in reasons]
+
+    def _members(self, archive: Path, others: set[Path]) -> list[Path]:
+        sizes = {
+            archive.parent / name: size
+            for name, size in archives.member_sizes(archive).items()
+            if is_supported(name) and not (name.name.startswith(".") or is_metadata_file(name))
+        }
+        if not sizes:
+            self.sources.left_out["no supported file in it"].append(archive)
+        elif all(file in others and file.stat().st_size == sizes[file] for file in sizes):
+            self.sources.left_out[_COPY].append(archive)
+        elif self.cache is None:
+            return [archive]
+        else:
+            folder, inner = archives.unpack(archive, self.cache), Sources()
+            files = replace(self, sources=inner)._local(str(folder))
+            inner.left_out["a zip inside a zip"] = list(filter(is_zip, files))
+            for reason, paths in inner.left_out.items():
+                for path in paths:
+                    self.sources.left_out[reason].append(archive / path.relative_to(folder))
+            return [file for file in files if not is_zip(file)]
         return []
-    if not on_hub:
-        return [downloads.download_url(address, cache)]
-    files, others = downloads.download_dataset(address, cache)
-    for name in others:
-        sources.left_out["not data"].append(name)
-    return files
-
-
-def _files_of(pattern: str, sources: Sources) -> list[Path]:
-    if not pattern:
-        raise DataError("A data path is empty. Name a file, a folder or a glob.")
-    path = expand_home(pattern)
-    if path.is_dir():
-        matches = sorted(path.iterdir())
-    elif path.exists():
-        _check_named_file(path)
-        return [path]
-    elif any(char in pattern for char in "*?["):
-        found = glob.glob(str(path), recursive=True, include_hidden=True)  # noqa: PTH207
-        matches = sorted(map(Path, found))
-        if not matches:
-            hint = "" if path.parent.exists() else suggest_path(path.parent)
-            raise DataError(f"No file matches {pattern}.{hint}")
-    else:
-        raise DataError(f"The data path {path} does not exist.{suggest_path(path)}")
-    spelled_out = {part for part in path.parts if part.startswith(".")}
-    files = list(dict.fromkeys(_usable_files(matches, spelled_out, set(), sources)))
-    if not files:
-        notes = "".join(f" {note}" for note in sources.notes())
-        raise DataError(f"{path} holds no data. The supported formats are {_FORMATS}.{notes}")
-    return files
 
 
 def _usable_files(
@@ -109,17 +182,21 @@ def _usable_files(
             if (real := entry.resolve()) not in visited:  # Links can form a loop.
                 visited.add(real)
                 yield from _usable_files(sorted(entry.iterdir()), spelled_out, visited, sources)
-        elif not is_supported(entry):
+        elif not _has_reader(entry):
             sources.left_out["unsupported format"].append(entry)
         elif is_metadata_file(entry):
             sources.left_out["not data"].append(entry)
-        elif entry.suffix.lower() == ".xz" and entry.with_suffix("").exists():
-            sources.left_out["its unpacked copy is there"].append(entry)
         elif entry.stat().st_size == 0:
             sources.left_out["empty"].append(entry)
         else:
             _check_named_file(entry)
             yield entry
+
+
+def _has_reader(path: Path) -> bool:
+    if is_supported(path):
+        return True
+    return not format_ending(path) and path.is_file() and wikiextractor.is_its_output(path)
 
 
 def _belongs_to_a_run(entry: Path) -> bool:
@@ -131,10 +208,10 @@ def _belongs_to_a_run(entry: Path) -> bool:
 def _check_named_file(path: Path) -> None:
     if not path.is_file():
         raise DataError(f"{path} is a pipe or device. Write its content to a file first.")
-    if not is_supported(path):
+    if not _has_reader(path):
         raise DataError(
             f"{path} is not in a supported format. Convert it to one of {_FORMATS}, or rename it "
-            f"if it already is one.{did_you_mean(path.suffix.lower(), READERS)}"
+            f"if it already is one.{did_you_mean(path.suffix.lower(), ENDINGS)}"
         )
     if path.stat().st_size == 0:
         raise DataError(f"{path} is empty. Name a file that holds text.")

@@ -90,6 +90,6 @@ def _build_atomically(folder: Path, build: Callable[[Path], object], resumable: 
         if not isinstance(error.__cause__, OSError):
             shutil.rmtree(partial, ignore_errors=True)
         raise
-    for file in partial.iterdir():
+    for file in partial.rglob("*"):
         fsync(file)
     partial.rename(folder)
