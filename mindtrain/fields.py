@@ -16,6 +16,8 @@ _BOUNDS = {
     "at_most": operator.le,
     "below": operator.lt,
 }
+# These are one letter from a choice of ours, and are something else.
+_OTHER_METHODS = ("dapo", "dft", "geglu", "reglu", "adam", "adamax", "adam8bit", "dp")
 
 
 def setting(default: T, help: str, *, path: bool = False, **bounds: float) -> T:
@@ -55,7 +57,7 @@ def describe_problem(field: Field, value: Any) -> str | None:
     """Says what is wrong with this value for this field, if anything is."""
     if choices(field) and value not in (*choices(field), field.default):
         names = [str(choice) for choice in choices(field)]
-        hint = did_you_mean(str(value), names)
+        hint = "" if value in _OTHER_METHODS else did_you_mean(str(value), names)
         if field.name == "name" and "." in str(value):
             hint = " A class of your own goes in the section's class_path."
         return f"must be one of {', '.join(names)}, not {value!r}.{hint}"

@@ -1,9 +1,10 @@
 """Helpers for paths and files: suggestions for a mistyped one, hashing and syncing."""
 
-import difflib
 import hashlib
 import os
 from pathlib import Path
+
+from mindtrain.errors import correct_typo
 
 
 def expand_home(path: str | Path) -> Path:
@@ -17,12 +18,14 @@ def suggest_path(missing: Path) -> str:
     try:
         while wrong != wrong.parent and not wrong.parent.exists():
             wrong = wrong.parent
-        neighbours = {entry.name.lower(): entry for entry in wrong.parent.iterdir()}
+        neighbours = sorted(wrong.parent.iterdir())
     except OSError:
         return ""
-    # Names alone are compared: a long common folder would make any two paths look alike.
-    close = difflib.get_close_matches(wrong.name.lower(), neighbours, n=1)
-    return f" Did you mean {neighbours[close[0]] / missing.relative_to(wrong)}?" if close else ""
+    # The ending may be wrong or left out too.
+    names = {entry.name.partition(".")[0]: entry for entry in neighbours}
+    names |= {entry.name: entry for entry in neighbours}
+    meant = correct_typo(wrong.name, names) or correct_typo(wrong.name.partition(".")[0], names)
+    return f" Did you mean {names[meant] / missing.relative_to(wrong)}?" if meant else ""
 
 
 def file_hash(path: Path) -> str:
