@@ -1,19 +1,24 @@
 """Messages and progress for the user: on standard error, and from the first rank alone."""
 
+import codecs
 import functools
+import io
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
+from mindtrain.errors import DataError
 from mindtrain.redaction import redact
 
 if TYPE_CHECKING:
     from rich.console import Console
 
 _SECONDS_BETWEEN_PLAIN_LINES = 30
+_OUR_SYMBOLS_IN_ASCII = str.maketrans({"×": "x", "…": "..."})
 
 
 class Report(Protocol):
@@ -32,6 +37,33 @@ def _console() -> "Console":
 
     # File names and users' text must never be read as markup.
     return Surviving(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def _in_ascii(error: Any) -> tuple[str, int]:
+    text = error.object[error.start : error.end].translate(_OUR_SYMBOLS_IN_ASCII)
+    return text.encode("ascii", "backslashreplace").decode(), error.end
+
+
+def tolerate_any_encoding() -> None:
+    """Output escapes what the console cannot show. Input keeps bad bytes, for `typed_text`."""
+    codecs.register_error("mindtrain", _in_ascii)
+    handlers = (sys.stdin, "surrogateescape"), (sys.stdout, "mindtrain"), (sys.stderr, "mindtrain")
+    for stream, errors in handlers:
+        if isinstance(stream, io.TextIOWrapper):
+            with suppress(io.UnsupportedOperation):  # Our caller has already read from it.
+                stream.reconfigure(errors=errors)
+
+
+def typed_text(text: str, encoding: str) -> str:
+    """Text with bytes that the console's encoding lacks is taken as UTF-8, or refused."""
+    if not re.search("[\udc80-\udcff]", text):
+        return text
+    try:
+        return text.encode(encoding, "surrogateescape").decode()
+    except UnicodeError:
+        raise DataError(
+            f"The input {text!a:.60} is not valid {encoding}. Give it in UTF-8."
+        ) from None
 
 
 def _is_first_rank() -> bool:

@@ -22,6 +22,7 @@ from mindtrain.cli.inference import Chat, Eval, Generate
 from mindtrain.cli.results import Export, Report
 from mindtrain.cli.training import Fit, Plan, Prepare, Tokenizer, Verify
 from mindtrain.config.schema import Config
+from mindtrain.console import tolerate_any_encoding
 from mindtrain.errors import ConfigError, MindtrainError, did_you_mean, require_extra
 from mindtrain.fields import choices
 from mindtrain.redaction import redact
@@ -36,6 +37,7 @@ _LOCAL_RANK = re.compile(r"--local[-_]rank=\d+")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    tolerate_any_encoding()
     # DeepSpeed's launcher adds this flag. The same number is in the environment.
     words = [w for w in (sys.argv[1:] if argv is None else argv) if not _LOCAL_RANK.fullmatch(w)]
     launch = Launch.detect()
