@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mindtrain.cli.main import COMMANDS
 from mindtrain.config.names import aliases
-from mindtrain.config.schema import FIELDS
+from mindtrain.config.resolve import INPUT_FIELDS as FIELDS
 from mindtrain.fields import help_text
 
 PAGE = Path(__file__).with_name("settings.md")
@@ -20,7 +20,8 @@ with up to 100 YAML aliases, and no anchor that holds an alias of a list or mapp
 `--print-config` prints the resolved settings as YAML that `--config` takes back, with the secrets
 in URLs redacted. For tab completion, install the extra `completion` and add
 `eval "$(mindtrain --print-completion bash)"` to your shell's startup file; `zsh` and `tcsh` have
-scripts too.
+scripts too. The section `compat` holds the flags that come from
+[MiniMind and train-llm-from-scratch](migrating.md).
 
 ## Your own classes
 
@@ -73,7 +74,8 @@ def page() -> str:
     own: dict[tuple[str, str], list[str]] = {}
     for command, kind in COMMANDS.items():
         for field in dataclasses.fields(kind):
-            name = "`RUN...`" if field.name == "runs" else flag(field.name)
+            names = ", ".join(map(flag, [field.name, *aliases(field.name)]))
+            name = "`RUN...`" if field.name == "runs" else names
             own.setdefault((name, meaning(field)), []).append(command)
     for (name, text), commands in own.items():
         users = "all" if len(commands) == len(COMMANDS) else ", ".join(commands)

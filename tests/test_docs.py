@@ -79,9 +79,12 @@ def test_every_command_runs(page, workspace, capsys, monkeypatch, request):
         assert command(capsys, "fit", *first)[0] == 0
     for words in commands(page):
         if words[0] in ("fit", "verify") and "--resume" not in words:
-            words += SHORT + small * ("--init-from" not in words)
-            words += ["--data", "corpus.jsonl"] * ("--data" not in words)
-            words += ["--model.num_heads", 8] * ("--init-from" not in words)
+            is_new = {"--init-from", "--from_weight", "--pretrained_ckpt", "--sft_ckpt"}.isdisjoint(
+                words
+            )
+            has_data = any(word == "--data" or word.endswith("_path") for word in words)
+            words += SHORT + [*small, "--model.num_heads", 8] * is_new
+            words += [] if has_data else ["--data", "corpus.jsonl"]
         monkeypatch.setattr("sys.stdin", io.StringIO("a\n"))
         status, _, said = command(capsys, *words)
         assert status == 0, f"{words}\n{said}"

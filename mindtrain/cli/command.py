@@ -5,8 +5,8 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from mindtrain.config.parser import Settings, SettingsParser
-from mindtrain.config.resolve import resolve
-from mindtrain.config.schema import FIELDS, Config
+from mindtrain.config.resolve import INPUT_FIELDS, resolve
+from mindtrain.config.schema import Config
 from mindtrain.errors import ConfigError
 from mindtrain.fields import setting
 
@@ -30,7 +30,7 @@ class Command:
     def parser(cls) -> SettingsParser:
         name, own = cls.__name__.lower(), {field.name: field for field in fields(cls)}
         return SettingsParser(
-            own | {key: field for key, field in FIELDS.items() if key.startswith(cls.keys)},
+            own | {key: field for key, field in INPUT_FIELDS.items() if key.startswith(cls.keys)},
             prog=f"mindtrain {name}",
             usage="%(prog)s [flags] RUN..." if "runs" in own else "%(prog)s [flags]",
             description=cls.summary,

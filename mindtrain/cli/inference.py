@@ -1,6 +1,7 @@
 """The commands that run a saved model: eval, generate and chat."""
 
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
@@ -8,10 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from mindtrain.cli.command import FromCheckpoint
+from mindtrain.cli.minimind_flags import MiniMindFlags
 from mindtrain.config.parser import Settings
 from mindtrain.config.resolve import section, with_absolute_paths
 from mindtrain.config.schema import Config, ModelSection
-from mindtrain.console import say
+from mindtrain.console import say, typed_text
 from mindtrain.data.config import DataConfig
 from mindtrain.errors import ConfigError, DataError
 from mindtrain.evaluation.config import TASKS
@@ -23,7 +25,10 @@ if TYPE_CHECKING:
     from mindtrain.tokenizer.base import Tokenizer
 
 _LONGEST_DEFAULT_ROW = 8192
-_READING = "paths text_field encoding skip_bad_records parse_control_tokens max_seq_len cache_dir"
+_READING = (
+    "paths text_field token_dtype encoding skip_bad_records parse_control_tokens max_seq_len "
+    "cache_dir"
+)
 
 
 @dataclass(frozen=True)
@@ -52,10 +57,15 @@ class RunningModel(FromCheckpoint):
 
 
 @dataclass(frozen=True)
-class GeneratingModel(RunningModel):
+class GeneratingModel(SamplingConfig, RunningModel):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
         "auto", "of the weights; auto: bf16 on a CUDA card from Ampere on, else fp32"
     )
+    greedy: bool = setting(False, "the same as --temperature 0")
+
+    @property
+    def sampling(self) -> SamplingConfig:
+        return replace(self, temperature=0) if self.greedy else self
 
 
 @dataclass(frozen=True)
@@ -135,7 +145,7 @@ class Eval(RunningModel):
 
 
 @dataclass(frozen=True)
-class Generate(SamplingConfig, GeneratingModel):
+class Generate(GeneratingModel):
     summary = "Continue one prompt or several."
     prompt: tuple[str, ...] = setting(
         (), "the text to continue; repeat it for several; default: start a new document"
@@ -154,7 +164,7 @@ class Generate(SamplingConfig, GeneratingModel):
         for start in range(0, len(prompts), self.batch_size):
             batch = prompts[start : start + self.batch_size]
             encoded = [tokenizer.start_ids + ids for ids in tokenizer.encode_batch(batch)]
-            generation = Generation(model, tokenizer, encoded, self, ends)
+            generation = Generation(model, tokenizer, encoded, self.sampling, ends)
             if len(prompts) == 1 and not self.json:
                 print(prompts[0], end="", flush=True)
                 for _, piece in generation.pieces():
@@ -173,7 +183,7 @@ class Generate(SamplingConfig, GeneratingModel):
 
 
 @dataclass(frozen=True)
-class Chat(SamplingConfig, GeneratingModel):
+class Chat(MiniMindFlags, GeneratingModel):
     summary = "Talk to a model in the terminal."
     max_new_tokens: int = setting(512, "the most tokens in an answer", at_least=1)
     system: str | None = setting(None, "a system message")
@@ -181,8 +191,15 @@ class Chat(SamplingConfig, GeneratingModel):
     context: int | None = setting(
         None, "tokens to keep; default: the length that the model was trained on", at_least=8
     )
+    prompt: tuple[str, ...] = setting((), "answer this and leave; repeat it for several turns")
+    raw: bool = setting(False, "continue each line as plain text, as `generate` does")
 
     def run(self, settings: Settings) -> dict[str, Any]:
+        return replace(self, **self.in_our_flags())._converse()
+
+    def _converse(self) -> dict[str, Any]:
+        if self.raw and (self.system or self.think):
+            raise ConfigError("--raw uses no chat template. Leave out --system and --think.")
         model, tokenizer = self.load(self.precision)
         from mindtrain.generation.chat import Chat as Conversation
 
@@ -190,25 +207,48 @@ class Chat(SamplingConfig, GeneratingModel):
             raise ConfigError(
                 f"This model takes {model.config.max_positions:,} tokens. Lower --context."
             )
-        if not tokenizer.chat_template:
+        if not (tokenizer.chat_template or self.raw):
             say("This model was not trained to chat, and may ramble. Use `fit --objective sft`.")
         context = self.context or model.config.reach
-        chat = Conversation(model, tokenizer, self, context, self.system, self.think)
+        chat = Conversation(model, tokenizer, self.sampling, context, self.system, self.think)
         replies = []
-        for line in _lines():
-            if line == "/clear":
+        for line in self.prompt or _lines():
+            if line == "/clear" and not self.prompt:
                 chat.history = []
                 continue
+            if self.historys is not None:  # Whole exchanges are kept.
+                chat.history = chat.history[max(0, len(chat.history) - self.historys // 2 * 2) :]
+            began = time.perf_counter()
             try:
-                with suppress(KeyboardInterrupt), closing(chat.reply(line)) as pieces:  # type: ignore[type-var]
-                    for piece in pieces:
-                        print(piece, end="", flush=True)
+                pieces = self._continue(model, tokenizer, line) if self.raw else chat.reply(line)
+                replies.append(_print_as_it_comes(pieces))
+                if self.show_speed:
+                    count = len(tokenizer.encode(replies[-1]))
+                    say(f"{count / (time.perf_counter() - began):.1f} tokens/s")
             except DataError as error:
+                if self.prompt:
+                    raise
                 say(str(error))
-                continue
-            print(flush=True)
-            replies += [message["content"] for message in chat.history[-1:]]
         return {"replies": replies}
+
+    def _continue(self, model: "GPT", tokenizer: "Tokenizer", text: str) -> Iterator[str]:
+        from mindtrain.generation.sampling import Generation
+
+        ids = tokenizer.start_ids + tokenizer.encode(text)
+        generation = Generation(model, tokenizer, [ids], self.sampling, [])
+        yield from (piece for _, piece in generation.pieces())
+        for remark in generation.remarks():
+            say(f"\n{remark}")
+
+
+def _print_as_it_comes(pieces: Iterator[str]) -> str:
+    text = ""
+    with suppress(KeyboardInterrupt), closing(pieces):  # type: ignore[type-var]
+        for piece in pieces:
+            text += piece
+            print(piece, end="", flush=True)
+    print(flush=True)
+    return text
 
 
 def _read_prompts(file: str | None) -> list[str]:
@@ -227,8 +267,17 @@ def _lines() -> Iterator[str]:
     if is_terminal:
         with suppress(ImportError):
             import readline  # noqa: F401  # It lets the user edit a line.
-        say("/clear forgets the conversation, Ctrl-C stops an answer, and Ctrl-D or /exit leaves.")
-    with suppress(EOFError):
-        while (line := input("> " if is_terminal else "").strip()) not in ("/exit", "/quit"):
-            if line:
-                yield line
+        say("/clear forgets the conversation, Ctrl-C stops an answer, and /exit leaves.")
+    while True:
+        try:
+            typed = input("> " if is_terminal else "")
+            line = typed_text(typed, sys.stdin.encoding).removeprefix("\ufeff").strip()
+        except DataError as error:
+            say(str(error))
+            continue
+        except EOFError:
+            return
+        if line in ("/exit", "/quit"):
+            return
+        if line:
+            yield line

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from mindtrain.tokenizer.base import Tokenizer as AnyTokenizer
     from mindtrain.training.assembly.inputs import Inputs
 
-_DATA_KEYS = ("data.", "model.preset", "model.vocab_size")
+_DATA_KEYS = ("data.", "model.preset", "model.vocab_size", "compat.context_length")
 _MEASURES = {
     "loss": "loss",
     "grad_norm": "gradient norm, relative",
@@ -35,7 +35,13 @@ class Fit(FromConfig):
 @dataclass(frozen=True)
 class Prepare(FromConfig):
     summary = "Tokenize the data, and report on it."
-    keys = (*_DATA_KEYS, "objective.name", "objective.teacher", "checkpoint.init_from")
+    keys = (
+        *_DATA_KEYS,
+        "objective.name",
+        "objective.teacher",
+        "checkpoint.init_from",
+        "compat.pref_path",
+    )
     show: int = setting(0, "display this many rows, with their tokens and loss mask", at_least=0)
 
     def run(self, settings: Settings) -> dict[str, Any]:
@@ -64,7 +70,7 @@ class Prepare(FromConfig):
 
 class Tokenizer(FromConfig):
     summary = "Train a SentencePiece tokenizer."
-    keys = (*_DATA_KEYS, "checkpoint.out_dir")
+    keys = (*_DATA_KEYS, "checkpoint.out_dir", "compat.save_dir")
 
     def run(self, settings: Settings) -> dict[str, Any]:
         config = self.resolve(settings)

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import yaml
 
 from mindtrain.errors import ConfigError, did_you_mean
-from mindtrain.paths import expand_home
+from mindtrain.paths import expand_home, suggest_path
 
 MAX_DEPTH = 8
 _MAX_ALIASES = 100
@@ -32,7 +32,9 @@ def find_config(name: str | Path) -> Path:
         return of_run
     if match:
         return folder / match
-    hint = did_you_mean(str(name), [*shipped, *map(str, path.parent.glob("*.y*ml"))])
+    # The recipe for one card suits another, so the card's number does not count.
+    guess = re.sub(r"(?i)^rtx\d+", "rtx3090", path.stem)
+    hint = suggest_path(path) or did_you_mean(f"{guess}.yaml", shipped)
     raise ConfigError(
         f"There is no config {name}.{hint} Give a path, or one of {', '.join(shipped)}."
     )
@@ -73,6 +75,8 @@ class _Loader(yaml.BaseLoader):
         super().__init__(data)
         # Pasted from a page or typed with a Chinese keyboard, these look like what YAML needs.
         self.buffer = _LOOK_ALIKE_AFTER_KEY.sub(r"\1: ", self.buffer)
+        if path.suffix.lower() == ".json":  # JSON is YAML, except that it may indent with tabs.
+            self.buffer = self.buffer.replace("\t", " ")
         self.path, self.aliases = path, 0
         self.places: dict[str, str] = {}
         self.parents: list[tuple[str, str | None]] = []  # Each has a dotted name and an anchor.

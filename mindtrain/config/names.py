@@ -1,6 +1,9 @@
-"""The aliases that users may write for a setting's dotted key."""
+"""The aliases that users may write for a setting's dotted key, and what to say of other names."""
 
 import re
+from collections.abc import Mapping
+
+from mindtrain.errors import correct_typo
 
 # Users' scripts rely on both tables: add freely, rename none.
 # These settings also go by their own name, without the section.
@@ -20,35 +23,104 @@ _WITHOUT_SECTION = {
 }
 _OTHER_NAMES = {
     "model.preset": "model",
-    "model.num_layers": "num_hidden_layers",
-    "data.paths": "data data_path",
-    "data.val_paths": "val_data",
+    "model.hidden_size": "student_hidden_size",
+    "model.num_layers": "num_hidden_layers student_num_layers",
+    "model.use_moe": "student_use_moe",
+    "data.paths": "data data_path train_path",
+    "data.val_paths": "val_data dev_path test_path",
+    "data.max_seq_len": "max_len",
     "data.weights": "data_weights",
     "objective.name": "objective",
     "train.grad_accum": "accumulation_steps",
-    "train.steps": "train_steps",
+    "train.steps": "train_steps steps",
     "train.eval_every": "eval_steps",
     "optim.name": "optimizer",
     "optim.lr": "learning_rate",
+    "optim.schedule": "lr_schedule",
     "backend.name": "backend",
     "backend.precision": "amp_dtype dtype",
     "backend.compile": "use_compile",
     "backend.grad_checkpointing": "use_checkpoint",
     "memory.budget": "memory_budget",
     "memory.report": "report_memory",
-    "checkpoint.out_dir": "save_dir",
-    "checkpoint.every": "checkpoint_every save_every",
+    "checkpoint.out_dir": "checkpoint_dir",
+    "checkpoint.every": "checkpoint_every save_every save_interval",
     "checkpoint.resume": "from_resume",
     "tracking.log_every": "log_interval",
+    "tracking.experiment": "wandb_project",
+    "compat.from_weight": "from_student_weight",
+    "compat.out_ckpt": "out_path",
+    # These are the commands' own flags.
+    "checkpoint": "ckpt model_path",
+    "prompt": "input_text",
+    "think": "open_thinking",
 }
+# What other trainers call our settings. These names are only suggested, not accepted.
+_NAMES_ELSEWHERE = {
+    "hidden_size": "dim d_model",
+    "num_layers": "n_layer n_layers",
+    "lora_rank": "lora_r",
+    "data": "dataset train_data train_file",
+    "val_data": "val_path eval_data validation_file",
+    "max_seq_len": "block_size seq_len seq_length max_length cutoff_len",
+    "batch_size": "micro_batch_size per_device_train_batch_size",
+    "grad_accum": "gradient_accumulation gradient_accumulation_steps grad_accum_steps",
+    "train_steps": "max_iters num_steps total_steps",
+    "epochs": "num_epochs max_epochs num_train_epochs",
+    "eval_every": "eval_interval",
+    "lr": "max_lr",
+    "warmup_steps": "warmup warmup_iters",
+    "schedule": "lr_scheduler lr_scheduler_type",
+    "grad_clip": "max_grad_norm",
+    "grad_checkpointing": "gradient_checkpointing",
+    "out_dir": "output_dir",
+    "checkpoint_every": "save_steps",
+    "keep_last": "save_total_limit",
+    "resume": "resume_from resume_from_checkpoint",
+    "init_from": "model_name_or_path",
+    "log_every": "logging_steps",
+    "max_new_tokens": "max_tokens",
+}
+# Without their section, these could mean anything.
+_VAGUE = ("name", "every", "weights", "paths", "report", "background")
+# The flags of MiniMind's and train-llm-from-scratch's scripts for PPO and GRPO.
+_REINFORCEMENT_LEARNING = (
+    "adv_norm clip clip_epsilon clip_high cliprange_value critic_learning_rate "
+    "curriculum_iters curriculum_path debug_interval debug_mode early_stop_kl ent_coef epsilon "
+    "epsilon_high eval_prompt_path filter_groups gae_lambda gamma group_size grpo_epochs "
+    "iterations kl_coef lam loss_agg max_gen_len mini_batch_size minibatch_size num_generations "
+    "ppo_epochs ppo_update_iters prompt_path prompts_per_iter ratio_level reasoning reward_ckpt "
+    "reward_model_path reward_source rollout_engine rollout_len thinking_ratio vf_clip vf_coef"
+)
 
 
 def aliases(key: str) -> list[str]:
     section, _, name = key.partition(".")
-    own = [name] if name in _WITHOUT_SECTION.get(section, "").split() else []
+    has_own = section == "compat" or name in _WITHOUT_SECTION.get(section, "").split()
+    own = [name] if has_own else []
     return own + _OTHER_NAMES.get(key, "").split()
 
 
 def normalise(name: str) -> str:
     name = name.strip().lstrip("-").replace("-", "_").lower()
     return re.sub(r"^optimizer\.", "optim.", name)
+
+
+def is_for_reinforcement_learning(name: str) -> bool:
+    return name in _REINFORCEMENT_LEARNING.split()
+
+
+def intended_name(name: str, keys: Mapping[str, str]) -> str | None:
+    """Finds the name that means what this unknown one does. `keys` has each known name's key."""
+    own = {known: known for known in keys if not known.startswith("compat.")}
+    leaves = {known.partition(".")[2]: known for known in own if "." in known}
+    meanings = {leaf: key for leaf, key in leaves.items() if leaf not in _VAGUE}
+    for ours in _NAMES_ELSEWHERE.keys() & own:
+        meanings |= dict.fromkeys(_NAMES_ELSEWHERE[ours].split(), ours)
+    meanings |= own
+    if meant := correct_typo(name, meanings):
+        return meanings[meant]
+    # Under the wrong section, `lr` is still the rate, but `eps` may be any epsilon.
+    section, _, leaf = name.partition(".")
+    is_clear = leaf in leaves and (leaf in own or "_" in leaf)
+    return leaves[leaf] if is_clear and any(key.startswith(f"{section}.") for key in own) else None

@@ -4,16 +4,18 @@ import argparse
 import functools
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import yaml
 from jsonargparse import ArgumentParser, Namespace, set_dumper
 
 from mindtrain.config.files import MAX_DEPTH
-from mindtrain.config.names import aliases, normalise
+from mindtrain.config.names import aliases, intended_name, is_for_reinforcement_learning, normalise
 from mindtrain.config.values import PARSER_MODE, SWITCHES, argument_type
-from mindtrain.errors import ConfigError, did_you_mean
+from mindtrain.console import typed_text
+from mindtrain.errors import ConfigError
 from mindtrain.fields import Field, describe_problem, help_text, is_list, is_optional, item_type
 
 Settings = dict[str, Any]  # It holds the typed values of one source, by dotted key.
@@ -55,8 +57,9 @@ class SettingsParser(ArgumentParser):
         group_of = functools.cache(self.add_argument_group)
         for key, field in fields.items():
             # In a mapping, jsonargparse would take the section `model` for the flag --model.
-            names = [*aliases(key), key] if prog else [key]
-            flags = ["--" + (name if "." in name else name.replace("_", "-")) for name in names]
+            names = [*aliases(key), key] if "." in key else [key, *aliases(key)]
+            names = [name for name in names if not name.startswith("compat.")] if prog else [key]
+            flags = list(map(_as_flag, names))
             kind: dict[str, Any] = {"dest": key, "metavar": "X"}
             if key == "runs":
                 flags, kind = names, {"nargs": "*", "metavar": "RUN"}
@@ -83,7 +86,7 @@ class SettingsParser(ArgumentParser):
             name, value = _nest_argument(written, raw)
             source, key = places.get(written, "") + written, self.keys.get(normalise(name))
             if key is None:
-                hint = self._suggest(normalise(name))
+                hint = self._hint(name, str) or " `mindtrain fit --help` lists them."
                 if f"{normalise(name).partition('.')[0]}.class_path" in renamed:
                     hint = " The arguments of a class go under init_args."
                 raise ConfigError(f"{source} is not a setting.{hint}")
@@ -100,6 +103,8 @@ class SettingsParser(ArgumentParser):
     def validate(self, namespace: Namespace, *_: Any, **__: Any) -> None:
         """Checks the choices and bounds. Parsing has already checked the names and types."""
         for key, value in namespace.items():
+            if value in (None, "none", "null") and re.search("amp.dtype$", self._sources[key]):
+                namespace[key] = value = "fp32"  # train-llm-from-scratch turns it off this way.
             if value is None and not is_optional(self.fields[key]):
                 raise ConfigError(f"{self._sources[key]} needs a value.")
             if problem := describe_problem(self.fields[key], value):
@@ -110,12 +115,11 @@ class SettingsParser(ArgumentParser):
             raise ConfigError(f"{self._sources[found[1]]} {found[2]}") from None
         raise ConfigError(f"{message.rstrip('.')}. See `{self.prog} --help`.") from None
 
-    def _suggest(self, name: str) -> str:
-        leaf = name.rpartition(".")[2]
-        elsewhere = (key for key in self.fields if key.endswith(f".{leaf}"))
-        if key := next(elsewhere, self.keys.get(leaf)):
-            return f" Did you mean {key}?"
-        return did_you_mean(name, self.keys) or " `mindtrain fit --help` lists them."
+    def _hint(self, name: str, spell: Callable[[str], str]) -> str:
+        if is_for_reinforcement_learning(normalise(name)):
+            return " It is for PPO or GRPO, and mindtrain has neither."
+        meant = intended_name(normalise(name), self.keys)
+        return f" Did you mean {spell(meant)}?" if meant and meant != "runs" else ""
 
     def _normalise_argv(self, words: Sequence[str]) -> list[str]:
         """Gives each flag its declared spelling, and attaches values that look like flags."""
@@ -135,6 +139,10 @@ class SettingsParser(ArgumentParser):
                 result.append(f"{self._declared_flag(name)}={json.dumps(arguments)}")
             else:
                 raise ConfigError(f"{name} needs a value.")
+        encoding = sys.getfilesystemencoding()
+        result = [
+            typed_text(w, encoding) if w.partition("=")[0] in _VERBATIM else w for w in result
+        ]
         if sum(word.partition("=")[0] == "--config" for word in result) > 1:
             raise ConfigError("Give --config once, and the rest as flags.")
         return result
@@ -145,9 +153,12 @@ class SettingsParser(ArgumentParser):
             return str(self.arguments[key].option_strings[0])
         if flag.startswith("--callbacks."):
             raise ConfigError("Give --callbacks a JSON object with class_path and init_args.")
-        hint = did_you_mean("--" + flag[2:].replace("_", "-"), self._option_string_actions)
-        hint = hint or f" See `{self.prog} --help`."
+        hint = self._hint(flag, _as_flag) or f" See `{self.prog} --help`."
         raise ConfigError(f"{self.prog} has no flag {flag}.{hint}")
+
+
+def _as_flag(name: str) -> str:
+    return "--" + (name if "." in name else name.replace("_", "-"))
 
 
 def _as_settings(namespace: Namespace) -> Settings:

@@ -20,10 +20,11 @@ from mindtrain.checkpoint.folders import (
 )
 from mindtrain.checkpoint.manifest import DamagedCheckpointError, Manifest, refuse_unknown_settings
 from mindtrain.config import schema
+from mindtrain.config.compat import COMPAT_FIELDS, translate
 from mindtrain.config.components import Component, Components
-from mindtrain.config.files import find_config, load_yaml
+from mindtrain.config.files import find_config, load_yaml, read_bytes
 from mindtrain.config.names import normalise
-from mindtrain.config.parser import Settings
+from mindtrain.config.parser import Settings, SettingsParser
 from mindtrain.config.schema import COMPONENT_KEYS, FIELDS, SECTIONS, Config, ModelSection, flatten
 from mindtrain.console import say
 from mindtrain.data.config import DataConfig
@@ -34,6 +35,7 @@ from mindtrain.optim.config import OptimConfig, pretraining_lr
 from mindtrain.paths import expand_home
 from mindtrain.transforms.config import LoraConfig
 
+INPUT_FIELDS = FIELDS | COMPAT_FIELDS
 # A source that sets one of these keys discards what earlier sources said of the related keys.
 _REPLACES = {
     "data.paths": ("data.weights",),
@@ -57,6 +59,11 @@ _KEYS_OUTSIDE_ARCHITECTURE = {f"model.{name}" for name in (*FREE_SETTINGS, *vars
 _KEYS_OUTSIDE_ARCHITECTURE -= {"model.preset", "model.trained_length"}
 
 
+@functools.cache
+def _parser() -> SettingsParser:
+    return SettingsParser(INPUT_FIELDS)
+
+
 def load_config(source: str | os.PathLike[str] | Mapping[str, Any] | Config) -> Config:
     """Takes a YAML file, the name of a shipped one, or a mapping with the same keys.
 
@@ -66,7 +73,7 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any] | Config) -> 
         return source
     settings = dict(source) if isinstance(source, Mapping) else {"config": Path(source)}
     file = settings.pop("config", None)
-    return resolve(file, schema.config_parser().parse_pairs(settings.items()))
+    return resolve(file, _parser().parse_pairs(settings.items()))
 
 
 def read_config(path: Path) -> Settings:
@@ -79,9 +86,32 @@ def read_config(path: Path) -> Settings:
                     f"{places[name]}this mindtrain reads up to version {schema.CONFIG_VERSION}, "
                     f"not {value!s:.80}. Upgrade mindtrain."
                 )
+        elif name.startswith("_") and path.suffix.lower() == ".json":
+            continue  # JSON has no other way to hold a comment.
         elif value is not None or normalise(name) not in SECTIONS:  # A section may be empty.
             settings.append((name, value))
-    return _resolve_paths_and_aliases(schema.config_parser().parse_pairs(settings, places))
+    return _resolve_paths_and_aliases(_parser().parse_pairs(settings, places))
+
+
+def _read_with_base(path: Path, flags: Settings) -> Settings:
+    """Each JSON config of train-llm-from-scratch lies on top of the base.json beside it."""
+    settings, base = read_config(path), path.with_name("base.json")
+    if path.suffix.lower() != ".json":
+        return settings
+    if base != path and base.is_file() and b'"n_embed"' in read_bytes(base).replace(b"\0", b""):
+        say(f"Reading {base} too, under {path.name}.")
+        settings = read_config(base) | settings
+    if settings.keys().isdisjoint(COMPAT_FIELDS.keys() - {"compat.save_dir"}):
+        return settings
+    if path.stem in ("reward", "ppo", "grpo") and "objective.name" not in settings | flags:
+        raise ConfigError(f"{path} is for a reward model, PPO or GRPO, and mindtrain has none.")
+    # Their files name a card and LoRA's scale, whether or not the run has either.
+    if settings.get("backend.device") == "cuda":
+        del settings["backend.device"]
+    if not (settings | flags).get("model.lora_rank"):
+        settings.pop("model.lora_alpha", None)
+    stage = {"objective.name": path.stem} if path.stem in ("sft", "dpo") else {}
+    return {"optim.schedule": "cosine"} | stage | settings
 
 
 def _resolve_paths_and_aliases(parsed: Settings) -> Settings:
@@ -111,9 +141,10 @@ def with_absolute_paths(key: str, value: Any) -> Any:
     if key == "train.tasks" and "=" in value and "://" not in value:
         task, _, path = value.partition("=")
         return f"{task}={expand_home(path).absolute()}" if path else value
-    if not (FIELDS[key].metadata["path"] and value) or key.endswith((".out_dir", ".resume")):
+    is_output = key.endswith((".out_dir", ".resume", ".save_dir", ".out_ckpt", ".ckpt_dir"))
+    if is_output or not (INPUT_FIELDS[key].metadata["path"] and value):
         return value
-    is_local = "://" not in value and (key.endswith("paths") or Path(value).exists())
+    is_local = "://" not in value and (key.endswith(("paths", "pref_path")) or Path(value).exists())
     return str(Path(value).absolute()) if is_local or key == "data.cache_dir" else value
 
 
@@ -131,11 +162,15 @@ def resolve(config_file: str | Path | None, flags: Settings) -> Config:
     if config_file:
         path = find_config(config_file)
         name = {} if path.stem == "config" else {"checkpoint.run_name": path.stem}
-        file = name | read_config(path)
+        file = name | _read_with_base(path, flags)
+    implied, file, flags = translate(file, flags)
     # Only what the user gave this time can name code. A resumed run's files cannot.
     components = _components(file, flags)
     file, flags = _without(file, COMPONENT_KEYS), _without(flags, COMPONENT_KEYS)
-    return _build(_with_inherited(file, flags, config_file), components)
+    settings = _with_inherited(implied, file, flags, config_file)
+    if used := [f"--{key} {value}" for key, value in implied.items() if settings.get(key) == value]:
+        say(f"These flags imply {', '.join(used)}.")
+    return _build(settings, components)
 
 
 def _components(file: Settings, flags: Settings) -> Components:
@@ -158,9 +193,11 @@ def _components(file: Settings, flags: Settings) -> Components:
     return Components(**found, callbacks=tuple(filter(None, callbacks)))
 
 
-def _with_inherited(file: Settings, flags: Settings, config_file: str | Path | None) -> Settings:
+def _with_inherited(
+    implied: Settings, file: Settings, flags: Settings, config_file: str | Path | None
+) -> Settings:
     """Merges the file and the flags with the settings that --resume or --init-from brings."""
-    given = _merge_sources(file, flags)
+    given = _merge_sources(implied, file, flags)
     if resumed := _resumed_settings(given):
         resumed.pop("backend.device", None)  # This may be another machine.
         if resumed.get("backend.name") == "single":  # Under torchrun it then becomes ddp.
@@ -174,7 +211,7 @@ def _with_inherited(file: Settings, flags: Settings, config_file: str | Path | N
         if any(architecture.get(key, value) != value for key, value in file.items()):
             say(f"The model is that of {source}, not that of {config_file}.")
         inherited = {"model.balance_weight": model["balance_weight"]}
-        return _merge_sources(inherited, file, architecture, flags)
+        return _merge_sources(inherited, implied, file, architecture, flags)
     return given
 
 

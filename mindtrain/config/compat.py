@@ -1,0 +1,212 @@
+"""Translates the flags of MiniMind and train-llm-from-scratch that are more than aliases."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Literal
+
+from mindtrain.config.named_weights import RUNS, find_weights, tokenizer_for, weights_name
+from mindtrain.config.parser import Settings
+from mindtrain.console import say
+from mindtrain.errors import ConfigError
+from mindtrain.fields import setting
+from mindtrain.model.presets import preset_settings
+
+_GPT2_TOKENIZER = "openai-community/gpt2"
+
+
+@dataclass(frozen=True)
+class _Flags:
+    save_dir: str | None = setting(
+        None, "the run folder; with --save-weight or --lora-name, its parent", path=True
+    )
+    save_weight: str | None = setting(None, "train into SAVE_DIR/NAME_WIDTH")
+    lora_name: str | None = setting(None, "the same, with LoRA of rank 16 and SFT")
+    from_weight: str | None = setting(None, "start from NAME_WIDTH, a run or a .pth; or none")
+    from_teacher_weight: str | None = setting(None, "distil from this one, found the same way")
+    teacher_hidden_size: int | None = setting(None, "the WIDTH in the teacher's name", at_least=1)
+    teacher_use_moe: bool = setting(False, "the teacher's name ends in _moe")
+    teacher_num_layers: int | None = setting(None, "not needed: the teacher's weights show it")
+    alpha: float | None = setting(None, "1 minus --teacher-weight", at_least=0, at_most=1)
+    temperature: float | None = setting(None, "--distill-temperature", above=0)
+    beta: float | None = setting(None, "--dpo-beta, with DPO", above=0)
+    num_workers: int | None = setting(None, "not needed: rows are read from mapped token files")
+    n_embed: int | None = setting(None, "--hidden-size, of gpt-406m", at_least=1)
+    n_head: int | None = setting(None, "--model.num_heads, of gpt-406m", at_least=1)
+    n_blocks: int | None = setting(None, "--num-layers, of gpt-406m", at_least=1)
+    arch: Literal["classic"] | None = setting(None, "--model gpt-406m")
+    context_length: int | None = setting(
+        None, "--max-seq-len, and a new model's learned positions", at_least=2
+    )
+    max_steps: int | None = setting(None, "--train-steps, winning over --epochs; -1: no limit")
+    eval_iters: int | None = setting(None, "held-out batches to use", at_least=1)
+    pref_path: str | None = setting(None, "--data, with DPO", path=True)
+    pretrained_ckpt: str | None = setting(None, "--init-from, with SFT", path=True)
+    sft_ckpt: str | None = setting(None, "--init-from, with DPO", path=True)
+    loss_type: Literal["dpo"] | None = setting(None, "--objective; mindtrain lacks the others")
+    out_ckpt: str | None = setting(None, "the run folder, even if it ends in .pt", path=True)
+    ckpt_dir: str | None = setting(None, "the run folder, if nothing else names it", path=True)
+    log_dir: str | None = setting(None, "not needed: metrics.jsonl is in the run folder")
+    orpo_lambda: float | None = setting(None, "not needed: only ORPO has it")
+    simpo_gamma: float | None = setting(None, "not needed: only SimPO has it")
+    label_smoothing: float | None = setting(None, "must be 0", at_most=0)
+    lora_dropout: float | None = setting(None, "must be 0", at_most=0)
+
+
+COMPAT_FIELDS = {f"compat.{field.name}": field for field in fields(_Flags)}
+_RENAMED = {
+    "n_embed": "model.hidden_size",
+    "n_head": "model.num_heads",
+    "n_blocks": "model.num_layers",
+    "beta": "objective.dpo_beta",
+    "temperature": "objective.distill_temperature",
+    "loss_type": "objective.name",
+    "pretrained_ckpt": "checkpoint.init_from",
+    "sft_ckpt": "checkpoint.init_from",
+}
+_CLEARED_BY_NONE = {
+    "compat.from_weight": "checkpoint.init_from",
+    "compat.save_dir": "checkpoint.out_dir",
+}
+# Each objective has a script of its own there, so its flags show which is meant. The first wins.
+_FLAGS_OF_OBJECTIVE = {
+    "distill": ("from_teacher_weight", "teacher_hidden_size", "teacher_use_moe"),
+    "dpo": ("pref_path", "sft_ckpt", "beta"),
+    "sft": ("pretrained_ckpt", "lora_name"),
+}
+_OBJECTIVE_OF_STAGE = {"sft": "sft", "full_sft": "sft", "dpo": "dpo"}
+_ONLY_FOR = {"beta": "dpo", "alpha": "distill", "temperature": "distill"}
+
+
+def translate(file: Settings, flags: Settings) -> tuple[Settings, Settings, Settings]:
+    """Returns the defaults that their flags imply, and then both sources in our keys alone."""
+    theirs = {
+        key.removeprefix("compat."): value
+        for key, value in (file | flags).items()
+        if key in COMPAT_FIELDS and value is not None
+    }
+    file = {key: value for key, value in file.items() if key not in COMPAT_FIELDS.keys() & flags}
+    given, out_dir = file | flags, "checkpoint.out_dir"
+    # That script's flags are a part of DPO's, so only this name tells them apart.
+    if Path(theirs.get("out_ckpt", "")).stem == "reward" and "objective.name" not in given:
+        raise ConfigError("mindtrain trains no reward model. For DPO, add --objective dpo.")
+    file = _Translator(theirs, given, given.get(out_dir)).in_our_keys(file)
+    flags = _Translator(theirs, given, flags.get(out_dir)).in_our_keys(flags)
+    return _implied_defaults(theirs, file | flags), file, flags
+
+
+@dataclass
+class _Translator:
+    theirs: dict[str, Any]
+    given: Settings
+    out_dir: str | None  # It is set where --out-dir wins over this source's ways to name a run.
+
+    def in_our_keys(self, source: Settings) -> Settings:
+        """Keeps the order, so that the later of two names for one setting wins."""
+        result: Settings = {}
+        for key, value in source.items():
+            if key not in COMPAT_FIELDS:
+                result[key] = value
+            elif value is not None:
+                result |= self._meaning(key.removeprefix("compat."), value)
+            elif key in _CLEARED_BY_NONE:
+                result[_CLEARED_BY_NONE[key]] = None
+        if (source.get("compat.max_steps") or 0) > 0:
+            result.pop("train.epochs", None)
+        if length := source.get("compat.context_length"):
+            result["data.max_seq_len"] = min(length, result["data.max_seq_len"])
+        return result
+
+    def _meaning(self, name: str, value: Any) -> Settings:
+        theirs, given = self.theirs, self.given
+        match name:
+            case _ if name in _RENAMED:
+                return {_RENAMED[name]: value}
+            case "alpha":
+                return {"objective.teacher_weight": 1 - value}
+            case "max_steps":
+                return {"train.steps": value if value > 0 else None}
+            case "context_length":
+                return {"data.max_seq_len": min(value, given.get("data.max_seq_len", value))}
+            case "eval_iters":
+                return {"train.eval_rows": value * (given.get("train.batch_size") or 8)}
+            case "pref_path":
+                return {"data.paths": (value,)}
+            case "from_weight":
+                size = given.get("model.hidden_size"), given.get("model.use_moe")
+                return {"checkpoint.init_from": self._weights(value, *size)}
+            case "from_teacher_weight":
+                size = theirs.get("teacher_hidden_size"), theirs.get("teacher_use_moe")
+                return {"objective.teacher": self._weights(value, *size)}
+            case "teacher_hidden_size" | "teacher_use_moe" if "objective.teacher" in given:
+                say(f"{name} is not needed: the teacher's weights show it.")
+            case "teacher_hidden_size" | "teacher_use_moe" if "from_teacher_weight" not in theirs:
+                return self._meaning("from_teacher_weight", "full_sft")
+            case "save_weight" | "lora_name":
+                return self._named_run(name, value)
+            case "save_dir" if theirs.keys().isdisjoint(("save_weight", "lora_name")):
+                return {"checkpoint.out_dir": value}
+            case "out_ckpt" | "ckpt_dir":
+                return self._checkpoint_path(name, value)
+        if (text := COMPAT_FIELDS[f"compat.{name}"].metadata["help"]).startswith("not needed"):
+            say(f"{name} is {text}.")
+        return {}
+
+    def _weights(self, name: str, width: int | None, is_moe: bool | None) -> str:
+        folder = self.theirs.get("save_dir")
+        return str(find_weights(name, folder, width, is_moe))
+
+    def _named_run(self, flag: str, name: str) -> Settings:
+        if self.out_dir:
+            say(f"{flag} is not needed to name the run: its folder is {self.out_dir}.")
+            return {}
+        stem = weights_name(
+            name, self.given.get("model.hidden_size"), self.given.get("model.use_moe")
+        )
+        folder = Path(self.theirs.get("save_dir", RUNS), stem)
+        say(
+            f"{flag} names the run folder {folder}, which --from_weight {name} finds. For "
+            f"MiniMind's own file: mindtrain export --checkpoint {folder} --out {folder}.pth"
+        )
+        return {"checkpoint.out_dir": str(folder)}
+
+    def _checkpoint_path(self, flag: str, path: str) -> Settings:
+        out_ckpt = self.theirs.get("out_ckpt") if flag == "ckpt_dir" else None
+        if folder := self.out_dir or out_ckpt:
+            say(f"{flag} is not needed: checkpoints go in the run folder, {folder}.")
+            return {}
+        if Path(path).is_file():
+            raise ConfigError(f"{flag} names a run folder, and {path} is a file. Choose another.")
+        if flag == "out_ckpt":
+            say(f"{path} is a run folder here. Name it wherever you would name that file.")
+        return {"checkpoint.out_dir": path}
+
+
+def _implied_defaults(theirs: dict[str, Any], given: Settings) -> Settings:
+    """What their scripts take for granted."""
+    objective = given.get("objective.name") or _implied_objective(theirs, given)
+    defaults: Settings = {"objective.name": objective}
+    for name in _ONLY_FOR.keys() & theirs:
+        if objective != _ONLY_FOR[name]:
+            say(f"{name} is not needed: it is for --objective {_ONLY_FOR[name]}.")
+    if "lora_name" in theirs:
+        defaults["model.lora_rank"] = 16
+    if source := given.get("checkpoint.init_from") or given.get("objective.teacher"):
+        if theirs.keys() & {"from_weight", *_FLAGS_OF_OBJECTIVE["distill"]}:
+            defaults["data.tokenizer"] = tokenizer_for(Path(source))
+    elif theirs.keys() & {"n_embed", "n_head", "n_blocks", "arch"}:
+        defaults["model.preset"] = "gpt-406m"
+    preset = (defaults | given).get("model.preset")
+    if preset and not given.get("checkpoint.init_from"):
+        if preset_settings(preset).get("positions") == "learned":
+            defaults["model.max_positions"] = theirs.get("context_length")
+        if theirs and any(str(p).endswith((".h5", ".hdf5")) for p in given.get("data.paths", ())):
+            defaults["data.tokenizer"] = _GPT2_TOKENIZER  # Their token files do not name it.
+    return {key: value for key, value in defaults.items() if value and key not in given}
+
+
+def _implied_objective(theirs: dict[str, Any], given: Settings) -> str | None:
+    stage = theirs.get("save_weight") or Path(theirs.get("out_ckpt", "")).stem
+    if given.get("objective.teacher") and theirs.keys() & {"alpha", "temperature"}:
+        return "distill"
+    by_flag = (name for name, flags in _FLAGS_OF_OBJECTIVE.items() if theirs.keys() & flags)
+    return next(by_flag, _OBJECTIVE_OF_STAGE.get(stage))
