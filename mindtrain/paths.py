@@ -21,10 +21,9 @@ def suggest_path(missing: Path) -> str:
         neighbours = sorted(wrong.parent.iterdir())
     except OSError:
         return ""
-    # The ending may be wrong or left out too.
-    names = {entry.name.partition(".")[0]: entry for entry in neighbours}
+    names = {entry.stem: entry for entry in neighbours}  # The ending may have been left out.
     names |= {entry.name: entry for entry in neighbours}
-    meant = correct_typo(wrong.name, names) or correct_typo(wrong.name.partition(".")[0], names)
+    meant = correct_typo(wrong.name, names)
     return f" Did you mean {names[meant] / missing.relative_to(wrong)}?" if meant else ""
 
 

@@ -17,7 +17,13 @@ if TYPE_CHECKING:
     from mindtrain.tokenizer.base import Tokenizer as AnyTokenizer
     from mindtrain.training.assembly.inputs import Inputs
 
-_DATA_KEYS = ("data.", "model.preset", "model.vocab_size", "compat.context_length")
+_DATA_KEYS = (
+    "data.",
+    "model.preset",
+    "model.vocab_size",
+    "compat.context_length",
+    "compat.train_path",
+)
 _MEASURES = {
     "loss": "loss",
     "grad_norm": "gradient norm, relative",

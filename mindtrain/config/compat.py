@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from mindtrain.config.named_weights import RUNS, find_weights, tokenizer_for, weights_name
 from mindtrain.config.parser import Settings
@@ -33,23 +33,24 @@ class _Flags:
     n_embed: int | None = setting(None, "--hidden-size, of gpt-406m", at_least=1)
     n_head: int | None = setting(None, "--model.num_heads, of gpt-406m", at_least=1)
     n_blocks: int | None = setting(None, "--num-layers, of gpt-406m", at_least=1)
-    arch: Literal["classic"] | None = setting(None, "--model gpt-406m")
+    arch: str | None = setting(None, "must be classic, which is --model gpt-406m")
     context_length: int | None = setting(
         None, "--max-seq-len, and a new model's learned positions", at_least=2
     )
     max_steps: int | None = setting(None, "--train-steps, winning over --epochs; -1: no limit")
     eval_iters: int | None = setting(None, "held-out batches to use", at_least=1)
+    train_path: str | None = setting(None, "--data; a .h5 file has GPT-2's tokens", path=True)
     pref_path: str | None = setting(None, "--data, with DPO", path=True)
     pretrained_ckpt: str | None = setting(None, "--init-from, with SFT", path=True)
     sft_ckpt: str | None = setting(None, "--init-from, with DPO", path=True)
-    loss_type: Literal["dpo"] | None = setting(None, "--objective; mindtrain lacks the others")
+    loss_type: str | None = setting(None, "must be dpo")
     out_ckpt: str | None = setting(None, "the run folder, even if it ends in .pt", path=True)
     ckpt_dir: str | None = setting(None, "the run folder, if nothing else names it", path=True)
     log_dir: str | None = setting(None, "not needed: metrics.jsonl is in the run folder")
     orpo_lambda: float | None = setting(None, "not needed: only ORPO has it")
     simpo_gamma: float | None = setting(None, "not needed: only SimPO has it")
-    label_smoothing: float | None = setting(None, "must be 0", at_most=0)
-    lora_dropout: float | None = setting(None, "must be 0", at_most=0)
+    label_smoothing: float | None = setting(None, "must be 0")
+    lora_dropout: float | None = setting(None, "must be 0")
 
 
 COMPAT_FIELDS = {f"compat.{field.name}": field for field in fields(_Flags)}
@@ -74,6 +75,7 @@ _FLAGS_OF_OBJECTIVE = {
     "sft": ("pretrained_ckpt", "lora_name"),
 }
 _OBJECTIVE_OF_STAGE = {"sft": "sft", "full_sft": "sft", "dpo": "dpo"}
+_ONLY_VALUE = {"loss_type": "dpo", "arch": "classic", "label_smoothing": 0, "lora_dropout": 0}
 _ONLY_FOR = {"beta": "dpo", "alpha": "distill", "temperature": "distill"}
 
 
@@ -85,6 +87,11 @@ def translate(file: Settings, flags: Settings) -> tuple[Settings, Settings, Sett
         if key in COMPAT_FIELDS and value is not None
     }
     file = {key: value for key, value in file.items() if key not in COMPAT_FIELDS.keys() & flags}
+    for name, only in _ONLY_VALUE.items():
+        if theirs.get(name, only) != only:
+            raise ConfigError(
+                f"mindtrain does not support {name} {theirs[name]!s:.80}. Use --{name} {only}."
+            )
     given, out_dir = file | flags, "checkpoint.out_dir"
     # That script's flags are a part of DPO's, so only this name tells them apart.
     if Path(theirs.get("out_ckpt", "")).stem == "reward" and "objective.name" not in given:
@@ -129,7 +136,7 @@ class _Translator:
                 return {"data.max_seq_len": min(value, given.get("data.max_seq_len", value))}
             case "eval_iters":
                 return {"train.eval_rows": value * (given.get("train.batch_size") or 8)}
-            case "pref_path":
+            case "train_path" | "pref_path":
                 return {"data.paths": (value,)}
             case "from_weight":
                 size = given.get("model.hidden_size"), given.get("model.use_moe")
@@ -193,14 +200,14 @@ def _implied_defaults(theirs: dict[str, Any], given: Settings) -> Settings:
     if source := given.get("checkpoint.init_from") or given.get("objective.teacher"):
         if theirs.keys() & {"from_weight", *_FLAGS_OF_OBJECTIVE["distill"]}:
             defaults["data.tokenizer"] = tokenizer_for(Path(source))
-    elif theirs.keys() & {"n_embed", "n_head", "n_blocks", "arch"}:
-        defaults["model.preset"] = "gpt-406m"
-    preset = (defaults | given).get("model.preset")
-    if preset and not given.get("checkpoint.init_from"):
-        if preset_settings(preset).get("positions") == "learned":
+    elif theirs.get("train_path", "").endswith((".h5", ".hdf5")):
+        defaults["data.tokenizer"] = _GPT2_TOKENIZER  # Their token files do not name it.
+    if not given.get("checkpoint.init_from"):
+        if theirs.keys() & {"n_embed", "n_head", "n_blocks", "arch"}:
+            defaults["model.preset"] = "gpt-406m"
+        preset = (defaults | given).get("model.preset")
+        if preset and preset_settings(preset).get("positions") == "learned":
             defaults["model.max_positions"] = theirs.get("context_length")
-        if theirs and any(str(p).endswith((".h5", ".hdf5")) for p in given.get("data.paths", ())):
-            defaults["data.tokenizer"] = _GPT2_TOKENIZER  # Their token files do not name it.
     return {key: value for key, value in defaults.items() if value and key not in given}
 
 

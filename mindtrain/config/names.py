@@ -26,7 +26,7 @@ _OTHER_NAMES = {
     "model.hidden_size": "student_hidden_size",
     "model.num_layers": "num_hidden_layers student_num_layers",
     "model.use_moe": "student_use_moe",
-    "data.paths": "data data_path train_path",
+    "data.paths": "data data_path",
     "data.val_paths": "val_data dev_path test_path",
     "data.max_seq_len": "max_len",
     "data.weights": "data_weights",

@@ -144,7 +144,7 @@ def with_absolute_paths(key: str, value: Any) -> Any:
     is_output = key.endswith((".out_dir", ".resume", ".save_dir", ".out_ckpt", ".ckpt_dir"))
     if is_output or not (INPUT_FIELDS[key].metadata["path"] and value):
         return value
-    is_local = "://" not in value and (key.endswith(("paths", "pref_path")) or Path(value).exists())
+    is_local = "://" not in value and (key.endswith(("paths", "_path")) or Path(value).exists())
     return str(Path(value).absolute()) if is_local or key == "data.cache_dir" else value
 
 
@@ -169,7 +169,7 @@ def resolve(config_file: str | Path | None, flags: Settings) -> Config:
     file, flags = _without(file, COMPONENT_KEYS), _without(flags, COMPONENT_KEYS)
     settings = _with_inherited(implied, file, flags, config_file)
     if used := [f"--{key} {value}" for key, value in implied.items() if settings.get(key) == value]:
-        say(f"These flags imply {', '.join(used)}.")
+        say(f"The settings given imply {', '.join(used)}.")
     return _build(settings, components)
 
 

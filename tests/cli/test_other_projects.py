@@ -104,13 +104,13 @@ def test_a_flag_without_effect_says_so(line, run):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--loss_type orpo", "--loss_type must be one of dpo, not 'orpo'.\n"),
+        ("--loss_type orpo", "does not support loss_type orpo. Use --loss_type dpo."),
         ("--group_size 8", "for PPO or GRPO"),
         ("--reward_model_path x", "for PPO or GRPO"),
         ("--config c/ppo.json", "line 2: kl_coef is not a setting. It is for PPO or GRPO"),
         ("--config c/reward.json", "reward model"),
         ("--pref_path a --out_ckpt models/reward.pt", "reward model"),
-        ("--label_smoothing 0.1", "at most 0"),
+        ("--label_smoothing 0.1", "does not support label_smoothing 0.1"),
         ("--alpha 2", "--alpha must be at most 1"),
         ("--from_weight pretrain", "out/pretrain_512.pth or out/pretrain_768.pth. Add"),
         ("--from_weight pretrain --hidden_size 640", "named pretrain_640 in runs, out, ../out"),

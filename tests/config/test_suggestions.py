@@ -101,6 +101,7 @@ def test_config_keys(key, meant):
         ("dpo.json", "dpo.jsonl"),
         ("pile_dev.h5", None),
         ("sft.jsonl", None),
+        ("dpo.py", None),
         ("full_sft_768.pth", None),
     ],
 )
