@@ -4,8 +4,14 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from mindtrain.errors import ConfigError
+from mindtrain.errors import ConfigError, did_you_mean
 from mindtrain.fields import check_fields, setting
+
+_CHAT_PARTS = (
+    *("prompt", "input", "response", "reasoning", "system", "history", "messages", "tools"),
+    *("chosen", "rejected", "label", "role", "content", "user", "assistant"),
+)
+_PART_ALIASES = {"instruction": "prompt", "query": "input", "output": "response"}
 
 
 @dataclass(frozen=True)
@@ -52,8 +58,25 @@ class DataConfig:
         path=True,
     )
 
+    def named_columns(self) -> dict[str, str]:
+        """Maps each part of a chat to its column, in lower case as a record's keys are."""
+        named: dict[str, str] = {}
+        for entry in filter(str.strip, (self.columns or "").lower().split(",")):
+            part, _, column = (word.strip() for word in entry.partition("="))
+            part = _PART_ALIASES.get(part, part)
+            if part not in _CHAT_PARTS or not column or part in named:
+                hint = "" if part in _CHAT_PARTS else did_you_mean(part, _CHAT_PARTS)
+                raise ConfigError(
+                    f"--columns cannot take {entry!r}. Write PART=COLUMN, each part once, as in "
+                    f"prompt=question,response=answer. The parts are {', '.join(_CHAT_PARTS)}."
+                    + hint
+                )
+            named[part] = column
+        return named
+
     def __post_init__(self) -> None:
         check_fields(self, "data")
+        self.named_columns()
         if self.weights and len(self.weights) != len(self.paths):
             raise ConfigError(
                 f"There are {len(self.weights)} --data-weights for {len(self.paths)} --data paths. "

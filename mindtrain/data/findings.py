@@ -1,9 +1,11 @@
 """Telling the user what was left out of their data, or read in a way that they may not expect."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from mindtrain import console
-from mindtrain.data.chat.examples import Examples
+from mindtrain.data.chat.conversations import EMPTY_TURN
+from mindtrain.data.chat.examples import DROPPED, REMARKS, UNUSED, Examples
 from mindtrain.data.config import DataConfig
 from mindtrain.data.sources.files import format_examples
 from mindtrain.data.storage.shards import ShardSet, SourceRecord
@@ -18,7 +20,8 @@ def _report_skipped(files: list[Path], sources: list[SourceRecord], noun: str) -
         count = sum(source.skipped.get(reason, 0) for source in sources)
         places = [f"{file} line {n}" for file, s in pairs for n in s.skipped_lines.get(reason, [])]
         nouns = f"{noun}s" if count > 1 else noun
-        what = f"{nouns} with {reason}" if reason == "nothing to learn" else f"{reason} {nouns}"
+        is_noun = reason in ("nothing to learn", EMPTY_TURN)
+        what = f"{nouns} with {reason}" if is_noun else f"{reason} {nouns}"
         console.say(f"Skipped {count:,} {what}: {format_examples(places, count)}.")
 
 
@@ -47,13 +50,43 @@ def report_findings(files: list[Path], stream: ShardSet, config: DataConfig) -> 
         )
 
 
+def _tallies(
+    files: list[Path], sources: list[SourceRecord], kind: str, noun: str
+) -> Iterator[tuple[str, int, str]]:
+    """Yields each finding's name, its characters, and in how many records it was and where."""
+    found = [(file, s.findings.get(kind, {})) for file, s in zip(files, sources, strict=True)]
+    for name in dict.fromkeys(name for _, tallies in found for name in tallies):
+        own = [(file, *tallies[name]) for file, tallies in found if name in tallies]
+        count, (file, _, _, line) = sum(tally[1] for tally in own), own[0]
+        where = f"{count:,} {noun}s, first at" if count > 1 else f"1 {noun}, at"
+        yield name, sum(tally[2] for tally in own), f"{where} {file} line {line}"
+
+
+def _report_lost_text(files: list[Path], sources: list[SourceRecord], noun: str) -> None:
+    for name, _, where in _tallies(files, sources, REMARKS, noun):
+        console.say(f"{name}: {where}.")
+    unused = list(_tallies(files, sources, UNUSED, noun))
+    for name, characters, where in unused:
+        console.say(f"The text of {name} is not used: {characters:,} characters in {where}.")
+    if unused:
+        console.say("To use a column, name its part: --columns reasoning=COLUMN, for example.")
+    for name, characters, where in _tallies(files, sources, DROPPED, noun):
+        console.say(
+            f"The chat template dropped {characters:,} characters of {name} in {where}. "
+            "To keep them, choose another --chat-template."
+        )
+
+
 def report_conversations(files: list[Path], examples: Examples, config: DataConfig) -> None:
     """Raises if none is left to learn from."""
     noun = "pair" if examples.group_size == 2 else "conversation"
     _report_skipped(files, examples.sources, noun)
+    _report_lost_text(files, examples.sources, noun)
     if not len(examples):
-        is_too_long = any("too long" in source.skipped for source in examples.sources)
-        cure = "Raise --max-seq-len." if is_too_long else "Name other files."
+        reasons = {reason for source in examples.sources for reason in source.skipped}
+        cure = "Raise --max-seq-len." if "too long" in reasons else "Name other files."
+        if reasons & {"textless", "broken"}:
+            cure = "Run without --skip-bad-records to see why, or name the --columns."
         raise DataError(f"No {noun} in {format_examples(files)} can be learned from. {cure}")
     if examples.truncated:
         console.say(

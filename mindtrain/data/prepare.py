@@ -13,12 +13,13 @@ from typing import Literal
 import numpy as np
 
 from mindtrain import console
-from mindtrain.data.chat import conversations, examples
+from mindtrain.data.chat import conversations, examples, untemplated
+from mindtrain.data.chat.columns import Columns
 from mindtrain.data.chat.packing import PackedRows
 from mindtrain.data.chat.template import ChatTemplate
 from mindtrain.data.config import DataConfig
 from mindtrain.data.findings import report_conversations, report_findings
-from mindtrain.data.formats import readers
+from mindtrain.data.formats import hdf5, readers
 from mindtrain.data.formats.document import Document, Record
 from mindtrain.data.loading.rows import (
     MixedRows,
@@ -88,9 +89,14 @@ class Corpus:
     def holds_conversations(self) -> bool:
         """The first record decides."""
         config = self.config
-        if config.paths and readers.holds_records(self._files[0]) and not config.text_field:
+        if not config.paths or config.text_field:
+            return False
+        file = self._files[0]
+        if config.columns or hdf5.is_hdf5(file):
+            return bool(config.columns) or hdf5.has_loss_mask(file)
+        if readers.holds_records(file):
             with suppress(DataError):
-                first = next(readers.read_records(self._files[0], config, conversations.KEYS), None)
+                first = next(readers.read_records(file, config, Columns({}).header_names), None)
                 return isinstance(first, Record) and conversations.is_conversation(first.fields)
         return False
 
@@ -110,6 +116,7 @@ class Corpus:
             tokenizer_training.train_tokenizer(texts, vocab_size).save(folder)
 
         recipe = [tokenizer_training.CACHE_VERSION, vocab_size, kind]
+        recipe += [] if kind == "text" else self._chat_recipe
         tokenizer = load_tokenizer(self._cached("tokenizers", self._files, recipe, train))
         if tokenizer.vocab_size < vocab_size:
             console.say(
@@ -117,6 +124,11 @@ class Corpus:
                 f"the tokenizer has {tokenizer.vocab_size:,} tokens."
             )
         return tokenizer
+
+    def default_chat_template(self, tokenizer: Tokenizer) -> str:
+        """A model that learns from packed rows must later be asked in their format."""
+        is_packed = any(map(hdf5.is_hdf5, self._files))
+        return untemplated.PACKED_TEMPLATE if is_packed else ChatTemplate(tokenizer).source
 
     def prepare(
         self, tokenizer: Tokenizer, kind: Kind = "text", *, hold_out: bool = True
@@ -135,6 +147,10 @@ class Corpus:
             "library source."
         )
         return Sources(sample_files(self._cache))
+
+    @property
+    def _chat_recipe(self) -> list[object]:
+        return [examples.READING_VERSION, sorted(self.config.named_columns().items())]
 
     @property
     def _files(self) -> list[Path]:
@@ -207,6 +223,10 @@ class Corpus:
 
     def _prepare_text(self, tokenizer: Tokenizer, hold_out: bool) -> PreparedData:
         config = self.config
+        if config.columns:
+            console.say(
+                "--columns is for chats, and is not used. --text-field names a text column."
+            )
         stream = val_stream = self._shards(self._files, tokenizer)
         bounds = [0, *itertools.accumulate(source.tokens for source in stream.sources)]
         file_spans = [range(*pair) for pair in itertools.pairwise(bounds)]
@@ -266,6 +286,8 @@ class Corpus:
         if pairs:  # A checkpoint keeps the reference model's scores for the held-out pairs too.
             train.fingerprint = hash_of(train.fingerprint, val.fingerprint)
         details = {"targets": stored.targets, "truncated": stored.truncated}
+        for kind in (examples.UNUSED, examples.DROPPED):
+            details[f"{kind}_characters"] = stored.characters(kind)
         return PreparedData(train, val, stored.sources, stored.sha256, sequences, details)
 
     def _examples(self, files: list[Path], tokenizer: Tokenizer, pairs: bool) -> examples.Examples:
@@ -275,6 +297,7 @@ class Corpus:
         template, length = ChatTemplate(tokenizer).source, self.config.max_seq_len
         version = examples.FORMAT_VERSION
         recipe = [version, tokenizer.sha256, tokenizer.settings, template, length, pairs]
+        recipe += self._chat_recipe
         stored = examples.Examples(self._cached("conversations", files, recipe, write), pairs)
         report_conversations(files, stored, self.config)
         return stored

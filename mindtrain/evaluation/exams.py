@@ -10,10 +10,10 @@ from mindtrain.data.config import DataConfig
 from mindtrain.data.formats.decoding import format_ending, read_chunks
 from mindtrain.data.formats.document import BadRecord, Record, RecordError
 from mindtrain.data.formats.readers import holds_records, read_records
-from mindtrain.data.sources.files import find_sources
+from mindtrain.data.sources.files import find_sources, format_examples
 from mindtrain.data.storage.cache import cache_root
 from mindtrain.errors import DataError
-from mindtrain.evaluation.questions import PARSERS, Question, introduction
+from mindtrain.evaluation.questions import PARSERS, Question, introduction, is_empty
 from mindtrain.evaluation.subjects import CEVAL_SUBJECTS, CMMLU_SUBJECTS
 
 _SPLITS = {"val": "val", "valid": "val", "validation": "val", "tests": "test"}
@@ -91,13 +91,20 @@ def _read_file(task: str, file: Path, config: DataConfig) -> Iterator[Question]:
             f"{file} has {len(records):,} questions, and its labels file {len(labels):,} answers. "
             "Give both whole, and use --limit."
         )
+    empty = []
     for index, record in enumerate(records):
         if isinstance(record, BadRecord):
             say(f"Skipped {file} line {record.line}: {record.message}")
             continue
-        label = {"label": labels[index]} if labels else {}
-        question = _parse(task, Record(record.line, label | record.fields), file)
-        yield question._replace(subject=str(record.fields.get("subject") or subject))
+        if is_empty(record.fields):
+            empty.append(f"line {record.line}")
+            continue
+        fields = {"label": labels[index]} if labels else {}
+        fields |= {key: value for key, value in record.fields.items() if value is not None}
+        question = _parse(task, Record(record.line, fields), file)
+        yield question._replace(subject=str(fields.get("subject") or subject))
+    if empty:
+        say(f"Skipped {len(empty):,} empty question(s): {file} {format_examples(empty)}.")
     known = {"ceval": CEVAL_SUBJECTS, "cmmlu": CMMLU_SUBJECTS}.get(task)
     if known and subject not in known:
         say(

@@ -8,6 +8,7 @@ from mindtrain.data.formats.document import RecordError
 from mindtrain.evaluation.subjects import CEVAL_SUBJECTS, CMMLU_SUBJECTS
 
 LETTERS = ("A", "B", "C", "D")
+_QUESTION_KEYS = ("question", "query", "goal", "ctx", "ctx_a", "ctx_b")
 Fields = dict[str, Any]  # The keys are in lower case.
 
 
@@ -29,6 +30,13 @@ def introduction(task: str, subject: str) -> str:
         name = subject.replace("_", " ")
         return f"The following are multiple choice questions (with answers) about {name}.\n\n"
     return ""
+
+
+def is_empty(fields: Fields) -> bool:
+    """Whether the record has a place for its question, and nothing in it."""
+    texts = [fields[key] for key in _QUESTION_KEYS if key in fields]
+    texts = [text.get("stem") if isinstance(text, dict) else text for text in texts]
+    return bool(texts) and all(text is None or not str(text).strip() for text in texts)
 
 
 def _lettered(fields: Fields, cue: str) -> Question:

@@ -26,6 +26,17 @@ def write(path, text, encoding="utf-8"):
     return path
 
 
+@pytest.mark.parametrize("empty", ["", " ", None, math.nan])
+def test_an_empty_question_is_skipped_and_named(tmp_path, capsys, empty):
+    lines = [json.dumps({"goal": goal, "sol1": "a", "sol2": "b"}) for goal in (empty, "Why?")]
+    write(tmp_path / "valid-labels.lst", "0\n1\n")
+    file = write(tmp_path / "valid.jsonl", "\n".join(lines))
+    assert exam("piqa", file) == [Question("Question: Why?\nAnswer:", ("a", "b"), 1)]
+    assert f"Skipped 1 empty question(s): {file} line 1." in capsys.readouterr().err
+    table = write(tmp_path / "logic_val.csv", TABLE.replace("一加一____", ""))
+    assert [question.answer for question in exam("ceval", table)] == [3]
+
+
 def test_a_folder_gives_its_scored_split_with_examples_from_dev(tmp_path):
     write(tmp_path / "val/logic_val.csv", TABLE)
     write(tmp_path / "dev/logic_dev.csv", TABLE.replace("一加一", "例"))

@@ -34,14 +34,23 @@ def test_a_stored_run_opens_resumes_and_repeats(stored, run, capsys):
     assert logits.tolist() == pytest.approx(stored[run]["logits"], abs=1e-5)
     assert command(capsys, "report", run)[0] == 0
 
-    cached = set(Path("cache").rglob("manifest.json"))
+    cached = set(Path("cache/shards").rglob("manifest.json"))
     mindtrain.fit({"resume": run})
     assert series(run, "loss") == pytest.approx(stored[run]["losses"], abs=1e-4)
-    assert set(Path("cache").rglob("manifest.json")) == cached
+    assert set(Path("cache/shards").rglob("manifest.json")) == cached
 
     tokenizer = next(Path(run, "checkpoints").iterdir())
     mindtrain.fit({"config": f"{run}/config.yaml", "tokenizer": tokenizer, "out_dir": "again"})
     assert series("again", "loss") == pytest.approx(stored[run]["losses"], abs=1e-4)
+
+
+def test_stored_conversations_open_and_equal_those_that_are_read_again(stored, capsys):
+    """An older reader may have misread the same file, so its rows are not served."""
+    (old,) = Path("cache/conversations").iterdir()
+    words = ["prepare", "--config", "dpo/config.yaml", "--init-from", "dpo", "--json"]
+    pairs = examples.Examples(old, pairs=True)
+    assert len(pairs) == 5
+    assert json.loads(command(capsys, *words)[1])["sha256"] == pairs.sha256
 
 
 def test_a_run_from_before_budgets_raised_the_batch_size_keeps_its_own(stored):

@@ -3,26 +3,32 @@
 import dataclasses
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from mindtrain import console
-from mindtrain.data.chat import conversations
-from mindtrain.data.chat.conversations import Conversation
+from mindtrain.data.chat import untemplated
+from mindtrain.data.chat.columns import Columns
+from mindtrain.data.chat.conversations import EMPTY_TURN, SEGMENT, Conversation, RecordReader
 from mindtrain.data.chat.template import ChatTemplate
 from mindtrain.data.config import DataConfig
+from mindtrain.data.formats import hdf5
 from mindtrain.data.formats.document import BadRecord, RecordError
 from mindtrain.data.formats.readers import read_records, stop_or_skip
-from mindtrain.data.storage.shards import MANIFEST_FILE, SourceRecord
+from mindtrain.data.storage.shards import MANIFEST_FILE, SourceRecord, source_record
 from mindtrain.errors import DataError
 from mindtrain.tokenizer.base import Tokenizer
 
 FORMAT_VERSION = 1
+# This is part of the cache key. Raise it when the same records would give other rows or findings.
+READING_VERSION = 2
 TARGET_BIT = 2**31  # This bit is set in a token that is a target.
+UNUSED, DROPPED, REMARKS = "unused", "dropped", "remarks"  # These are the kinds of finding.
 _TOKENS, _ENDS = "tokens.bin", "ends.bin"
 
 
@@ -30,26 +36,70 @@ def read_examples(
     file: Path, config: DataConfig, pairs: bool, stats: SourceRecord
 ) -> Iterator[tuple[int, tuple[Conversation, ...]]]:
     """Yields each example with its line. What is left out is counted in `stats`."""
-    for record in read_records(file, config, conversations.KEYS):
+    columns = Columns(config.named_columns())
+    for record in read_records(file, config, columns.header_names):
         if isinstance(record, BadRecord):
             stats.skip(record.reason, record.line)
-        elif not pairs and conversations.is_undesirable(record.fields):
-            stats.skip("undesirable", record.line)
-        else:
-            try:
-                if pairs:
-                    yield record.line, conversations.read_pair(record.fields)
-                else:
-                    yield record.line, (conversations.read_conversation(record.fields),)
-            except RecordError as error:
+            continue
+        try:
+            reader = RecordReader(record.fields, columns)
+            if not pairs and reader.is_undesirable():
+                stats.skip("undesirable", record.line)
+                continue
+            example = reader.pair() if pairs else (reader.conversation(),)
+        except RecordError as error:
+            if error.reason != EMPTY_TURN:
                 stop_or_skip(file, error.at(record.line), config)
-                stats.skip(error.reason, record.line)
+            stats.skip(error.reason, record.line)
+            continue
+        stats.note(UNUSED, reader.unused(example), record.line)
+        stats.note(REMARKS, dict.fromkeys(sorted(reader.remarks), 0), record.line)
+        yield record.line, example
+
+
+class _Encoder:
+    def __init__(self, config: DataConfig, tokenizer: Tokenizer, pairs: bool) -> None:
+        self._config, self._tokenizer, self._pairs = config, tokenizer, pairs
+        self._template = ChatTemplate(tokenizer)
+        self._segments = untemplated.SegmentEncoder(tokenizer, config.parse_control_tokens)
+
+    def examples(
+        self, file: Path, stats: SourceRecord
+    ) -> Iterator[tuple[int, list[NDArray[np.uint32]]]]:
+        """Yields each example's line and its sequences, uncut."""
+        if hdf5.is_hdf5(file):
+            remark = {"Packed rows keep the chat format that they were made with": 0}
+            for number, ids, mask in untemplated.packed_rows(file, self._tokenizer, self._pairs):
+                stats.note(REMARKS, remark, number)
+                yield number, [_sequence(ids, mask)]
+            return
+        for line, example in read_examples(file, self._config, self._pairs, stats):
+            dropped: Counter[str] = Counter()
+            remarks: set[str] = set()
+            try:
+                sequences = [self._encode(side, dropped, remarks) for side in example]
+            except DataError as error:
+                stop_or_skip(file, BadRecord(line, "broken", str(error)), self._config)
+                stats.skip("broken", line)
+                continue
+            stats.note(DROPPED, dropped, line)
+            stats.note(REMARKS, dict.fromkeys(remarks, 0), line)
+            yield line, sequences
+
+    def _encode(
+        self, conversation: Conversation, dropped: Counter[str], remarks: set[str]
+    ) -> NDArray[np.uint32]:
+        if not conversation.target_turns:
+            return _sequence([], [])
+        if conversation.messages[0]["role"] == SEGMENT:
+            return _sequence(*self._segments.encode(conversation, remarks))
+        return _sequence(*self._template.encode(conversation, dropped))
 
 
 def write_examples(
     folder: Path, files: list[Path], config: DataConfig, tokenizer: Tokenizer, pairs: bool
 ) -> None:
-    template, token_bytes = ChatTemplate(tokenizer), tokenizer.token_bytes()
+    encoder, token_bytes = _Encoder(config, tokenizer, pairs), tokenizer.token_bytes()
     sources, digest, end = [SourceRecord() for _ in files], hashlib.sha256(), 0
     counts = {"targets": 0, "truncated": 0}
     with (
@@ -58,13 +108,7 @@ def write_examples(
         console.progress("Tokenizing", len(files)) as report,
     ):
         for done, (file, stats) in enumerate(zip(files, sources, strict=True)):
-            for line, example in read_examples(file, config, pairs, stats):
-                try:
-                    whole = [_sequence(template, conversation) for conversation in example]
-                except DataError as error:
-                    stop_or_skip(file, BadRecord(line, "broken", str(error)), config)
-                    stats.skip("broken", line)
-                    continue
+            for line, whole in encoder.examples(file, stats):
                 kept = [sequence[: config.max_seq_len + 1] for sequence in whole]
                 if not _has_targets(kept):
                     stats.skip("too long" if _has_targets(whole) else "nothing to learn", line)
@@ -85,8 +129,7 @@ def write_examples(
     (folder / MANIFEST_FILE).write_text(json.dumps(manifest, indent=1))
 
 
-def _sequence(template: ChatTemplate, conversation: Conversation) -> NDArray[np.uint32]:
-    ids, learned = template.encode(conversation) if conversation.target_turns else ([], [])
+def _sequence(ids: ArrayLike, learned: ArrayLike) -> NDArray[np.uint32]:
     return (np.array(ids, np.int64) + TARGET_BIT * np.array(learned, np.int64)).astype("<u4")
 
 
@@ -103,7 +146,7 @@ class Examples:
             self.sha256: str = manifest["sha256"]
             self.targets: int = manifest["targets"]
             self.truncated: int = manifest["truncated"]
-            self.sources = [SourceRecord(**source) for source in manifest["sources"]]
+            self.sources = list(map(source_record, manifest["sources"]))
             self._bounds = np.insert(np.fromfile(folder / _ENDS, "<i8"), 0, 0)
             total = sum(source.tokens for source in self.sources)
             if not self._bounds[-1] == total == (folder / _TOKENS).stat().st_size // 4:
@@ -122,6 +165,11 @@ class Examples:
     def sizes(self) -> NDArray[np.int64]:
         """Each example takes this many places in a row, as a sequence's last token is no input."""
         return np.diff(self._bounds[:: self.group_size]) - self.group_size
+
+    def characters(self, kind: str) -> int:
+        """Returns how much text the findings of this kind count."""
+        found = (source.findings.get(kind, {}) for source in self.sources)
+        return sum(characters for tallies in found for _, characters, _ in tallies.values())
 
     def sequence(self, number: int) -> NDArray[np.int64]:
         return np.array(self._tokens[self._bounds[number] : self._bounds[number + 1]], np.int64)

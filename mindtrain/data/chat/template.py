@@ -4,11 +4,14 @@ import functools
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from datetime import date
 from typing import Any, NoReturn
 
-from mindtrain.data.chat.conversations import Conversation, Message
+from mindtrain.data.chat.conversations import Conversation
+from mindtrain.data.chat.dropped import dropped_text
+from mindtrain.data.chat.messages import Message
 from mindtrain.errors import DataError
 from mindtrain.tokenizer.base import Tokenizer
 
@@ -66,6 +69,8 @@ class ChatTemplate:
         self.source = tokenizer.chat_template or _CHATML.replace(_TURN_END, end)
         spellings = "|".join(map(re.escape, sorted(self._control, key=len, reverse=True)))
         self._spelled = re.compile(spellings)
+        # The short stretches between turns come again and again.
+        self._encode_short = functools.lru_cache(1024)(tokenizer.encode_within)
         self._turn_end = re.compile(rf"\s*({spellings})")
         tokens = {k: v for k, v in tokenizer.settings.items() if k.endswith("_token") and v}
         self._variables = {"eos_token": tokenizer.spelling(tokenizer.eos_id)} | {
@@ -107,8 +112,10 @@ class ChatTemplate:
         switches = {} if think is None else {"open_thinking": think, "enable_thinking": think}
         return self._encode(self.render(messages, None, True, **switches), guard, [])[0]
 
-    def encode(self, conversation: Conversation) -> tuple[list[int], list[bool]]:
-        """Returns the ids, and whether each is learned."""
+    def encode(
+        self, conversation: Conversation, dropped: Counter[str] | None = None
+    ) -> tuple[list[int], list[bool]]:
+        """Returns the ids, and whether each is learned. `dropped` counts the text left out."""
         messages, tools, (guard, probe) = self._escape_control_tokens(
             conversation.messages, conversation.tools
         )
@@ -117,7 +124,14 @@ class ChatTemplate:
             self._learned_span(text, messages, tools, i + added, probe)
             for i in conversation.target_turns
         ]
-        return self._encode(text, guard, spans)
+        gaps = [
+            gap
+            for i, span in zip(conversation.target_turns, spans, strict=True)
+            for gap in _unlearned_gaps(text, span, messages[i + added].get("segments", ()))
+        ]
+        if dropped is not None:
+            dropped.update(dropped_text(conversation, text.replace(guard, "")))
+        return self._encode(text, guard, spans, gaps)
 
     def _escape_control_tokens(
         self, messages: list[Message], tools: Any
@@ -150,8 +164,6 @@ class ChatTemplate:
             if message["role"] == "tool" and not self._knows_tool_results:
                 result = f"<tool_response>\n{message['content']}\n</tool_response>"
                 message |= {"role": "user", "content": result}
-            if "tool_calls" in message and "arguments is string" not in self.source:
-                message["tool_calls"] = list(map(_with_parsed_arguments, message["tool_calls"]))
             if "tool_calls" in message and "tool_calls" not in self.source:
                 message["content"] += write.calls(message)
             if "reasoning_content" in message and "reasoning_content" not in self.source:
@@ -195,10 +207,13 @@ class ChatTemplate:
             )
         return range(start, end.end())
 
-    def _encode(self, text: str, guard: str, spans: list[range]) -> tuple[list[int], list[bool]]:
+    def _encode(
+        self, text: str, guard: str, spans: list[range], gaps: Sequence[range] = ()
+    ) -> tuple[list[int], list[bool]]:
         def plain(start: int, stop: int) -> list[int]:
             piece = text[start:stop].replace(guard, "")
-            return self._tokenizer.encode_within(piece, first=start == 0) if piece else []
+            encode = self._encode_short if len(piece) < 40 else self._tokenizer.encode_within
+            return encode(piece, start == 0) if piece else []
 
         ids: list[int] = []
         learned: list[bool] = []
@@ -213,19 +228,29 @@ class ChatTemplate:
                 if span is None
                 else _common_prefix_length(piece, plain(start, span.start))
             )
+            mask = [False] * given + [True] * (len(piece) - given)
+            for gap in (gap for gap in gaps if start <= gap.start < stop):
+                # Nor is a token learned that has more of the gap than a space.
+                first = _common_prefix_length(piece, plain(start, gap.start))
+                shared = _common_prefix_length(piece, through := plain(start, gap.stop))
+                last = shared + (shared < len(through) and not text[gap.stop - 1].isspace())
+                mask[first:last] = [False] * len(mask[first:last])
             ids += piece
-            learned += [False] * given + [True] * (len(piece) - given)
+            learned += mask
             start = control.end() if control else stop
         return ids, learned
 
 
-def _with_parsed_arguments(call: Message) -> Message:
-    """OpenAI's arguments are JSON in a string, which a template might quote a second time."""
-    try:
-        arguments = json.loads(call["function"]["arguments"])
-    except (TypeError, ValueError, RecursionError):
-        return call
-    return call | {"function": call["function"] | {"arguments": arguments}}
+def _unlearned_gaps(text: str, span: range, segments: Sequence[Any]) -> Iterator[range]:
+    """Finds the segments of a reply that are not learned, within the reply's `span` of `text`."""
+    cursor = span.start
+    for segment, is_learned in segments:
+        # A template may write the tags of reasoning, and the space round them, in its own way.
+        for piece in filter(str.strip, re.split("</?think>", segment)):
+            piece = piece if piece in text[cursor : span.stop] else piece.strip()
+            if (start := text.find(piece, cursor, span.stop)) >= 0:
+                cursor = start + len(piece)
+                yield from () if is_learned else [range(start, cursor)]
 
 
 def _common_prefix_length(first: Sequence[Any], second: Sequence[Any]) -> int:

@@ -1,6 +1,7 @@
 """What a reader yields, and how the text is found in a record."""
 
 import itertools
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ _LABEL = re.compile(
     r"(^|[\W_])(u?u?id|url|source|version|title|name|label|type|category|lang|language|date|split)$",
     re.IGNORECASE,
 )
-_LETTER = re.compile(r"[^\W\d_]")
+LETTER = re.compile(r"[^\W\d_]")
 
 
 class Document(NamedTuple):
@@ -39,7 +40,7 @@ class Document(NamedTuple):
 
 
 class Record(NamedTuple):
-    """A whole record, for conversations and exams. Its keys are in lower case, without nulls."""
+    """A whole record, for conversations and exams. Its keys are lower case; NaN is None."""
 
     line: int
     fields: dict[str, Any]
@@ -86,10 +87,36 @@ def too_long() -> RecordError:
     )
 
 
-def to_record(value: Any, line: int) -> Record:
+def is_null(value: Any) -> bool:
+    """pandas writes NaN for an empty cell."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives each object in a column the keys of all the others, as nulls."""
+    if isinstance(value, list) and value and all(_is_map_entry(item) for item in value):
+        value = dict(value)
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if not is_null(item)}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
+def _is_map_entry(item: Any) -> bool:
+    return isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)
+
+
+def to_record(value: Any, line: int, padded: bool = True) -> Record:
+    """Unless the format is `padded`, a null inside a value is one that the user wrote."""
     if not isinstance(value, dict):
         raise RecordError("broken", "not a JSON object. Write each record as one.")
-    return Record(line, {k.strip().lower(): v for k, v in value.items() if v is not None})
+    fields: dict[str, Any] = {}
+    for key, item in value.items():
+        name = key.strip().lower()
+        if is_null(item):
+            fields.setdefault(name, None)
+        else:
+            fields[name] = without_nulls(item) if padded else item
+    return Record(line, fields)
 
 
 def valid_unicode(text: str) -> str:
@@ -122,7 +149,7 @@ def find_field(record: Mapping[str, Any], named: str | None) -> str:
         return found
     # With a list or a null beside it, the only string is more likely a label than the text.
     if not named and all(isinstance(value, str | int | float) for value in record.values()):
-        text_keys = [k for k, v in record.items() if isinstance(v, str) and _LETTER.search(v)]
+        text_keys = [k for k, v in record.items() if isinstance(v, str) and LETTER.search(v)]
         if len(text_keys := [key for key in text_keys if not _LABEL.search(key.strip())]) == 1:
             return text_keys[0]
     keys = [key[:40] for key in list(record)[:8]]
@@ -156,7 +183,7 @@ class TextField:
                 "that holds the text with --text-field.",
             )
         key = self._key if self._key in record else find_field(record, self._key)
-        text = "" if record[key] is None else record[key]
+        text = "" if is_null(record[key]) else record[key]
         if not isinstance(text, str):
             raise RecordError(
                 "textless",

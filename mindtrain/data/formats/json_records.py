@@ -4,6 +4,7 @@ Arrays go through the standard decoder one item at a time, because ijson, rapidj
 jiter all refuse a raw tab in a string, and cannot name a record's line or limit its size.
 """
 
+import functools
 import itertools
 import json
 import re
@@ -43,7 +44,8 @@ def read_documents(path: Path, config: DataConfig) -> Iterator[Document | BadRec
 
 
 def read_records(path: Path, config: DataConfig, *_: object) -> Iterator[Record | BadRecord]:
-    return _read(path, config, document.to_record, document.to_record)
+    to_record = functools.partial(document.to_record, padded=False)
+    return _read(path, config, to_record, to_record)
 
 
 def _read(
@@ -78,7 +80,7 @@ def _read_lines(path: Path, config: DataConfig, convert: Convert[T]) -> Iterator
 
 def _parse_line(line: str) -> Any:
     try:
-        return _check_nesting(_DECODER.decode(line))
+        return check_nesting(_DECODER.decode(line))
     except json.JSONDecodeError as error:
         cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
     except ValueError:
@@ -92,7 +94,7 @@ def _parse_line(line: str) -> Any:
     )
 
 
-def _check_nesting(value: Any) -> Any:
+def check_nesting(value: Any) -> Any:
     level = [value]
     for _ in range(MAX_NESTING + 1):
         containers = [item for item in level if isinstance(item, dict | list)]
@@ -118,7 +120,7 @@ def _read_values(
     while scanner.peek() != ("]" if opening else ""):
         line, value = scanner.line, scanner.value()
         try:
-            yield convert(_check_nesting(value), line)
+            yield convert(check_nesting(value), line)
         except RecordError as error:
             yield error.at(line)
         if opening and scanner.peek() != "]":

@@ -45,20 +45,30 @@ def read_records(
     table = _Table(path, config.encoding)
     rows = [{cell.strip().lower() for cell in split.cells} for split in table.splits]
     # Where the header is optional, a row's cell could pass for one, so it must name two columns.
-    names = {cell for row in rows if not columns or columns[-1] in row for cell in row}
-    if key := next((key for key in keys if key in names), None):
-        header, key = table.find_header(key)
+    named = [[k for k in keys if k in row] for row in rows if not columns or columns[-1] in row]
+    if found := max(named, key=len, default=None):
+        header, key = table.find_header(found[0])
     elif columns:
         fitting = [split.delimiter for split in table.splits if len(split.cells) == len(columns)]
         header, key = _Split(0, max(_DELIMITERS, key=fitting.count), list(columns)), columns[0]
-    else:
+    else:  # The caller refuses these records, and can then list their columns.
         table.check_head()
-        raise DataError(f"{path}, line 1: no header names a column {' or '.join(keys)}. Add one.")
+        if not table.splits:
+            return
+        header = min(table.splits, key=lambda s: (len(s.cells) < 2, s.line, -len(s.cells)))
+        key = header.cells[0]
+    # Of columns with one name the last is read, and the others can be named as unused.
+    names = [
+        f"{name} (column {n})" if name in header.cells[n:] else name
+        for n, name in enumerate(header.cells, 1)
+    ]
     for row in table.rows(header, header.cells.index(key)):
         if isinstance(row, BadRecord):
             yield row
         else:
-            yield document.to_record(dict(zip(header.cells, row[1], strict=False)), row[0])
+            yield document.to_record(
+                dict(itertools.zip_longest(names, row[1][: len(names)])), row[0]
+            )
 
 
 class _Table:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from mindtrain import console
+from mindtrain.data.formats.document import without_nulls
 from mindtrain.data.storage.cache import cache_root
 from mindtrain.errors import DataError
 
@@ -63,11 +64,14 @@ def _check_iterable(data: Any) -> None:
 
 def _lines(data: Any) -> Iterator[bytes]:
     count, total = 0, operator.length_hint(data)
+    is_padded = hasattr(data, "features")  # A Hugging Face dataset is stored by Arrow.
     if not isinstance(data, Iterable) and hasattr(data, "__len__"):  # A loop would ignore it.
         data = map(data.__getitem__, range(total))
     with console.progress("Reading the data", total or 1) as report:
         try:
             for count, item in enumerate(data, 1):
+                if is_padded and isinstance(item, dict):
+                    item = {key: without_nulls(value) for key, value in item.items()}
                 yield _line(item, count - 1)
                 report(count if total else 0, f"{count:,} items")
         except OSError as error:  # It comes from the iterable, and must not blame the cache.

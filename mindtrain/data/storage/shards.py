@@ -7,6 +7,7 @@ import hashlib
 import itertools
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
 SHARD_TOKENS = 2**25
 _PROGRESS_FILE = "progress.json"
+_MAX_FINDINGS = 30  # Each record could have keys of its own.
 _OPEN_SHARDS = 256  # Each memory map holds a file descriptor.
 
 
@@ -39,11 +41,21 @@ class SourceRecord:
     text_field: str | None = None
     skipped: dict[str, int] = field(default_factory=dict)  # The key is the reason.
     skipped_lines: dict[str, list[int]] = field(default_factory=dict)  # It keeps the first few.
+    # By kind and then by name, each has its records, its characters and its first line.
+    findings: dict[str, dict[str, list[int]]] = field(default_factory=dict)
 
     def skip(self, reason: str, line: int) -> None:
         self.skipped[reason] = self.skipped.get(reason, 0) + 1
         if self.skipped[reason] <= 5:
             self.skipped_lines.setdefault(reason, []).append(line)
+
+    def note(self, kind: str, characters: Mapping[str, int], line: int) -> None:
+        """Counts one record under each of these names."""
+        for name, count in characters.items():
+            tallies = self.findings.setdefault(kind, {})
+            name = name if name in tallies or len(tallies) < _MAX_FINDINGS else "others"
+            tally = tallies.setdefault(name, [0, 0, line])
+            tally[0], tally[1] = tally[0] + 1, tally[1] + count
 
 
 class ShardWriter:
@@ -68,7 +80,7 @@ class ShardWriter:
                 os.truncate(path, tokens.nbytes)
             if self._digest.hexdigest() != progress["sha256"]:
                 raise ValueError("the shards are not those that were noted")
-            done, sources = progress["done"], list(map(_source_record, progress["sources"]))
+            done, sources = progress["done"], list(map(source_record, progress["sources"]))
             self._shards = progress["shards"]
             console.say(
                 f"Going on after the {sum(s.tokens for s in sources):,} tokens done before."
@@ -130,7 +142,7 @@ class ShardSet:
             manifest = json.loads((folder / MANIFEST_FILE).read_bytes())
             self._check_origin(manifest, tokenizer)
             self.sha256: str = manifest["sha256"]
-            self.sources = [_source_record(source) for source in manifest["sources"]]
+            self.sources = [source_record(source) for source in manifest["sources"]]
             self._dtype = _little_endian(manifest["dtype"])
             self._files = [folder / shard["file"] for shard in manifest["shards"]]
             sizes = [shard["tokens"] for shard in manifest["shards"]]
@@ -178,7 +190,7 @@ def _little_endian(name: str) -> np.dtype[Any]:
     return np.dtype(name).newbyteorder("<")
 
 
-def _source_record(entry: dict[str, Any]) -> SourceRecord:
+def source_record(entry: dict[str, Any]) -> SourceRecord:
     """Ignores unknown keys, so that adding one needs no new format version."""
     known = {f.name for f in dataclasses.fields(SourceRecord)}
     return SourceRecord(**{key: value for key, value in entry.items() if key in known})
