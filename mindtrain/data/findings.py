@@ -56,10 +56,10 @@ def _tallies(
     """Yields each finding's name, its characters, and in how many records it was and where."""
     found = [(file, s.findings.get(kind, {})) for file, s in zip(files, sources, strict=True)]
     for name in dict.fromkeys(name for _, tallies in found for name in tallies):
-        own = [(file, *tallies[name]) for file, tallies in found if name in tallies]
-        count, (file, _, _, line) = sum(tally[1] for tally in own), own[0]
+        own = {file: tallies[name] for file, tallies in found if name in tallies}
+        count, first = sum(tally[0] for tally in own.values()), next(iter(own))
         where = f"{count:,} {noun}s, first at" if count > 1 else f"1 {noun}, at"
-        yield name, sum(tally[2] for tally in own), f"{where} {file} line {line}"
+        yield name, sum(tally[1] for tally in own.values()), f"{where} {first} line {own[first][2]}"
 
 
 def _report_lost_text(files: list[Path], sources: list[SourceRecord], noun: str) -> None:

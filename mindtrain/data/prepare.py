@@ -287,7 +287,7 @@ class Corpus:
             train.fingerprint = hash_of(train.fingerprint, val.fingerprint)
         details = {"targets": stored.targets, "truncated": stored.truncated}
         for kind in (examples.UNUSED, examples.DROPPED):
-            details[f"{kind}_characters"] = stored.characters(kind)
+            details[f"{kind}_chars"] = stored.characters(kind)
         return PreparedData(train, val, stored.sources, stored.sha256, sequences, details)
 
     def _examples(self, files: list[Path], tokenizer: Tokenizer, pairs: bool) -> examples.Examples:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from mindtrain.data.chat.conversations import read_conversation, read_pair
+from mindtrain.data.chat.conversations import is_conversation, read_conversation, read_pair
 from mindtrain.data.chat.template import ChatTemplate
 from mindtrain.data.config import DataConfig
 from mindtrain.data.prepare import Corpus
@@ -91,6 +91,20 @@ def test_two_texts_give_their_shared_words_as_the_prompt():
     )
 
 
+@pytest.mark.parametrize(
+    ("keys", "is_chat"),
+    [
+        ("q a", True),
+        ("input reasoning_content content", True),
+        ("question content", False),
+        ("article summary", False),
+        ("text problem solution", False),
+    ],
+)
+def test_a_corpus_is_not_taken_for_chats(keys, is_chat):
+    assert is_conversation(dict.fromkeys(keys.split(), "words")) == is_chat
+
+
 def test_a_tools_result_that_is_not_parts_stays_json():
     hits = [{"text": "a", "score": None}]
     record = {"messages": [ASKED, CALL, {"role": "tool", "content": hits}, ANSWERED]}
@@ -103,12 +117,12 @@ def test_what_a_template_drops_is_counted_also_from_the_cache(prepare, own, tmp_
     thinking = ANSWERED | {"content": "<think>my friend</think>\nthe cat"}
     records = [{"system": "a dog", "messages": [ASKED, thinking, ASKED, thinking]}] * 3
     result, said = prepare(records, tokenizer=tmp_path / "forgetful")
-    assert result["dropped_characters"] == 3 * len("a dog" + "my friend")
+    assert result["dropped_chars"] == 3 * len("a dog" + "my friend")
     place = f"in 3 conversations, first at {tmp_path / 'a.jsonl'} line 1"
     assert f"dropped 15 characters of system prompts {place}" in said
     assert f"dropped 27 characters of reasoning (<think> blocks) {place}" in said
     assert prepare(records, tokenizer=tmp_path / "forgetful") == (result, said)
-    assert prepare(records)[0]["dropped_characters"] == 0
+    assert prepare(records)[0]["dropped_chars"] == 0
 
 
 def test_unused_text_is_named_also_from_the_cache(prepare):
@@ -119,7 +133,7 @@ def test_unused_text_is_named_also_from_the_cache(prepare):
         {"prompt": "a", "chosen": "b", "rejected": "worse"},
     ]
     result, said = prepare(records)
-    assert result["unused_characters"] == len("because" + "weak" + "worse")
+    assert result["unused_chars"] == len("because" + "weak" + "worse")
     for name in ("'notes'", "'critique' in a message", "'rejected'"):
         assert f"The text of {name} is not used" in said
     assert "A loss weight other than 0 counts as 1: 1 conversation" in said

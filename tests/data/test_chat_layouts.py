@@ -284,7 +284,7 @@ def test_every_layout_in_every_container_gives_the_same_rows(kind, byte_tokenize
         for file in containers(records, tmp_path / str(number)):
             data = prepare(file, tokenizer, "pairs" if kind == "pairs" else "conversations")
             expected = expected or data.sha256  # It hashes the mask with the tokens.
-            lost = data.details["unused_characters"] + data.details["dropped_characters"]
+            lost = data.details["unused_chars"] + data.details["dropped_chars"]
             assert (data.sha256, data.documents, lost) == (expected, 6, 0), file
 
 

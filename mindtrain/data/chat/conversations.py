@@ -34,11 +34,14 @@ class Conversation(NamedTuple):
 
 
 def is_conversation(fields: Fields) -> bool:
-    """A corpus may have its text under `content` or `article`, beside a question or a summary."""
+    """A corpus may have its text beside a question or a summary, and is no chat for that."""
     fields = {key: value for key, value in fields.items() if value is not None}
     if fields.keys().isdisjoint(REASONING):
         fields = {key: value for key, value in fields.items() if key not in ("content", "article")}
-    keys = _USUAL_COLUMNS.find(fields, set())
+    guesses: set[str] = set()
+    keys = _USUAL_COLUMNS.find(fields, guesses)
+    if guesses and "text" in fields:
+        return False
     return bool(keys["messages"] or keys["chosen"] or (keys["prompt"] and keys["response"]))
 
 
@@ -127,7 +130,7 @@ class RecordReader:
     def unused(self, example: Sequence[Conversation] = ()) -> dict[str, int]:
         """Returns the characters of text that `example` lacks, by where they stood."""
         left = [(f"{key!r:.40}", value) for key, value in self._left.items() if not _ID.search(key)]
-        left += [(name, value) for name, value in self._reader.unused if not _ID.search(name)]
+        left += [(name, v) for name, v in self._reader.unused if v and not _ID.search(name)]
         if not left:
             return {}
         used = {text.strip() for text in cells.strings_in([side.messages for side in example])}
@@ -194,8 +197,10 @@ class RecordReader:
             if cells.is_strings(choices := cells.parsed(self._left.get("choices"), "choices")):
                 parts.append(choices)
                 del self._left["choices"]
-        turns = reader.read([{"role": "user", "content": part} for part in parts])
-        prompt = "\n".join(dict.fromkeys(turn["content"] for turn in turns))
+        if not cells.is_strings(parts):
+            turns = reader.read([{"role": "user", "content": part} for part in parts])
+            parts = [turn["content"] for turn in turns]
+        prompt = cells.as_text(list(dict.fromkeys(parts)))
         return [*messages, {"role": "user", "content": prompt}]
 
     def _lacks_other_prompt(self) -> bool:

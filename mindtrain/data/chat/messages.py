@@ -157,7 +157,8 @@ class MessageReader:
         if isinstance(role, list):
             columns = {key: column for key, column in fields.items() if isinstance(column, list)}
             if all(len(column) == len(role) for column in columns.values()):
-                return [_fields({k: c[i] for k, c in columns.items()}) for i in range(len(role))]
+                rows = ({key: c[i] for key, c in columns.items()} for i in range(len(role)))
+                return [turn for row in rows for turn in self._turns_in(row)]
         elif role is None and not fields.keys().isdisjoint((*self._asked, *self._answered)):
             system = {"role": "system", "content": fields.pop("system", "")}
             asked = {"role": "user", "content": take(fields, self._asked)}

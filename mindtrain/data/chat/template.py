@@ -185,6 +185,16 @@ class ChatTemplate:
         except DataError:
             return "tool_calls" in self.source  # It may refuse a result that follows no call.
 
+    @functools.cached_property
+    def _reply_opening(self) -> str:
+        """The template's generation prompt. Knowing it saves a rendering for most replies."""
+        asked = [{"role": "user", "content": "?"}]
+        try:
+            prompted = self.render(asked, prompt=True)
+            return prompted[_common_prefix_length(prompted, self.render(asked)) :]
+        except DataError:
+            return ""
+
     def _learned_span(
         self, text: str, messages: list[Message], tools: Any, index: int, probe: str
     ) -> range:
@@ -197,8 +207,9 @@ class ChatTemplate:
         before, found, after = self.render(probed, tools).partition(probe)
         start = _common_prefix_length(text, before)
         # Some templates add to a reply what the model must then write itself.
-        if index and text.startswith(opening := self.render(messages[:index], tools, prompt=True)):
-            start = min(start, len(opening))
+        if index and not (self._reply_opening and text.endswith(self._reply_opening, 0, start)):
+            opening = self.render(messages[:index], tools, prompt=True)
+            start = min(start, len(opening)) if text.startswith(opening) else start
         stop = len(text) - _common_prefix_length(text[start:][::-1], after[::-1])
         if not (found and (end := self._turn_end.match(text, stop))):
             raise DataError(
@@ -275,4 +286,6 @@ def _compiled(source: str) -> Any:
     environment.globals |= {"raise_exception": refuse, "strftime_now": date(2025, 1, 1).strftime}
     # transformers has its own tags for the assistant's text, which render as nothing.
     source = re.sub(r"(\{%-?\s*(?:end)?)generation(\s*-?%\})", r"\1with\2", source)
-    return environment.from_string(source)
+    template = environment.from_string(source)
+    template.globals = dict(template.globals)  # Each rendering copies them, and a ChainMap is slow.
+    return template
