@@ -20,6 +20,7 @@ from mindtrain.data.chat.template import ChatTemplate
 from mindtrain.data.config import DataConfig
 from mindtrain.data.findings import report_conversations, report_findings
 from mindtrain.data.formats import hdf5, readers
+from mindtrain.data.formats.decoding import format_ending
 from mindtrain.data.formats.document import Document, Record
 from mindtrain.data.loading.rows import (
     MixedRows,
@@ -73,8 +74,8 @@ class PreparedData:
 
 def check_sources(config: DataConfig) -> None:
     """Raises for the mistakes that can be found without reading a file."""
-    find_sources(config.paths, None)
-    find_sources(config.val_paths, None)
+    for patterns in (config.paths, config.val_paths):
+        find_sources(patterns, None, token_files=bool(config.token_dtype))
     if config.tokenizer is not None:
         local_tokenizer_file(config.tokenizer)
 
@@ -141,7 +142,10 @@ class Corpus:
     @cached_property
     def _sources(self) -> Sources:
         if self.config.paths:
-            return self._find(self.config.paths)
+            sources = self._find(self.config.paths)
+            if self.config.token_dtype and ".bin" not in map(format_ending, sources.files):
+                console.say("--token-dtype is not used for --data, which has no .bin file.")
+            return sources
         console.say(
             "No --data given: using the built-in sample, Python's help topics and standard "
             "library source."
@@ -158,7 +162,7 @@ class Corpus:
 
     @cached_property
     def _val_files(self) -> list[Path]:
-        files = self._find(self.config.val_paths).files
+        files = self._find(self.config.val_paths, held_out=True).files
         if self.config.val_fraction is not None:
             console.say("data.val_fraction is not used, because --val-data is given.")
         trained_on = {file.resolve() for file in self._files}
@@ -169,8 +173,9 @@ class Corpus:
             )
         return files
 
-    def _find(self, patterns: tuple[str, ...]) -> Sources:
-        sources = find_sources(patterns, self._cache)
+    def _find(self, patterns: tuple[str, ...], held_out: bool = False) -> Sources:
+        token_files = bool(self.config.token_dtype)
+        sources = find_sources(patterns, self._cache, token_files=token_files, held_out=held_out)
         for note in sources.notes():
             console.say(note)
         return sources

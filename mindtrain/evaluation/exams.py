@@ -43,7 +43,7 @@ def read_exam(
 def _scored_files(task: str, config: DataConfig) -> list[Path]:
     files = []
     for path in config.paths:
-        found = find_sources([path], cache_root(config.cache_dir)).files
+        found = find_sources([path], cache_root(config.cache_dir), held_out=True).files
         if len(found) > 1:
             found = [f for f in found if holds_records(f)]
             found = _without_copies([f for f in found if f.name.lower() != "subject_mapping.json"])

@@ -20,6 +20,7 @@ from mindtrain.data.prepare import Corpus, check_sources
 from mindtrain.data.sources import archives
 from mindtrain.data.sources.files import find_sources
 from mindtrain.errors import DataError
+from mindtrain.evaluation.exams import read_exam
 from tests.data import forms
 from tests.data.forms import FORMS, TEXTS, saved_dataset, zipped
 from tests.data.test_formats import mutate, stream
@@ -259,3 +260,22 @@ def test_the_dtype_is_in_the_cache_key_of_token_files_alone():
     for name, keys in (("a.bin", 2), ("a.h5", 1), ("a.jsonl", 1)):
         configs = (DataConfig(), DataConfig(token_dtype="int32"))
         assert len({str(reading_options(Path(name), config)) for config in configs}) == keys
+
+
+def test_the_dtype_and_val_data_choose_among_a_folders_files(
+    write, tokens, tokenizer, reference_stream, capsys
+):
+    write({"in/train.bin": b"\5\0\6\0", "d/dataset_dict.json": "{}"})
+    assert tokens("in", token_dtype="uint16") == [5, 6]
+    write(saved_dataset(forms.records(), "d/train/") | saved_dataset(OTHERS, "d/test/"))
+    data = Corpus(DataConfig(("d",), ("d",), token_dtype="uint16")).prepare(tokenizer)
+    assert [i for row in data.val for i in row.targets.tolist()] == reference_stream(["one", "two"])
+    assert capsys.readouterr().err.count("--token-dtype is not used") == 1
+
+
+def test_an_exam_scores_a_saved_data_sets_test_split(write):
+    write({"d/dataset_dict.json": "{}"})
+    for split in ("train", "test"):
+        rows = [{"goal": split, "sol1": "a", "sol2": "b", "label": 0}] * 2
+        write(saved_dataset(rows, f"d/{split}/"))
+    assert ["test" in str(q) for q in read_exam("piqa", DataConfig(("d",)))] == [True, True]
