@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mindtrain.checkpoint.folders import candidates, newest_valid
-from mindtrain.checkpoint.manifest import Manifest, refuse_unknown_settings
+from mindtrain.checkpoint.manifest import FILE_NAME, Manifest, refuse_unknown_settings
 from mindtrain.checkpoint.tensors import StoredTensors, weight_key
 from mindtrain.errors import CheckpointError
 from mindtrain.kernels.choice import Kernels
@@ -28,6 +28,7 @@ from mindtrain.transforms.lora import Projections, adapted_layers, joint_factors
 class ModelSource(ABC):
     name: str  # it opens this source again, from any folder
     model_config: ModelConfig
+    is_base = False  # it is known to have seen only plain text, whatever its tokenizer's template
 
     @property
     def spec(self) -> ModelSpec:
@@ -68,13 +69,21 @@ class ModelSource(ABC):
         return model.eval()
 
 
+def is_base_file(path: Path) -> bool:
+    """MiniMind names a file after its stage of training."""
+    return path.match("pretrain*.pth")
+
+
 class Checkpoint(ModelSource):
     """As a source it is a plain model, with any adapters merged into their weights."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.name = folder, str(folder.absolute())
         self.manifest = Manifest.read(folder)
-        settings = dict(self.manifest.settings["model"])
+        settings: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in self.manifest.settings["model"].items()
+        }
         lora_names = settings.keys() & {field.name for field in fields(LoraConfig)}
         self.lora = LoraConfig(**{name: settings.pop(name) for name in lora_names})
         refuse_unknown_settings(folder, settings, {field.name for field in fields(ModelConfig)})
@@ -91,6 +100,16 @@ class Checkpoint(ModelSource):
     def spec(self) -> ModelSpec:
         self.require_spec()
         return self._users_spec or super().spec
+
+    @property
+    def is_base(self) -> bool:  # type: ignore[override]
+        settings = self.manifest.settings
+        if settings["objective"]["name"] != "pretrain" or settings["data"].get("chat_template"):
+            return False
+        if not (start := settings["checkpoint"]["init_from"]):
+            return "objective" not in self.manifest.components
+        is_ours = (Path(start) / FILE_NAME).is_file() and Path(start) != self.folder.absolute()
+        return Checkpoint(Path(start)).is_base if is_ours else is_base_file(Path(start))
 
     def require_spec(self) -> None:
         if (name := self.manifest.components.get("model")) and not self._users_spec:

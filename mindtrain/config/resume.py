@@ -9,7 +9,7 @@ from mindtrain.config.resolve import read_config
 from mindtrain.config.schema import COMPONENT_SECTIONS, Config, flatten
 from mindtrain.console import say
 from mindtrain.errors import ConfigError
-from mindtrain.model.config import FREE_SETTINGS
+from mindtrain.model.config import CONTEXT_SETTINGS, FREE_SETTINGS
 from mindtrain.objectives.base import Objective
 from mindtrain.optim.config import OPTIMIZERS
 
@@ -32,16 +32,21 @@ def check_initialisation(config: Config, source: ModelSource | None, objective: 
         if config.model.lora.is_enabled or objective.needs_trained_model:
             say("Warning: this fine-tunes random weights. Name a trained model with --init-from.")
         return
-    refused = [
-        f"model.{name} was {value}, now {getattr(config.model, name)}"
+    changes = {
+        name: f"model.{name} was {value}, now {getattr(config.model, name)}"
         for name, value in dataclasses.asdict(source.model_config).items()
         if name not in FREE_SETTINGS and value != getattr(config.model, name)
-    ]
-    if refused:
+    }
+    allowed = CONTEXT_SETTINGS if config.model.positions == "rope" else ()
+    if refused := [text for name, text in changes.items() if name not in allowed]:
         raise ConfigError(
             f"The model differs from {source.name}: {'; '.join(refused)}. "
             "Leave those settings out to use the checkpoint's."
         )
+    if changes:
+        model = config.model
+        method = f", by {model.rope_type}" if model.rope_scaling else ""
+        say(f"The context changes{method}: {'; '.join(changes.values())}.")
 
 
 def check_resume(config: Config, components: dict[str, str], source: Checkpoint) -> None:

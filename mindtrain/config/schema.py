@@ -92,6 +92,11 @@ class ModelSection(LoraConfig, ModelConfig):
 
     def __post_init__(self) -> None:
         LoraConfig.__post_init__(self)
+        if self.rope_scaling and self.trained_length and not self.rope_original_length:
+            # It is fixed now, because the trained length grows with this run.
+            object.__setattr__(self, "rope_original_length", self.trained_length)
+            limit = max(self.max_positions, self.stretched_length)
+            object.__setattr__(self, "max_positions", limit)
         ModelConfig.__post_init__(self)
 
     @property
@@ -121,9 +126,13 @@ class Config:
 
     def __post_init__(self) -> None:
         if self.data.max_seq_len > self.model.max_positions:
+            model = self.model
+            can_stretch = model.positions == "rope" and not model.rope_scaling
             raise ConfigError(
                 f"--max-seq-len {self.data.max_seq_len} is past this model's "
-                f"{self.model.max_positions} positions. Lower it, or raise --model.max_positions."
+                f"{model.max_positions} positions. Lower it, or raise --model.max_positions."
+                + " --model.rope_scaling 4 stretches a trained model fourfold, by YaRN."
+                * (can_stretch and model.trained_length is not None)
             )
 
     def changed(self, section: str, **values: Any) -> "Config":

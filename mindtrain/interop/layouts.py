@@ -18,6 +18,18 @@ class Part(NamedTuple):
     name: str
     shape: tuple[int, ...]  # This is the shape in our orientation.
     transposed: bool = False
+    scale: float = 1.0  # Ours is theirs times this, plus the offset.
+    offset: float = 0.0
+
+    def to_ours(self, tensor: Tensor) -> Tensor:
+        if (self.scale, self.offset) != (1, 0):
+            tensor = tensor.float() * self.scale + self.offset
+        return tensor.T if self.transposed else tensor
+
+    def to_theirs(self, tensor: Tensor) -> Tensor:
+        if (self.scale, self.offset) != (1, 0):
+            tensor = (tensor - self.offset) / self.scale
+        return tensor.T if self.transposed else tensor
 
 
 Layout = dict[str, list[Part]]
@@ -45,13 +57,16 @@ def make_layout(
 
 
 def join_parts(parts: list[Part], read: Callable[[str], Tensor], shape: torch.Size) -> Tensor:
-    pieces = [read(part.name).T if part.transposed else read(part.name) for part in parts]
+    pieces = [part.to_ours(read(part.name)) for part in parts]
     return torch.cat(pieces).float().contiguous().view(shape)
 
 
 def split_into_parts(layout: Layout, config: ModelConfig, weights: WeightSource) -> NamedTensors:
     for name, shape in parameter_shapes(config).items():
-        whole, parts = weights(name, shape), layout[name]
-        pieces = whole.view(-1, *parts[0].shape[1:]).split([part.shape[0] for part in parts])
-        for part, piece in zip(parts, pieces, strict=True):
-            yield part.name, (piece.T if part.transposed else piece).clone().contiguous()
+        for part, piece in pieces_of(weights(name, shape), layout[name]):
+            yield part.name, part.to_theirs(piece).clone().contiguous()
+
+
+def pieces_of(whole: Tensor, parts: list[Part]) -> Iterator[tuple[Part, Tensor]]:
+    pieces = whole.view(-1, *parts[0].shape[1:]).split([part.shape[0] for part in parts])
+    return zip(parts, pieces, strict=True)

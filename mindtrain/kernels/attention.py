@@ -7,6 +7,9 @@ A packed row holds several documents, which must not attend to each other. There
 - The other kernels take no mask. For them, queries and keys get 16 more features that encode
   their document's number. The product of these is exactly zero within a document and hugely
   negative across two, so plain causal attention keeps the documents apart.
+
+Variable-length flash attention also takes a sliding window. For the other fast kernels, the queries
+go a block at a time with the keys that they can see, so that the masks' size is linear in length.
 """
 
 import inspect
@@ -30,6 +33,7 @@ _CUDA_BACKENDS = {
     "efficient": [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION],
 }
 _HEAD_ALIGNMENT = 8
+_WINDOW_QUERIES = 512
 _DOCUMENT_BITS = (MAX_SEQUENCES - 1).bit_length()
 _PENALTY = 2.0**15  # A score falls by this for each bit that differs. It is exact in fp16.
 # torch 2.11 has no such argument, and takes grouped queries without being asked.
@@ -78,7 +82,7 @@ class KVCache:
 
 
 class AttentionContext(NamedTuple):
-    """What every block of one forward pass needs to know about its tokens."""
+    """What a block of one forward pass needs to know about its tokens."""
 
     positions: Tensor  # [length] or [rows, length]
     rope: Tensor | None = None  # the positions' cosines and sines
@@ -89,6 +93,7 @@ class AttentionContext(NamedTuple):
     # The experts' balance loss needs [rows, documents, length], with 1 for a document's tokens.
     balance_mask: Tensor | None = None
     kv_cache: KVCache | None = None
+    window: int | None = None  # A token sees this many, itself included.
 
 
 def make_context(
@@ -111,65 +116,108 @@ def make_context(
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, context: AttentionContext, kernels: Kernels, layer: int = 0
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    context: AttentionContext,
+    kernels: Kernels,
+    layer: int = 0,
+    scale: float | None = None,
 ) -> Tensor:
     """The inputs and the result are [rows, length, heads, head_width]."""
-    width, kernel = q.shape[-1], kernels.attention
-    scale = width**-0.5
+    (rows, length, _, width), kernel = q.shape, kernels.attention
+    scale, bounds, window = scale or width**-0.5, context.document_bounds, context.window
     if kernel in _CUDA_BACKENDS and (padding := -width % _HEAD_ALIGNMENT):
         q, k, v = (F.pad(x, (0, padding)) for x in (q, k, v))
-    if context.document_bounds is not None:
-        return _varlen_attention(q, k, v, context.document_bounds, scale)[..., :width]
     if context.document_features is not None:
         q, k, v = _append_features(q, k, v, context.document_features)
+    if bounds is None and window and kernel in ("cudnn", "flash") and context.kv_cache is None:
+        bounds = torch.arange(rows + 1, dtype=torch.int32, device=q.device) * length
+    if bounds is not None:
+        return _varlen_attention(q, k, v, bounds, scale, window)[..., :width]
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     if context.kv_cache is not None:
         k, v = context.kv_cache.extend(layer, k, v)
     if kernel == REFERENCE:
-        return _reference_attention(q, k, v, scale, context.document_mask).transpose(1, 2)
+        return _reference_attention(q, k, v, scale, context.document_mask, window).transpose(1, 2)
+    if window:
+        return _windowed_attention(q, k, v, scale, kernel, window)[..., :width]
     return _fast_attention(q, k, v, scale, kernel).transpose(1, 2)[..., :width]
 
 
 def _reference_attention(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, document_mask: Tensor | None
+    q: Tensor, k: Tensor, v: Tensor, scale: float, document_mask: Tensor | None, window: int | None
 ) -> Tensor:
     """The textbook formula on [rows, heads, length, head_width]. The queries are the last keys."""
-    queries, keys, group = q.shape[2], k.shape[2], q.shape[1] // k.shape[1]
-    if group > 1:
-        k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
-    visible = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
+    k, v = _one_per_query_head(q, k, v)
+    visible = _causal_mask(q, k, window)
     if document_mask is not None:
         visible = visible & document_mask
     scores = (q @ k.mT).float().mul(scale).masked_fill(~visible, -torch.inf)
     return scores.softmax(dim=-1).to(v.dtype) @ v
 
 
-def _varlen_attention(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float) -> Tensor:
-    length, causal = q.shape[1], (-1, 0)
+def _causal_mask(q: Tensor, k: Tensor, window: int | None) -> Tensor:
+    queries, keys = q.shape[2], k.shape[2]
+    visible = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
+    return visible.triu(keys - queries - window + 1) if window else visible
+
+
+def _one_per_query_head(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    if (group := q.shape[1] // k.shape[1]) == 1:
+        return k, v
+    return k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
+
+
+def _varlen_attention(
+    q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float, window: int | None
+) -> Tensor:
+    length, sides = q.shape[1], (window - 1 if window else -1, 0)
     arguments: Any = (*(x.flatten(0, 1) for x in (q, k, v)), bounds, bounds, length, length)
-    out: Any = varlen_attn(*arguments, scale=scale, window_size=causal, **_GQA_OPTIONS)
+    out: Any = varlen_attn(*arguments, scale=scale, window_size=sides, **_GQA_OPTIONS)
     return out.unflatten(0, q.shape[:2])
 
 
-def _fast_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, kernel: str | None) -> Tensor:
+def _windowed_attention(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, kernel: str | None, window: int
+) -> Tensor:
+    """Takes [rows, heads, length, head_width], and returns [rows, length, heads, head_width].
+
+    CUDA's efficient kernel has a window of its own, but torch's autograd does not pass it on.
+    """
+    k, v = (x[:, :, -(q.shape[2] + window - 1) :] for x in (k, v))  # A cache holds older ones.
+    if kernel not in ("cudnn", "flash", "blocked"):  # The blocks then share these copies.
+        k, v = _one_per_query_head(q, k, v)
+    results, stop = [], k.shape[2] - q.shape[2]
+    for block in q.split(_WINDOW_QUERIES, dim=2):
+        start, stop = max(0, stop - window + 1), stop + block.shape[2]
+        keys, values = k[:, :, start:stop], v[:, :, start:stop]
+        results.append(_fast_attention(block, keys, values, scale, kernel, window).transpose(1, 2))
+    return torch.cat(results, dim=1)
+
+
+def _fast_attention(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, kernel: str | None, window: int | None = None
+) -> Tensor:
     """The inputs are [rows, heads, length, head_width]. The queries are the last keys."""
     queries, keys = q.shape[2], k.shape[2]
-    is_training = queries == keys and any(x.requires_grad for x in (q, k, v))
+    is_causal = queries == keys and keys <= (window or keys)
+    is_training = is_causal and any(x.requires_grad for x in (q, k, v))
     if kernel == "blocked" and is_training:
         return CausalAttention.apply(q, k, v, scale)
     if kernel == "cudnn" and not is_training:  # cuDNN would build a plan for each new length.
         kernel = "flash"
     mask = None
-    if 1 < queries < keys:
-        mask = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
+    if queries > 1 and not is_causal:
+        mask = _causal_mask(q, k, window)
         kernel = "efficient" if kernel == "flash" else kernel  # Flash attention takes no mask.
-    group = q.shape[1] // k.shape[1]
-    if group > 1 and kernel not in ("cudnn", "flash", "blocked"):
-        k, v, group = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1), 1
+    if kernel not in ("cudnn", "flash", "blocked"):
+        k, v = _one_per_query_head(q, k, v)
+    is_grouped = k.shape[1] < q.shape[1]
 
     def fused() -> Tensor:
         return F.scaled_dot_product_attention(
-            q, k, v, attn_mask=mask, is_causal=queries == keys, scale=scale, enable_gqa=group > 1
+            q, k, v, attn_mask=mask, is_causal=is_causal, scale=scale, enable_gqa=is_grouped
         )
 
     if kernel not in _CUDA_BACKENDS:

@@ -24,6 +24,7 @@ class Workload:
     expert_sizes: tuple[int, ...] = ()  # The sizes of the experts' matrices, if there are any.
     has_rope: bool = True
     has_rms_norm: bool = True
+    has_window: bool = False
     is_packed: bool = False
     has_8bit_state: bool = False
     fp8: bool = False

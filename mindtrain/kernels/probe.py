@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from mindtrain.kernels.norm import rms_norm
 from mindtrain.kernels.rope import rotate
 from mindtrain.kernels.router import fp32_matmul
 
-_ROWS, _LENGTH, _WIDTH = 2, 160, 48
+_ROWS, _LENGTH, _WIDTH, _WINDOW = 2, 160, 48, 5
 # These are relative to the reference's norm. They pass rounding, and catch a wrong index or a NaN.
 _TOLERANCE, _FP8_TOLERANCE = 0.03, 0.2
 
@@ -73,7 +74,11 @@ class _Trial:
         ids = torch.zeros(_ROWS, _LENGTH, dtype=torch.long, device=self._device)
         context = make_context(ids, documents, None, kernels)
         shapes = [(_ROWS, _LENGTH, heads, self._head_width) for heads in (4, 2, 2)]
-        return self._with_gradients(lambda q, k, v: attend(q, k, v, context, kernels), *shapes)
+        results = []
+        for window in (None, _WINDOW) if self._work.has_window else (None,):
+            function = partial(attend, context=context._replace(window=window), kernels=kernels)
+            results += self._with_gradients(function, *shapes)
+        return results
 
     def packed_attention(self, kernels: Kernels) -> list[Tensor]:
         positions = torch.arange(_LENGTH) % torch.tensor([[37], [131]])

@@ -7,6 +7,17 @@ from typing import Any, Literal
 from mindtrain.errors import ConfigError
 from mindtrain.fields import check_fields, setting
 
+# The usual values of rope_fast_turns and rope_slow_turns.
+USUAL_TURNS = {"yarn": (32, 1), "llama3": (4, 1)}
+
+_NEEDS = {
+    "global_layers": "sliding_window",
+    "local_rope_base": "sliding_window",
+    "rope_fast_turns": "rope_scaling",
+    "rope_slow_turns": "rope_scaling",
+    "rope_attention_factor": "rope_scaling",
+}
+
 
 def pad_to_tile(size: int) -> int:
     """Matrix products are fastest on multiples of 64."""
@@ -16,6 +27,7 @@ def pad_to_tile(size: int) -> int:
 @dataclass(frozen=True)
 class ModelConfig:
     preset: str = setting("minimind2-small", "the preset that the other model settings override")
+    model_type: str | None = setting(None, "transformers' architecture that an export prefers")
     vocab_size: int = setting(6400, "size of the tokenizer to train", at_least=1)
     hidden_size: int = setting(512, "width of the residual stream", at_least=1)
     num_layers: int = setting(8, "number of blocks", at_least=1)
@@ -24,15 +36,42 @@ class ModelConfig:
     head_size: int | None = setting(None, "default: hidden_size / num_heads", at_least=1)
     ffn_size: int | None = setting(None, "default: from ffn_ratio", at_least=1)
     ffn_ratio: float = setting(8 / 3, "ffn_size / hidden_size, before padding to 64", above=0)
-    activation: Literal["swiglu", "relu", "gelu"] = setting("swiglu", "gelu is the tanh form")
+    activation: Literal["swiglu", "geglu", "relu", "gelu"] = setting(
+        "swiglu", "gelu and geglu have the tanh form"
+    )
     norm: Literal["rms", "layer"] = setting("rms", "RMSNorm or LayerNorm")
     norm_eps: float = setting(1e-5, "epsilon of every norm", above=0)
     qk_norm: bool = setting(False, "RMSNorm on each head's query and key")
+    post_norm: bool = setting(False, "a norm on the output of each residual branch too")
+    scale_embedding: bool = setting(False, "multiply the embeddings by sqrt(hidden_size)")
+    score_divisor: int | None = setting(
+        None, "attention scores are divided by its square root; default: head_size", at_least=1
+    )
+    sliding_window: int | None = setting(
+        None, "a token attends to so many, itself included; default: all", at_least=1
+    )
+    global_layers: tuple[int, ...] = setting((), "layers without the sliding window, from 0")
     positions: Literal["rope", "learned"] = setting("rope", "position encoding")
     max_positions: int = setting(32768, "the longest sequence that the model takes", at_least=2)
     rope_base: float = setting(1e6, "base of RoPE's frequencies", above=0)
-    rope_scaling: float | None = setting(None, "YaRN: stretches RoPE so many times", above=1)
-    rope_original_length: int | None = setting(None, "the length that YaRN stretches", at_least=2)
+    local_rope_base: float | None = setting(
+        None, "the base in layers with the sliding window, which are then not stretched", above=0
+    )
+    no_rope_layers: tuple[int, ...] = setting((), "layers without RoPE, from 0")
+    rope_scaling: float | None = setting(None, "stretches RoPE so many times", above=1)
+    rope_type: Literal["yarn", "llama3", "linear"] = setting("yarn", "how RoPE is stretched")
+    rope_original_length: int | None = setting(
+        None, "the length that is stretched; default: the trained length", at_least=2
+    )
+    rope_fast_turns: float | None = setting(
+        None, "frequencies with more turns in that length are kept; default: 32, llama3 4", above=0
+    )
+    rope_slow_turns: float | None = setting(
+        None, "those with fewer are fully stretched; default: 1", above=0
+    )
+    rope_attention_factor: float | None = setting(
+        None, "YaRN scales queries and keys by it; default: 1 + 0.1 ln(rope_scaling)", above=0
+    )
     trained_length: int | None = setting(
         None, "the longest rows that the first weights have seen; default: their own", at_least=1
     )
@@ -58,6 +97,19 @@ class ModelConfig:
         check_fields(self, "model")
         if self.rope_scaling and not (self.positions == "rope" and self.rope_original_length):
             raise ConfigError("model.rope_scaling needs RoPE, and model.rope_original_length.")
+        if self.rope_turns[0] <= self.rope_turns[1]:
+            raise ConfigError("model.rope_fast_turns must be above model.rope_slow_turns.")
+        for name, needed in _NEEDS.items():
+            if getattr(self, name) and not getattr(self, needed):
+                raise ConfigError(f"model.{name} needs model.{needed}.")
+        if self.positions != "rope" and (self.no_rope_layers or self.local_rope_base):
+            raise ConfigError("model.no_rope_layers and model.local_rope_base need RoPE.")
+        for layer in (*self.global_layers, *self.no_rope_layers):
+            if not 0 <= layer < self.num_layers:
+                raise ConfigError(
+                    f"model.global_layers or model.no_rope_layers names layer {layer}, and this "
+                    f"model's are 0 to {self.num_layers - 1}."
+                )
         if self.head_size is None and self.hidden_size % self.num_heads:
             nearest = max(1, round(self.hidden_size / self.num_heads / 2)) * 2 * self.num_heads
             raise ConfigError(
@@ -95,9 +147,29 @@ class ModelConfig:
         return self.ffn_size or pad_to_tile(max(1, math.floor(self.hidden_size * self.ffn_ratio)))
 
     @property
+    def is_gated(self) -> bool:
+        return self.activation in ("swiglu", "geglu")
+
+    @property
     def up_width(self) -> int:
-        """SwiGLU's gate and up projections are one matrix, with the gate's rows first."""
-        return 2 * self.ffn_width if self.activation == "swiglu" else self.ffn_width
+        """The gate and up projections are one matrix, with the gate's rows first."""
+        return 2 * self.ffn_width if self.is_gated else self.ffn_width
+
+    @property
+    def score_scale(self) -> float:
+        return (self.score_divisor or self.head_width) ** -0.5
+
+    def window_of(self, layer: int) -> int | None:
+        return None if layer in self.global_layers else self.sliding_window
+
+    @property
+    def rope_turns(self) -> tuple[float, float]:
+        fast, slow = USUAL_TURNS.get(self.rope_type, USUAL_TURNS["yarn"])
+        return self.rope_fast_turns or fast, self.rope_slow_turns or slow
+
+    @property
+    def stretched_length(self) -> int:
+        return int((self.rope_scaling or 0) * (self.rope_original_length or 0))
 
     @property
     def kernel_needs(self) -> dict[str, Any]:
@@ -107,13 +179,14 @@ class ModelConfig:
             "expert_sizes": (self.hidden_size, self.ffn_width) if self.use_moe else (),
             "has_rope": self.positions == "rope",
             "has_rms_norm": self.norm == "rms" or self.qk_norm,
+            "has_window": self.sliding_window is not None,
         }
 
     @property
     def reach(self) -> int:
         """The longest text that the weights can be expected to follow."""
-        stretched = int((self.rope_scaling or 0) * (self.rope_original_length or 0))
-        return min(self.max_positions, max(stretched, self.trained_length or self.max_positions))
+        trained = self.trained_length or self.max_positions
+        return min(self.max_positions, max(self.stretched_length, trained))
 
     @property
     def initial_std(self) -> float:
@@ -129,3 +202,13 @@ class ModelConfig:
 
 # These settings may differ from a checkpoint's, because its weights do not depend on them.
 FREE_SETTINGS = ("preset", "dropout", "balance_weight", "init_std", "trained_length")
+# A new run may change these in a model with RoPE, to extend its context.
+CONTEXT_SETTINGS = (
+    "max_positions",
+    "rope_scaling",
+    "rope_type",
+    "rope_original_length",
+    "rope_fast_turns",
+    "rope_slow_turns",
+    "rope_attention_factor",
+)

@@ -24,10 +24,6 @@ from mindtrain.kernels.norm import rms_norm
 from mindtrain.kernels.rope import rotate
 from mindtrain.model.config import ModelConfig
 
-# YaRN keeps the frequencies that turn 32 times within the original length, fully stretches those
-# that turn once, and interpolates between them.
-_YARN_FAST_TURNS, _YARN_SLOW_TURNS = 32, 1
-
 
 class GPT(nn.Module):
     def __init__(self, config: ModelConfig, make_ffn: Callable[[ModelConfig], nn.Module]) -> None:
@@ -70,18 +66,19 @@ class GPT(nn.Module):
         if documents is None and end > config.max_positions:
             raise ValueError(f"{end} tokens; this model takes {config.max_positions}.")
         x = F.embedding(input_ids, self.embedding)  # [rows, length, hidden]
+        if config.scale_embedding:
+            x = x * math.sqrt(config.hidden_size)
         kernels = self.kernels or _default_kernels(
             x.device, compute_dtype(x), **config.kernel_needs
         )
         context = make_context(input_ids, documents, kv_cache, kernels)
         if config.use_moe and not kv_cache:  # generation needs no balance loss
             context = context._replace(balance_mask=_balance_mask(input_ids, lengths, documents))
-        if self.positions is None:
-            context = context._replace(rope=rope_table(context.positions, config))
-        else:
+        if self.positions is not None:
             x = x + F.embedding(context.positions, self.positions)
         x = F.dropout(x, config.dropout, self.training)
-        x, router_stats = self.run_blocks(range(len(self.blocks)), x, context, kernels)
+        contexts = _layer_contexts(context, config, end)
+        x, router_stats = self.run_blocks(range(len(self.blocks)), x, contexts, kernels)
         if kv_cache:
             kv_cache.length = end
 
@@ -96,12 +93,12 @@ class GPT(nn.Module):
         return results
 
     def run_blocks(
-        self, layers: range, x: Tensor, context: AttentionContext, kernels: Kernels
+        self, layers: range, x: Tensor, contexts: list[AttentionContext], kernels: Kernels
     ) -> tuple[Tensor, list[Tensor]]:
         """This takes a range so that activation checkpointing can recompute blocks in groups."""
         router_stats = []
         for layer in layers:
-            x, stats = self.blocks[layer](x, context, kernels)
+            x, stats = self.blocks[layer](x, contexts[layer], kernels)
             if stats is not None:
                 router_stats.append(stats)
         return x, router_stats
@@ -112,21 +109,27 @@ class Block(nn.Module):
         super().__init__()
         self.attention = Attention(config, layer)  # each half begins with its own norm
         self.ffn = ffn
+        self.attention_post_norm = make_norm(config) if config.post_norm else None
+        self.ffn_post_norm = make_norm(config) if config.post_norm else None
         self.dropout = config.dropout
 
     def forward(
         self, x: Tensor, context: AttentionContext, kernels: Kernels
     ) -> tuple[Tensor, Tensor | None]:
         """Returns the residual stream, and the router's statistics if the block has experts."""
-        x = x + F.dropout(self.attention(x, context, kernels), self.dropout, self.training)
+        x = self._add(x, self.attention(x, context, kernels), self.attention_post_norm, kernels)
         update, router_stats = self.ffn(x, context, kernels)
-        return x + F.dropout(update, self.dropout, self.training), router_stats
+        return self._add(x, update, self.ffn_post_norm, kernels), router_stats
+
+    def _add(self, x: Tensor, update: Tensor, norm: nn.Module | None, kernels: Kernels) -> Tensor:
+        update = update if norm is None else norm(update, kernels)
+        return x + F.dropout(update, self.dropout, self.training)
 
 
 class Attention(nn.Module):
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
-        self.layer = layer
+        self.layer, self.scale = layer, config.score_scale
         self.heads = [config.num_heads, config.kv_heads, config.kv_heads]
         q, k, v = (count * config.head_width for count in self.heads)
         self.norm = make_norm(config)
@@ -147,7 +150,7 @@ class Attention(nn.Module):
         # Only the KV cache uses the layer index. torch.compile specialises on any int that is read,
         # so training passes 0, and all blocks share one graph.
         layer = self.layer if context.kv_cache else 0
-        return self.out(attend(q, k, v, context, kernels, layer).flatten(2), kernels)
+        return self.out(attend(q, k, v, context, kernels, layer, self.scale).flatten(2), kernels)
 
 
 class DenseFeedForward(nn.Module):
@@ -167,7 +170,7 @@ class MLP(nn.Module):
     def __init__(self, config: ModelConfig, width: int) -> None:
         super().__init__()
         self.activation = config.activation
-        gate = {"gate_proj": width} if config.activation == "swiglu" else {}
+        gate = {"gate_proj": width} if config.is_gated else {}
         self.up = Linear(config.hidden_size, gate | {"up_proj": width}, config.ffn_bias)
         self.down = Linear(width, {"down_proj": config.hidden_size}, config.ffn_bias)
 
@@ -178,9 +181,9 @@ class MLP(nn.Module):
 
 
 def activate(x: Tensor, activation: str) -> Tensor:
-    if activation == "swiglu":
+    if activation in ("swiglu", "geglu"):
         gate, up = x.chunk(2, dim=-1)
-        return F.silu(gate) * up
+        return (F.silu(gate) if activation == "swiglu" else activate(gate, "gelu")) * up
     return F.relu(x) if activation == "relu" else F.gelu(x, approximate="tanh")
 
 
@@ -213,28 +216,62 @@ def make_norm(config: ModelConfig) -> nn.Module:
     return kind(config.hidden_size, eps=config.norm_eps)
 
 
-def rope_table(positions: Tensor, config: ModelConfig) -> Tensor:
+def _layer_contexts(
+    context: AttentionContext, config: ModelConfig, length: int
+) -> list[AttentionContext]:
+    """Gives each layer its window and its RoPE table, which are all that layers differ in.
+
+    The tables have one shape, so the blocks share a compiled graph: two, if only some have a
+    window and the rows are longer than it.
+    """
+    table = local = identity = None
+    if config.positions == "rope":
+        table = local = rope_table(context.positions, config)
+        if config.local_rope_base:
+            local = rope_table(context.positions, config, config.local_rope_base)
+        if config.no_rope_layers:
+            identity = torch.stack((torch.ones_like(table[0]), torch.zeros_like(table[1])))
+    contexts = []
+    for layer in range(config.num_layers):
+        window = config.window_of(layer)
+        rope = identity if layer in config.no_rope_layers else local if window else table
+        contexts.append(
+            context._replace(rope=rope, window=window if window and window < length else None)
+        )
+    return contexts
+
+
+def rope_table(positions: Tensor, config: ModelConfig, local_base: float | None = None) -> Tensor:
     """Returns RoPE's cosines and sines, [2, *positions.shape, 1, head_width / 2].
 
     They are computed in each call, because a backend might cast a buffer to 16 bits.
     """
     pairs = torch.arange(config.head_width // 2, device=positions.device).float()
-    frequencies = 1.0 / config.rope_base ** (2 * pairs / config.head_width)
-    if config.rope_scaling:  # YaRN, with the bounds and constants of transformers' version
-        first = max(0, math.floor(_pair_that_turns(_YARN_FAST_TURNS, config)))
-        last = min(config.head_width - 1, math.ceil(_pair_that_turns(_YARN_SLOW_TURNS, config)))
-        stretched = ((pairs - first) / ((last - first) or 0.001)).clamp(0, 1)
-        frequencies = frequencies.lerp(frequencies / config.rope_scaling, stretched)
+    frequencies = 1.0 / (local_base or config.rope_base) ** (2 * pairs / config.head_width)
+    factor = None if local_base else config.rope_scaling
+    if factor:
+        frequencies = frequencies.lerp(frequencies / factor, stretched_share(pairs, config))
     angles = positions.float()[..., None, None] * frequencies
     table = torch.stack((angles.cos(), angles.sin()))
-    # YaRN also sharpens attention a little, by scaling both queries and keys.
-    return table * (1 + 0.1 * math.log(config.rope_scaling)) if config.rope_scaling else table
+    if factor and config.rope_type == "yarn":  # it also sharpens attention a little
+        return table * (config.rope_attention_factor or 1 + 0.1 * math.log(factor))
+    return table
 
 
-def _pair_that_turns(turns: int, config: ModelConfig) -> float:
+def stretched_share(pairs: Tensor, config: ModelConfig) -> Tensor:
+    """Is 0 for the pairs that turn often within the original length, and 1 for the slowest."""
     assert config.rope_original_length
-    period = config.rope_original_length / turns
-    return config.head_width / 2 * math.log(period / (2 * math.pi), config.rope_base)
+    (fast, slow), width = config.rope_turns, config.head_width
+    first_turns = config.rope_original_length / (2 * math.pi)
+    if config.rope_type == "linear":
+        return torch.ones_like(pairs)
+    if config.rope_type == "llama3":  # its ramp is linear in the turns
+        turns = first_turns / config.rope_base ** (2 * pairs / width)
+        return ((fast - turns) / (fast - slow)).clamp(0, 1)
+    # YaRN's is linear in the pair's number, here with the bounds of transformers' version.
+    first = max(0, math.floor(width / 2 * math.log(first_turns / fast, config.rope_base)))
+    last = min(width - 1, math.ceil(width / 2 * math.log(first_turns / slow, config.rope_base)))
+    return ((pairs - first) / ((last - first) or 0.001)).clamp(0, 1)
 
 
 def _balance_mask(input_ids: Tensor, lengths: Tensor | None, documents: Documents | None) -> Tensor:

@@ -15,7 +15,7 @@ from mindtrain.model.spec import ModelSpec, Role, WeightSource, weight_generator
 
 class GPTSpec(ModelSpec):
     recomputation_modes = ("none", "selective", "ffn", "attention", "block", "segments")
-    has_identical_blocks = reads_working_copies = True
+    reads_working_copies = True
     needs_autocast = False
 
     def __init__(self, config: ModelConfig) -> None:
@@ -25,6 +25,7 @@ class GPTSpec(ModelSpec):
         self.vocab_size, self.max_positions = config.vocab_size, config.max_positions
         self.costly_widths = (config.up_width, config.up_width * config.shared_experts)
         self.auxiliary_losses = {"balance_loss": config.balance_weight} if config.use_moe else {}
+        self.has_identical_blocks = not config.global_layers
         self.supports_cuda_graphs = not config.use_moe
         self.fp8_sizes = {
             "hidden size": config.hidden_size,
@@ -70,7 +71,9 @@ class GPTSpec(ModelSpec):
         block = config.hidden_size * (2 * queries + 2 * keys + ffn)
         products = config.num_layers * block + config.hidden_size * config.vocab_size
         passes = 3 if self.parameters["embedding"].is_trained else 2  # frozen: no weight gradient
-        return 2 * passes * products + 6 * config.num_layers * queries * length
+        windows = (min(length, config.window_of(i) or length) for i in range(config.num_layers))
+        spans = sum(2 * window - window**2 // length for window in windows)  # twice the mean keys
+        return 2 * passes * products + 6 * queries * spans
 
     def matrix_rows(self, name: str) -> list[int]:
         owner, config = self._owner(name), self.config

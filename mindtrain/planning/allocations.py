@@ -34,11 +34,20 @@ class Allocation:
 
 class AllocationLog(TorchDispatchMode):
     def __init__(
-        self, hardware: Hardware, tied_shape: torch.Size, row_length: int, deterministic: bool
+        self,
+        hardware: Hardware,
+        tied_shape: torch.Size,
+        row_length: int,
+        deterministic: bool,
+        is_packed: bool,
     ) -> None:
         super().__init__()
         self._hardware, self._tied_shape = hardware, tied_shape
-        self._row_length, self._deterministic = row_length, deterministic
+        self._row_length, self._deterministic, self._is_packed = (
+            row_length,
+            deterministic,
+            is_packed,
+        )
         self.allocations: list[Allocation] = []
         self.unfused_times: list[int] = []
         self.gradients: list[tuple[int, int]] = []  # when a parameter got its own, and its size
@@ -97,7 +106,10 @@ class AllocationLog(TorchDispatchMode):
         if op_name(op) in ATTENTION_BACKWARD:
             if on_cpu and op.namespace == "aten":  # a user's model; only our own kernel needs much
                 return 0
-            return attention_workspace(inputs[1], inputs[2], self._hardware, self._deterministic)
+            q, k = inputs[1:3]
+            if q.dim() == 3 and not self._is_packed:  # whole rows, with a sliding window
+                q = q.unflatten(0, (-1, self._row_length)).transpose(1, 2)
+            return attention_workspace(q, k, self._hardware, self._deterministic)
         if on_cpu and torch.Tag.pointwise in op.tags:  # CUDA promotes without a copy
             narrower = (x for x in inputs if x.itemsize < outputs[0].itemsize)
             return sum(tensor.numel() for tensor in narrower) * outputs[0].itemsize
@@ -108,7 +120,8 @@ class AllocationLog(TorchDispatchMode):
             first, second = inputs[MATRIX_PRODUCTS[name] :][:2]
             return 2 * first.numel() * second.shape[-1]
         # Two products forward and five backward, each halved by the causal mask.
-        return (5 if name in ATTENTION_BACKWARD else 2) * inputs[0].numel() * self._row_length
+        keys = inputs[2].shape[2] if inputs[2].dim() == 4 else self._row_length
+        return (5 if name in ATTENTION_BACKWARD else 2) * inputs[0].numel() * keys
 
     def _allocation_of(self, tensor: Tensor) -> Allocation | None:
         return self._live.get(id(tensor.untyped_storage()))

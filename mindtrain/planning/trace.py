@@ -102,7 +102,9 @@ def trace(step: MicroStep) -> Trace:
 def _trace_blocks(step: MicroStep, count: int) -> Trace:
     """Traces the model cut down to its first `count` blocks."""
     spec = step.model
-    log = AllocationLog(step.hardware, spec.embedding_shape, step.length, step.deterministic)
+    log = AllocationLog(
+        step.hardware, spec.embedding_shape, step.length, step.deterministic, step.task.is_packed
+    )
     if step.kernels.linear not in ("reference", None):  # its import builds real tensors
         importlib.import_module("mindtrain.kernels.float8")
     model, objective = spec.empty_model(_traceable(step.kernels)), step.task.make_objective()

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from mindtrain.kernels import norm, probe
+from mindtrain.kernels import attention, norm, probe
 from mindtrain.kernels.choice import Workload, choose_kernels
 from mindtrain.kernels.hardware import Hardware
 
@@ -33,7 +33,7 @@ def test_the_choice_follows_device_and_dtype(hardware, work, expected):
 
 @pytest.mark.parametrize("dtype", [FP32, BF16], ids=str)
 def test_correct_kernels_pass_the_probe(dtype):
-    work = Workload(dtype, 10, (16, 16), fp8=True, tf32=True)
+    work = Workload(dtype, 10, (16, 16), has_window=True, fp8=True, tf32=True)
     assert list(probe.failures(Hardware("cpu"), work, CPU)) == []
 
 
@@ -44,6 +44,13 @@ def test_a_users_model_gets_only_the_loss_head_and_the_optimizers_kernel():
         "adamw8bit": "triton",
     }
     assert list(probe.failures(Hardware("cpu"), work, CPU)) == []
+
+
+def test_the_probe_finds_a_window_that_is_one_too_wide(monkeypatch):
+    right = attention._windowed_attention
+    monkeypatch.setattr(attention, "_windowed_attention", lambda *a: right(*a[:-1], a[-1] + 1))
+    found = probe.failures(Hardware("cpu"), Workload(FP32, 8, has_window=True), CPU)
+    assert [failure[:2] for failure in found] == [("attention", "blocked")]
 
 
 @pytest.mark.parametrize(("factor", "cause"), [(1.1, "by 10%"), (torch.nan, "by nan%")])

@@ -24,12 +24,14 @@ from tests.support import packed_batch, random_gpt
 pytestmark = pytest.mark.usefixtures("two_threads")
 
 
-def attention_by_formula(q, k, v):
+def attention_by_formula(q, k, v, window=None):
     """On [..., length, heads, head_width]."""
     group, length = q.shape[-2] // k.shape[-2], q.shape[-3]
     k, v = (x.repeat_interleave(group, dim=-2) for x in (k, v))
     scores = torch.einsum("...qhd,...khd->...hqk", q, k) / q.shape[-1] ** 0.5
-    weights = (scores + torch.full((length, length), -torch.inf).triu(1)).softmax(-1)
+    distance = torch.arange(length)[:, None] - torch.arange(length)
+    is_hidden = (distance < 0) | (distance >= (window or length))
+    weights = scores.masked_fill(is_hidden, -torch.inf).softmax(-1)
     return torch.einsum("...hqk,...khd->...qhd", weights, v)
 
 
@@ -59,16 +61,55 @@ def test_attention_with_a_cache(kernel):
     torch.testing.assert_close(torch.cat(pieces, dim=1), attention_by_formula(*inputs))
 
 
-def test_bounds_features_and_masks_keep_the_same_documents_apart(monkeypatch):
+@pytest.fixture
+def varlen_on_a_cpu(monkeypatch):
     def by_its_documentation(q, k, v, starts, _, longest, __, *, scale, window_size, **options):
-        assert (window_size, starts.dtype, starts[-1]) == ((-1, 0), torch.int32, len(q))
+        assert (window_size[1], starts.dtype, starts[-1]) == (0, torch.int32, len(q))
         assert starts.diff().max() <= longest
-        q = q * scale * q.shape[-1] ** 0.5
+        q, window = q * scale * q.shape[-1] ** 0.5, window_size[0] + 1
         spans = [slice(*pair) for pair in pairwise(starts)]
-        return torch.cat([attention_by_formula(q[s], k[s], v[s]) for s in spans])
+        return torch.cat([attention_by_formula(q[s], k[s], v[s], window) for s in spans])
 
     monkeypatch.setattr(attention, "varlen_attn", by_its_documentation)
-    config = from_preset("tiny", vocab_size=50, hidden_size=40)
+
+
+@pytest.mark.parametrize("kernel", ATTENTION)
+@pytest.mark.parametrize("window", [1, 5, 16, 23])
+def test_a_sliding_window(kernel, window, varlen_on_a_cpu, monkeypatch):
+    monkeypatch.setattr(attention, "_WINDOW_QUERIES", 16)
+    inputs, kernels = randoms(*((2, 49, heads, 10) for heads in (4, 2, 2))), Kernels(kernel)
+    context = AttentionContext(torch.arange(49), window=window)
+    formula = partial(attention_by_formula, window=window)
+    assert_same_function(
+        partial(attention.attend, context=context, kernels=kernels), formula, inputs
+    )
+    context, pieces = context._replace(kv_cache=KVCache(49)), []
+    for part in zip(*(x.detach().split([4, 1, 40, 1, 3], dim=1) for x in inputs), strict=True):
+        pieces.append(attention.attend(*part, context, kernels))
+        context.kv_cache.length += part[0].shape[1]
+    torch.testing.assert_close(torch.cat(pieces, dim=1), formula(*inputs))
+
+
+@pytest.mark.parametrize("kernel", ["blocked", "efficient"])
+def test_a_windows_memory_is_linear_in_the_length(kernel):
+    def saved_bytes(length):
+        sizes, context = {}, AttentionContext(torch.arange(length), window=100)
+
+        def note(x):
+            sizes[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+            return x
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+            inputs = randoms(*((1, length, heads, 8) for heads in (2, 1, 1)))
+            attention.attend(*inputs, context, Kernels(kernel))
+        return sum(sizes.values())
+
+    assert saved_bytes(4096) < 2.1 * saved_bytes(2048)
+
+
+@pytest.mark.parametrize("window", [None, 3])
+def test_bounds_features_and_masks_keep_the_same_documents_apart(window, varlen_on_a_cpu):
+    config = from_preset("tiny", vocab_size=50, hidden_size=40, sliding_window=window)
     batch = packed_batch([[3, 2, 4, 3], [], [5, 4], [12]], 12, 50)
     bounds = sequence_bounds(batch.positions)
     assert bounds.tolist() == [0, 3, 5, 9, 12, 24, 29, 36, 48]

@@ -16,7 +16,9 @@ from mindtrain.model.gpt_spec import parameter_shapes
 from mindtrain.model.spec import WeightSource
 
 Model = tuple[ModelConfig, WeightSource]
-TRAINED_LENGTH = "mindtrain_trained_length"  # Our own exports have this key in config.json.
+_MOST_LAYERS = 10_000
+# Our own exports have these keys in config.json.
+TRAINED_LENGTH, IS_BASE = "mindtrain_trained_length", "mindtrain_is_base"
 # These are labels, generation defaults, and keys that only transformers' own training reads.
 _IGNORED_KEYS = re.compile(
     r"_.*|architectures|(torch_)?dtype|transformers(_version|\.js_config)|use_cache|.*_token_ids?"
@@ -25,6 +27,7 @@ _IGNORED_KEYS = re.compile(
     r"|max_window_layers|reorder_and_upcast_attn|do_sample|max_length|temperature|top_[kp]"
     r"|n_special|predict_special_tokens|num_labels|max_sequence_length|min_length|.*_penalty"
     r"|num_(beams|beam_groups|return_sequences)|.*no_repeat_ngram_size|typical_p|chunk_size_.*"
+    r"|cache_implementation"
 )
 # These fields of ModelConfig may be None, so an export writes the property that resolves them.
 _RESOLVED = {
@@ -32,6 +35,17 @@ _RESOLVED = {
     "num_kv_heads": "kv_heads",
     "head_size": "head_width",
     "normalize_routing": "routing_is_normalized",
+}
+
+# Few families have these fields of ModelConfig.
+RARE_FEATURES = {
+    "sliding_window": "a sliding window",
+    "global_layers": "a window in only some layers",
+    "local_rope_base": "a second base of RoPE",
+    "no_rope_layers": "layers that skip RoPE",
+    "post_norm": "norms after the branches",
+    "scale_embedding": "scaled embeddings",
+    "score_divisor": "a scale of its own for attention",
 }
 
 
@@ -48,6 +62,7 @@ class ConfigReader:
 
     def __init__(self, content: dict[str, Any], prefix: str = "") -> None:
         self._left = {key: value for key, value in content.items() if value is not None}
+        self.nulls = content.keys() - self._left.keys()
         self._prefix = prefix
 
     def take(self, key: str, kind: type, default: Any = ...) -> Any:
@@ -67,6 +82,17 @@ class ConfigReader:
             )
         return value
 
+    def take_as_given(self, key: str) -> Any:
+        return self._left.pop(key, None)
+
+    def take_layers(self, key: str, count: int, *kinds: Any) -> list[Any] | None:
+        """Takes a list that has one of `kinds` for each layer."""
+        if not (values := self.take(key, list, None)):
+            return None
+        if len(values) < count:
+            raise ConfigError(f"{self._prefix}{key} must have an entry for each of {count} layers.")
+        return [ConfigReader({key: v}, self._prefix).require(key, *kinds) for v in values[:count]]
+
     def refuse_unknown(self) -> None:
         for key, value in self._left.items():
             if not (value is False or value in ([], {}) or _IGNORED_KEYS.fullmatch(key)):
@@ -81,6 +107,7 @@ class Family(ABC):
 
     traits: ClassVar[dict[str, Any]]  # These fields of ModelConfig tell it from other families.
     keys: ClassVar[dict[str, Key]]  # These keys of config.json are both read and written.
+    features: ClassVar[tuple[str, ...]] = ()  # It has these of RARE_FEATURES.
 
     @abstractmethod
     def layout(self, config: ModelConfig, stored: Collection[str] = ()) -> Layout:
@@ -90,15 +117,22 @@ class Family(ABC):
     def why_unsupported(self, config: ModelConfig) -> str | None:
         """Says why a model with this family's traits is still not one of the family."""
 
+    def lacked_features(self, config: ModelConfig) -> dict[str, bool]:
+        lacked = (name for name in RARE_FEATURES if name not in self.features)
+        return {RARE_FEATURES[name]: bool(getattr(config, name)) for name in lacked}
+
     def why_not_in_transformers(self, config: ModelConfig) -> str | None:
         """Says why transformers cannot hold a model that llama.cpp may."""
         return None
 
     def read_config(self, reader: ConfigReader) -> dict[str, Any]:
         """Returns fields of ModelConfig."""
-        return self.traits | {
+        settings = self.traits | {
             key.field: reader.take(name, key.kind, key.default) for name, key in self.keys.items()
         }
+        if settings["num_layers"] > _MOST_LAYERS:
+            raise ConfigError(f"It describes far more layers than the limit of {_MOST_LAYERS:,}.")
+        return settings
 
     def write_config(self, config: ModelConfig) -> dict[str, Any]:
         """Returns keys of config.json."""
@@ -106,6 +140,10 @@ class Family(ABC):
             name: getattr(config, _RESOLVED.get(key.field, key.field))
             for name, key in self.keys.items()
         }
+
+    def settings_in_tensors(self, stored: Collection[str]) -> dict[str, Any]:
+        """Returns the fields of ModelConfig that config.json does not show."""
+        return {}
 
     def read_tensors(self, tensors: MutableMapping[str, Tensor], source: str) -> None:
         """Undoes, in place, whatever `write_tensors` does beyond the layout."""
@@ -122,6 +160,10 @@ class Family(ABC):
         """Returns llama.cpp's name for this model's architecture, if it has one."""
         return None
 
+    def why_not_in_llama_cpp(self, config: ModelConfig) -> str | None:
+        """Says what llama.cpp has fixed in that architecture, and this model does otherwise."""
+        return None
+
 
 def with_zeros(model: Model, **changes: Any) -> Model:
     """Adds biases or a shared expert of zeros, for an architecture that cannot do without them."""
@@ -131,6 +173,12 @@ def with_zeros(model: Model, **changes: Any) -> Model:
         replace(config, **changes),
         lambda name, shape: weights(name, shape) if name in present else torch.zeros(shape),
     )
+
+
+def every_nth_layer(period: int, count: int) -> tuple[int, ...]:
+    if period < 1:
+        raise ConfigError(f"A pattern of layers cannot repeat every {period}.")
+    return tuple(range(period - 1, count, period))
 
 
 def unsupported(family: str, features: dict[str, bool]) -> str | None:

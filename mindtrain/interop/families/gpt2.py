@@ -58,13 +58,15 @@ class GPT2(Family):
     def why_unsupported(self, config: ModelConfig) -> str | None:
         features = {
             "RMSNorm": config.norm == "rms",
-            "SwiGLU": config.activation == "swiglu",
+            "a gated feed-forward layer": config.is_gated,
             "QK-norm": config.qk_norm,
             "experts": config.use_moe,
             "grouped queries": config.kv_heads != config.num_heads,
             "a head size of its own": config.head_width * config.num_heads != config.hidden_size,
         }
-        return unsupported("learned positions come only in GPT-2", features)
+        return unsupported(
+            "learned positions come only in GPT-2", features | self.lacked_features(config)
+        )
 
     def read_config(self, reader: ConfigReader) -> dict[str, Any]:
         reader.require("scale_attn_weights", True)

@@ -1,6 +1,6 @@
 """Llama, which the other families with RoPE build on."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, ClassVar
 
 from mindtrain.interop.families.family import (
@@ -11,14 +11,19 @@ from mindtrain.interop.families.family import (
     unsupported,
     with_zeros,
 )
+from mindtrain.interop.families.rope import read_rope, write_rope
 from mindtrain.interop.layouts import Layout, Part, make_layout
 from mindtrain.model.config import ModelConfig
 
 STACKED_EXPERTS = ".experts.gate_up_proj"
+FULL, SLIDING = "full_attention", "sliding_attention"
+NO_BIASES = {"qkv_bias": False, "attention_bias": False, "ffn_bias": False}
 
 
 class Llama(Family):
-    traits: ClassVar = {"positions": "rope", "qk_norm": False, "use_moe": False}
+    traits: ClassVar[dict[str, Any]] = {"positions": "rope", "qk_norm": False, "use_moe": False}
+    activation = "swiglu"
+    rope_base = 1e4  # This is transformers' default.
     keys: ClassVar = {
         "vocab_size": Key("vocab_size", int),
         "tie_word_embeddings": Key("tie_head", bool, False),
@@ -41,31 +46,30 @@ class Llama(Family):
     def why_unsupported(self, config: ModelConfig) -> str | None:
         features = {
             "LayerNorm": config.norm == "layer",
-            config.activation: config.activation != "swiglu",
+            config.activation: config.activation != self.activation,
             "a bias on the head": config.head_bias,
             "feed-forward biases beside QK-norm": config.ffn_bias and config.qk_norm,
         }
-        return unsupported("RoPE comes in Llama and Qwen", features)
+        nearest = f"the nearest architecture is {type(self).__name__}"
+        return unsupported(nearest, features | self.lacked_features(config))
 
     def read_config(self, reader: ConfigReader) -> dict[str, Any]:
         reader.require("hidden_act", "silu", "swish")
-        reader.require("partial_rotary_factor", 1.0)
-        for kind in reader.take("layer_types", list, []):
-            ConfigReader({"layer_types": kind}).require("layer_types", "full_attention")
         settings = super().read_config(reader)
-        rope = _read_rope(reader, settings["max_positions"])
-        return settings | rope | {"qkv_bias": settings["attention_bias"]}
+        settings.setdefault("qkv_bias", settings["attention_bias"])
+        return settings | self.read_layers(reader, settings) | self.read_rope(reader, settings)
+
+    def read_layers(self, reader: ConfigReader, settings: dict[str, Any]) -> dict[str, Any]:
+        """Returns the fields that say how the layers differ."""
+        for kind in reader.take("layer_types", list, []):
+            ConfigReader({"layer_types": kind}).require("layer_types", FULL)
+        return {}
+
+    def read_rope(self, reader: ConfigReader, settings: dict[str, Any]) -> dict[str, Any]:
+        return read_rope(reader, settings["max_positions"], self.rope_base)
 
     def write_config(self, config: ModelConfig) -> dict[str, Any]:
-        # RoPE's keys have the older spelling, which every version and engine reads.
-        content = {"hidden_act": "silu", "rope_theta": config.rope_base}
-        if config.rope_scaling:
-            content["rope_scaling"] = {
-                "rope_type": "yarn",
-                "factor": config.rope_scaling,
-                "original_max_position_embeddings": config.rope_original_length,
-            }
-        return super().write_config(config) | content
+        return super().write_config(config) | {"hidden_act": "silu"} | write_rope(config)
 
     def for_transformers(self, model: Model) -> Model:
         if model[0].qkv_bias or model[0].attention_bias:  # One key switches both on.
@@ -74,6 +78,32 @@ class Llama(Family):
 
     def gguf_architecture(self, config: ModelConfig) -> str | None:
         return "llama"
+
+
+def without_bias_keys(keys: dict[str, Key]) -> dict[str, Key]:
+    return {name: key for name, key in keys.items() if not name.endswith("_bias")}
+
+
+def take_window(reader: ConfigReader, usual: int | None) -> int | None:
+    """Here a null differs from a missing key."""
+    return reader.take("sliding_window", int, None if "sliding_window" in reader.nulls else usual)
+
+
+def read_windows(
+    reader: ConfigReader, count: int, window: int | None, usual_global: Iterable[int]
+) -> dict[str, Any]:
+    """`usual_global` are the layers without the window where the file has no layer_types."""
+    if kinds := reader.take_layers("layer_types", count, FULL, SLIDING):
+        usual_global = (layer for layer, kind in enumerate(kinds) if kind == FULL)
+    layers = tuple(usual_global)
+    if window is None or len(layers) == count:
+        return {}
+    return {"sliding_window": window, "global_layers": layers}
+
+
+def write_windows(config: ModelConfig) -> dict[str, Any]:
+    kinds = [SLIDING if config.window_of(layer) else FULL for layer in range(config.num_layers)]
+    return {"sliding_window": config.sliding_window, "layer_types": kinds}
 
 
 def llama_layout(config: ModelConfig, shared: str = "shared_expert") -> Layout:
@@ -92,6 +122,10 @@ def llama_layout(config: ModelConfig, shared: str = "shared_expert") -> Layout:
         "ffn.norm": ["post_attention_layernorm"],
         "ffn.router": ["mlp.gate"],
     }
+    if config.post_norm:  # Gemma gives Llama's name for one norm to another.
+        block["attention_post_norm"] = block["ffn.norm"]
+        block["ffn.norm"] = ["pre_feedforward_layernorm"]
+        block["ffn_post_norm"] = ["post_feedforward_layernorm"]
     for ours, mlps in {"ffn.mlp": ["mlp"], "ffn": experts, "ffn.shared": [f"mlp.{shared}"]}.items():
         block[f"{ours}.up"] = [f"{mlp}.{x}_proj" for mlp in mlps for x in ("gate", "up")]
         block[f"{ours}.down"] = [f"{mlp}.down_proj" for mlp in mlps]
@@ -109,20 +143,3 @@ def _stacked_experts(config: ModelConfig) -> Layout:
         for layer in range(config.num_layers)
         for kind, shape in shapes.items()
     }
-
-
-def _read_rope(reader: ConfigReader, positions: int) -> dict[str, Any]:
-    old, new = reader.take("rope_scaling", dict, {}), reader.take("rope_parameters", dict, {})
-    given = new | old
-    given.setdefault("rope_type", given.pop("type", "default"))
-    rope = ConfigReader(given, "rope_scaling." if old else "rope_parameters.")
-    settings = {"rope_base": rope.take("rope_theta", float, reader.take("rope_theta", float, 1e4))}
-    rope.require("partial_rotary_factor", 1.0)
-    if rope.require("rope_type", "default", "yarn") == "yarn":
-        for key, usual in {"beta_fast": 32, "beta_slow": 1, "truncate": True}.items():
-            rope.require(key, usual)
-        settings["rope_scaling"] = rope.take("factor", float)
-        original = rope.take("original_max_position_embeddings", int, positions)
-        settings["rope_original_length"] = original
-    rope.refuse_unknown()
-    return settings

@@ -1,6 +1,6 @@
-"""Qwen3 is Llama with QK-norm. Qwen3-MoE adds experts, and Qwen2-MoE has them without QK-norm."""
+"""Qwen2 is Llama with biases on q, k and v, and Qwen3 with QK-norm. Both come with experts too."""
 
-from collections.abc import MutableMapping
+from collections.abc import Collection, MutableMapping
 from typing import Any, ClassVar
 
 import torch
@@ -8,8 +8,15 @@ from torch import Tensor
 
 from mindtrain.errors import CheckpointError, ConfigError
 from mindtrain.interop.families.family import ConfigReader, Key, Model, with_zeros
-from mindtrain.interop.families.llama import Llama
-from mindtrain.interop.layouts import NamedTensors
+from mindtrain.interop.families.llama import (
+    NO_BIASES,
+    Llama,
+    read_windows,
+    take_window,
+    without_bias_keys,
+    write_windows,
+)
+from mindtrain.interop.layouts import Layout, NamedTensors
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.spec import WeightSource
 
@@ -20,13 +27,36 @@ _SHARED_WIDTH = "shared_expert_intermediate_size"
 class _Qwen(Llama):
     keys: ClassVar = Llama.keys | {"max_position_embeddings": Key("max_positions", int, 32768)}
 
-    def read_config(self, reader: ConfigReader) -> dict[str, Any]:
-        reader.require("use_sliding_window", False)
-        reader.take("sliding_window", int, None)
-        return super().read_config(reader)
+
+class _DenseQwen(_Qwen):
+    features = ("sliding_window", "global_layers")
+
+    def read_layers(self, reader: ConfigReader, settings: dict[str, Any]) -> dict[str, Any]:
+        window = take_window(reader, 4096)
+        count, first = settings["num_layers"], reader.take("max_window_layers", int, 28)
+        is_used = reader.take("use_sliding_window", bool, False)
+        return read_windows(reader, count, window if is_used else None, range(min(first, count)))
+
+    def write_config(self, config: ModelConfig) -> dict[str, Any]:
+        content = super().write_config(config)
+        if config.sliding_window:
+            content |= {"use_sliding_window": True, "max_window_layers": len(config.global_layers)}
+            content |= write_windows(config)
+        return content
 
 
-class Qwen3(_Qwen):
+class Qwen2(_DenseQwen):
+    traits: ClassVar = Llama.traits | NO_BIASES | {"qkv_bias": True}
+    keys: ClassVar = without_bias_keys(_Qwen.keys)
+
+    def for_transformers(self, model: Model) -> Model:
+        return model
+
+    def gguf_architecture(self, config: ModelConfig) -> str | None:
+        return "qwen2"
+
+
+class Qwen3(_DenseQwen):
     traits: ClassVar = Llama.traits | {"qk_norm": True}
     keys: ClassVar = _Qwen.keys | {"head_dim": Key("head_size", int, 128)}
 
@@ -45,6 +75,8 @@ class _QwenMoe(_Qwen):
 
     def read_config(self, reader: ConfigReader) -> dict[str, Any]:
         reader.require("decoder_sparse_step", 1)
+        reader.require("use_sliding_window", False)
+        reader.take("sliding_window", int, None)
         settings, experts = super().read_config(reader), reader.take("num_local_experts", int, 128)
         if settings["num_experts"] is None:
             settings["num_experts"] = experts
@@ -84,20 +116,23 @@ class Qwen2Moe(_QwenMoe):
         shared = config.shared_experts * config.ffn_width
         return super().write_config(config) | {_SHARED_WIDTH: shared}
 
+    def layout(self, config: ModelConfig, stored: Collection[str] = ()) -> Layout:
+        return {
+            name: [p._replace(scale=0.5) if p.name.endswith(_SHARED_DOWN) else p for p in parts]
+            for name, parts in super().layout(config, stored).items()
+        }
+
     def read_tensors(self, tensors: MutableMapping[str, Tensor], source: str) -> None:
         for gate in [name for name in tensors if name.endswith(_SHARED_GATE)]:
             if tensors.pop(gate).any():
                 raise CheckpointError(
                     f"{source} has {gate}: mindtrain has no gate on a shared expert."
                 )
-            if (down := gate.replace(_SHARED_GATE, _SHARED_DOWN)) in tensors:
-                tensors[down] = tensors[down] / 2
 
     def write_tensors(self, config: ModelConfig, weights: WeightSource) -> NamedTensors:
         for name, tensor in super().write_tensors(config, weights):
             if name.endswith(_SHARED_DOWN):
                 yield name.replace(_SHARED_DOWN, _SHARED_GATE), torch.zeros(1, len(tensor))
-                tensor = 2 * tensor
             yield name, tensor
 
     def for_transformers(self, model: Model) -> Model:

@@ -85,6 +85,7 @@ class ForeignModel(ModelSource):
     layout: Layout
     tensors: Mapping[str, Tensor]
     own_tokenizer: str | None
+    is_base: bool = False
 
     def __post_init__(self) -> None:
         parts = {part.name: part for some in self.layout.values() for part in some}
@@ -116,14 +117,20 @@ class ForeignModel(ModelSource):
                 f"{self.name} comes with no tokenizer. Name the one that it was trained with: "
                 "--tokenizer FOLDER."
             )
-        tokenizer = load_tokenizer(chosen)
-        if tokenizer.vocab_size > self.model_config.vocab_size:
-            raise CheckpointError(
-                f"The tokenizer {chosen} has {tokenizer.vocab_size:,} tokens, and {self.name} "
-                f"only {self.model_config.vocab_size:,}. Give the --tokenizer that it was trained "
-                "with."
-            )
-        return tokenizer
+        return tokenizer_for(self, chosen)
+
+
+def tokenizer_for(source: ModelSource, name: str) -> Tokenizer:
+    tokenizer, size = load_tokenizer(name), source.model_config.vocab_size
+    # Gemma 3's text models have no embedding for their tokenizer's last token.
+    if any(
+        tokenizer.spelling(i) != "<image_soft_token>" for i in range(size, tokenizer.vocab_size)
+    ):
+        raise CheckpointError(
+            f"The tokenizer {name} has {tokenizer.vocab_size:,} tokens, and {source.name} only "
+            f"{size:,}. Give the --tokenizer that it was trained with."
+        )
+    return tokenizer
 
 
 def shares_head(tensors: Mapping[str, Tensor], embedding: str) -> bool:

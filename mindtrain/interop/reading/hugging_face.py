@@ -8,13 +8,14 @@ from typing import Any
 from mindtrain.errors import CheckpointError, ConfigError
 from mindtrain.hub import download_snapshot
 from mindtrain.interop.families import FAMILIES
-from mindtrain.interop.families.family import TRAINED_LENGTH, ConfigReader, Family
+from mindtrain.interop.families.family import IS_BASE, TRAINED_LENGTH, ConfigReader, Family
 from mindtrain.interop.reading.foreign import ForeignModel, Tensors, shares_head, tokenizer_in
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.presets import IMPORTED
 from mindtrain.tokenizer.loading import TOKENIZER_FILES
 
-CONFIG = "config.json"
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _MAX_JSON_BYTES = 2**25
 
@@ -23,10 +24,11 @@ def download(name: str) -> Path:
     def fetch(*patterns: str) -> Path:
         return download_snapshot(name, patterns, CheckpointError)
 
-    folder = fetch(CONFIG, *TOKENIZER_FILES)
-    _read_config(folder, name)  # An unknown architecture is refused before the large files.
+    folder = fetch(CONFIG, ADAPTER_CONFIG, *ADAPTER_WEIGHTS, *TOKENIZER_FILES)
+    if not (folder / ADAPTER_CONFIG).exists():
+        _read_config(folder, name)  # An unknown architecture is refused before the large files.
     folder = fetch("model*.safetensors", "model.safetensors.index.json")
-    if not any(folder.glob("*.safetensors")):
+    if not any(folder.glob("model*.safetensors")):
         folder = fetch("pytorch_model*.bin", "pytorch_model.bin.index.json")
     return folder
 
@@ -35,20 +37,29 @@ def read_folder(folder: Path, name: str) -> ForeignModel:
     (family, config), tensors = _read_config(folder, name), Tensors(_weight_files(folder))
     if config.num_layers * (config.num_experts if config.use_moe else 1) > 1000 * len(tensors):
         raise CheckpointError(f"{name}: {CONFIG} describes far more than the weights hold.")
+    family.read_tensors(tensors, name)
+    config = replace(config, **family.settings_in_tensors(tensors))
     embedding = family.layout(config, tensors)["embedding"][0].name
     config = replace(config, tie_head=config.tie_head and shares_head(tensors, embedding))
-    family.read_tensors(tensors, name)
-    return ForeignModel(name, config, family.layout(config, tensors), tensors, tokenizer_in(folder))
+    layout, is_base = family.layout(config, tensors), read_json(folder / CONFIG).get(IS_BASE)
+    return ForeignModel(name, config, layout, tensors, tokenizer_in(folder), is_base is True)
+
+
+def has_weights(folder: Path) -> bool:
+    return any(
+        (folder / f"{file}{end}").exists() for file in _WEIGHTS for end in ("", ".index.json")
+    )
 
 
 def _read_config(folder: Path, name: str) -> tuple[Family, ModelConfig]:
-    reader = ConfigReader({"model_type": "missing"} | _read_json(folder / CONFIG))
+    reader = ConfigReader({"model_type": "missing"} | read_json(folder / CONFIG) | {IS_BASE: None})
     try:
-        family = FAMILIES[reader.require("model_type", *FAMILIES)]
+        family = FAMILIES[model_type := reader.require("model_type", *FAMILIES)]
         settings = family.read_config(reader)
-        length = reader.take(TRAINED_LENGTH, int, settings["max_positions"])
+        usual = settings.get("trained_length", settings["max_positions"])
+        settings["trained_length"] = reader.take(TRAINED_LENGTH, int, usual)
         reader.refuse_unknown()
-        return family, ModelConfig(preset=IMPORTED, trained_length=length, **settings)
+        return family, ModelConfig(preset=IMPORTED, model_type=model_type, **settings)
     except ConfigError as error:
         raise CheckpointError(f"{name}, {CONFIG}: {error}") from None
 
@@ -58,14 +69,14 @@ def _weight_files(folder: Path) -> list[Path]:
         if (folder / single).exists():
             return [folder / single]
         if (index := folder / f"{single}.index.json").exists():
-            files = _read_json(index).get("weight_map")
+            files = read_json(index).get("weight_map")
             if not isinstance(files, dict):
                 raise CheckpointError(f"{index} has no weight_map. Copy it again.")
             return sorted({folder / Path(str(file)).name for file in files.values()})
     raise CheckpointError(f"{folder} has no {' and no '.join(_WEIGHTS)}. Copy the whole model.")
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > _MAX_JSON_BYTES:
             raise ValueError(f"it is past the limit of {_MAX_JSON_BYTES:,} bytes")

@@ -8,16 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mindtrain.checkpoint.reading import is_base_file
 from mindtrain.console import say
 from mindtrain.errors import CheckpointError
 from mindtrain.interop.families.llama import llama_layout
+from mindtrain.interop.families.minimind import MINIMIND_LENGTH, MINIMIND_SHARED
 from mindtrain.interop.layouts import make_layout
 from mindtrain.interop.reading.foreign import ForeignModel, Tensors, shares_head, tokenizer_in
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.presets import from_preset
 from mindtrain.tokenizer.base import JSON_FILE, Tokenizer
 
-MINIMIND_SHARED = "shared_experts.0"
 _MINIMIND_HEADS, _MINIMIND_VOCABULARY = 8, 6400
 
 
@@ -35,7 +36,8 @@ def read_state_file(path: Path) -> ForeignModel:
             if config.vocab_size != _MINIMIND_VOCABULARY:
                 _check_is_minimind(path, config)
             layout = llama_layout(config, MINIMIND_SHARED)
-            return _MiniMind(name, config, layout, tensors, tokenizer_in(path.absolute().parent))
+            tokenizer = tokenizer_in(path.absolute().parent)
+            return _MiniMind(name, config, layout, tensors, tokenizer, is_base_file(path))
     except KeyError as error:
         raise CheckpointError(f"{path} lacks {error.args[0]}. Give the whole model.") from None
     except (ValueError, ZeroDivisionError):
@@ -65,7 +67,7 @@ def minimind_config(tensors: Mapping[str, Tensor]) -> ModelConfig:
         "num_layers": _count(tensors, r"model\.layers\.(\d+)\."),
         "num_kv_heads": len(tensors[f"{first}.self_attn.k_proj.weight"]) // head_size,
         "head_size": None if head_size * _MINIMIND_HEADS == width else head_size,
-        "trained_length": 512,  # This is the length in their recipe.
+        "trained_length": MINIMIND_LENGTH,
         "tie_head": shares_head(tensors, "model.embed_tokens.weight"),
     }
     mlp = f"{first}.mlp"

@@ -1,6 +1,7 @@
 """A GGUF file for llama.cpp, and the Modelfile that Ollama needs beside it."""
 
 import json
+import math
 import re
 import shutil
 import subprocess
@@ -9,30 +10,37 @@ from typing import Any
 
 import torch
 
+from mindtrain.console import say
 from mindtrain.data.chat.template import ChatTemplate
 from mindtrain.errors import CheckpointError, DataError, require_extra
 from mindtrain.interop.families import family_of
 from mindtrain.interop.families.family import Family, Model, with_zeros
+from mindtrain.interop.families.gemma import global_period
 from mindtrain.interop.families.llama import STACKED_EXPERTS
-from mindtrain.interop.layouts import NamedTensors, split_into_parts
+from mindtrain.interop.layouts import NamedTensors, Part, split_into_parts
 from mindtrain.interop.writing.gguf_vocabulary import add_vocabulary, vocabulary_kind
 from mindtrain.interop.writing.job import SAMPLE, ExportJob
-from mindtrain.model.config import ModelConfig
+from mindtrain.model.config import USUAL_TURNS, ModelConfig
+from mindtrain.model.gpt import stretched_share
 
 _CONTENT = "\ufdd0"  # This noncharacter stands for a message's text in a rendered template.
 
 
 def why_unsupported(job: ExportJob) -> str | None:
     config, (model_type, family) = job.config, family_of(job.config)
-    if family.gguf_architecture(config) is None:
+    if (architecture := family.gguf_architecture(config)) is None:
         return f"llama.cpp has no architecture for {model_type}"
     if config.activation == "relu":
         return "llama.cpp's GPT-2 and Llama have no ReLU"
     if (config.qk_norm or config.use_moe) and (config.qkv_bias or config.attention_bias):
         return "llama.cpp's models with QK-norm or experts have no attention biases"
+    if config.rope_scaling and config.rope_type == "llama3" and architecture != "llama":
+        return f"llama.cpp's {architecture} has no llama3 scaling of RoPE"
+    if config.rope_type == "yarn" and config.rope_turns != USUAL_TURNS["yarn"]:
+        return "llama.cpp reads no beta_fast and beta_slow for YaRN from the file"
     if vocabulary_kind(job.tokenizer) is None:
         return "llama.cpp has no tokenizer that normalises and splits text as this one does"
-    return family.why_unsupported(config)
+    return family.why_unsupported(config) or family.why_not_in_llama_cpp(config)
 
 
 def write(job: ExportJob, path: Path) -> None:
@@ -48,6 +56,13 @@ def write(job: ExportJob, path: Path) -> None:
         model = family.for_transformers(model)
     if architecture == "glm4moe":  # It cannot do without a shared expert.
         model = with_zeros(model, shared_experts=max(1, job.config.shared_experts))
+    if (context := _context_length(job.config, architecture)) < job.config.max_positions:
+        say(
+            f"llama.cpp's {architecture} has no sliding window, so the file's context is the "
+            f"window's {context:,} tokens. Past that, it would not be the same model."
+        )
+    if job.tokenizer.chat_template and not job.is_chat_model:
+        say("This is a base model, so the file does not get its tokenizer's chat template.")
     writer = gguf.GGUFWriter(file, architecture)
     writer.add_name(job.title)
     kind = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}[job.dtype]
@@ -63,7 +78,7 @@ def write(job: ExportJob, path: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    file.with_name("Modelfile").write_text(_modelfile(job, file.name), "utf-8")
+    file.with_name("Modelfile").write_text(_modelfile(job, file.name, context), "utf-8")
 
 
 def check(job: ExportJob, path: Path) -> str | None:
@@ -89,10 +104,15 @@ def _file(path: Path) -> Path:
     return path / "model.gguf" if path.is_dir() else path
 
 
+def _context_length(config: ModelConfig, architecture: str) -> int:
+    window = None if architecture == "gemma3" else config.sliding_window
+    return min(config.max_positions, window or config.max_positions)
+
+
 def _add_settings(writer: Any, config: ModelConfig, architecture: str) -> None:
     import gguf
 
-    writer.add_context_length(config.max_positions)
+    writer.add_context_length(_context_length(config, architecture))
     writer.add_embedding_length(config.hidden_size)
     writer.add_block_count(config.num_layers)
     writer.add_feed_forward_length(config.ffn_width)
@@ -106,10 +126,17 @@ def _add_settings(writer: Any, config: ModelConfig, architecture: str) -> None:
     writer.add_value_length(config.head_width)
     writer.add_rope_dimension_count(config.head_width)
     writer.add_rope_freq_base(config.rope_base)
-    if config.rope_scaling:
-        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+    if config.rope_scaling and config.rope_type != "llama3":  # That one is a tensor.
+        writer.add_rope_scaling_type(gguf.RopeScalingType(config.rope_type))
         writer.add_rope_scaling_factor(config.rope_scaling)
         writer.add_rope_scaling_orig_ctx_len(config.rope_original_length)
+        if config.rope_type == "yarn" and config.rope_attention_factor:
+            usual = 1 + 0.1 * math.log(config.rope_scaling)
+            writer.add_rope_scaling_attn_factors(config.rope_attention_factor / usual)
+    if architecture == "gemma3" and config.sliding_window:
+        writer.add_sliding_window(config.sliding_window)
+        writer.add_sliding_window_pattern(global_period(config))
+        writer.add_rope_freq_base_swa(config.local_rope_base or config.rope_base)
     if config.use_moe:
         writer.add_expert_count(config.num_experts)
         writer.add_expert_used_count(config.experts_per_token)
@@ -128,9 +155,12 @@ def _tensors(family: Family, architecture: str, model: Model) -> NamedTensors:
     config, weights = model
     known = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}
     names = gguf.get_tensor_name_map(known[architecture], config.num_layers)
-    # GGUF stacks the experts, and has every matrix in our orientation.
+    if config.rope_scaling and config.rope_type == "llama3":  # It divides each frequency by these.
+        share = stretched_share(torch.arange(config.head_width // 2).float(), config)
+        yield "rope_freqs.weight", 1 / (1 - share + share / config.rope_scaling)
+    # GGUF stacks the experts, and has every tensor with our orientation and values.
     layout = {
-        name: [part._replace(transposed=False) for part in parts]
+        name: [Part(part.name, part.shape) for part in parts]
         for name, parts in family.layout(config, [STACKED_EXPERTS]).items()
     }
     for theirs, tensor in split_into_parts(layout, config, weights):
@@ -142,22 +172,29 @@ def _tensors(family: Family, architecture: str, model: Model) -> NamedTensors:
         name = names[stem] + (".bias" if theirs.endswith(".bias") else ".weight")
         if "gate_inp" in name and architecture == "glm4moe":
             yield name.replace("ffn_gate_inp.weight", "exp_probs_b.bias"), torch.zeros(len(tensor))
-        if architecture == "llama" and name.split(".")[-2] in ("attn_q", "attn_k"):
+        if "attn_q_norm" in name and architecture == "gemma3":
+            tensor = tensor * (config.score_scale * math.sqrt(_gemma_score_divisor(config)))
+        if architecture in ("llama", "smollm3") and name.split(".")[-2] in ("attn_q", "attn_k"):
             # Its RoPE turns neighbouring pairs, where ours pairs the two halves of a head.
             halves = tensor.unflatten(0, (-1, 2, config.head_width // 2))
             tensor = halves.transpose(1, 2).reshape(tensor.shape)
         yield name, tensor
 
 
-def _modelfile(job: ExportJob, file_name: str) -> str:
-    template = _go_template(job.chat) if job.tokenizer.chat_template else "{{ .Prompt }}"
+def _gemma_score_divisor(config: ModelConfig) -> int:
+    """llama.cpp reads none from the file. It knows the 27B model by its number of layers."""
+    return config.hidden_size // config.num_heads if config.num_layers == 62 else config.head_width
+
+
+def _modelfile(job: ExportJob, file_name: str, context: int) -> str:
+    template = _go_template(job.chat) if job.is_chat_model else "{{ .Prompt }}"
     stops = job.chat.stop_ids
     lines = [
         f"FROM {json.dumps('./' + file_name, ensure_ascii=False)}",
         # Without a template here, Ollama looks for one that it knows in the GGUF file.
         *([f'TEMPLATE """{template}"""'] if template and '"""' not in template else []),
         *(f"PARAMETER stop {json.dumps(job.tokenizer.spelling(token))}" for token in stops),
-        f"PARAMETER num_ctx {min(8192, job.config.trained_length or job.config.max_positions)}",
+        f"PARAMETER num_ctx {min(8192, context, job.config.reach)}",
     ]
     return "\n".join(lines) + "\n"
 

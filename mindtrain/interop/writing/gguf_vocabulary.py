@@ -15,7 +15,7 @@ _SPLITS = {
     (_WORDS + r"\p{N}" + _REST, "ByteLevel"): "qwen2",
     (_WORDS + r"\p{N}{1,3}" + _REST, "ByteLevel"): "llama-bpe",
 }
-_SENTENCEPIECE = "default"
+_SENTENCEPIECE, _SPACE = "default", {"String": " "}
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
 
 
@@ -27,7 +27,10 @@ def vocabulary_kind(tokenizer: Tokenizer) -> str | None:
     splits = _steps(description.get("pre_tokenizer"), "pretokenizers")
     normalisers = {step["type"] for step in _steps(description.get("normalizer"), "normalizers")}
     if description["model"].get("byte_fallback"):
-        only_spaces = all(step["type"] == "Metaspace" for step in splits)
+        only_spaces = all(step["type"] == "Metaspace" for step in splits) or (
+            # Gemma's splits at spaces, which its normaliser has already replaced.
+            "Replace" in normalisers and [step.get("pattern") for step in splits] == [_SPACE]
+        )
         keeps_spaces = len(tokenizer.encode("a    a")) > len(tokenizer.encode("a a"))
         plain = only_spaces and keeps_spaces and normalisers <= {"Prepend", "Replace"}
         return _SENTENCEPIECE if plain else None
@@ -59,8 +62,11 @@ def add_vocabulary(writer: Any, job: ExportJob) -> None:
     merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
 
     def type_of(index: int) -> int:
-        if index in added:
-            return TokenType.CONTROL if added[index]["special"] else TokenType.USER_DEFINED
+        if index in added and added[index]["special"]:
+            return TokenType.CONTROL
+        # Gemma adds runs of spaces, whose marks llama.cpp would print in a user's token.
+        if index in added and texts[index].strip(SPACE_MARK):
+            return TokenType.USER_DEFINED
         # As any other type, the unknown token would match the word "<unk>" in a text.
         if index not in texts or index == tokenizer.unk_id:
             return TokenType.UNUSED
@@ -86,4 +92,5 @@ def add_vocabulary(writer: Any, job: ExportJob) -> None:
         writer.add_unk_token_id(tokenizer.unk_id)
     writer.add_add_bos_token(bool(tokenizer.start_ids))
     writer.add_add_eos_token(False)
-    writer.add_chat_template(job.chat.source)
+    if job.is_chat_model:  # Ollama and llama.cpp apply any template that they find.
+        writer.add_chat_template(job.chat.source)

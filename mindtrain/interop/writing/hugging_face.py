@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from mindtrain.interop.families import family_of
-from mindtrain.interop.families.family import TRAINED_LENGTH, Model
+from mindtrain.interop.families.family import IS_BASE, TRAINED_LENGTH, Model
 from mindtrain.interop.writing.job import SAMPLE, ExportJob
 from mindtrain.interop.writing.tokenizer_json import describe_tokenizer
 from mindtrain.model.gpt_spec import gpt_spec
@@ -28,7 +28,8 @@ def why_unsupported(job: ExportJob) -> str | None:
 def write(job: ExportJob, folder: Path) -> None:
     end = job.tokenizer.eos_id
     ids = {"bos_token_id": [*job.tokenizer.start_ids, end][0], "eos_token_id": end}
-    write_model((job.config, job.source.weight), job.dtype, folder, ids)
+    kind = {} if job.is_chat_model else {IS_BASE: True}  # The folder gets a template either way.
+    write_model((job.config, job.source.weight), job.dtype, folder, ids | kind)
     stops = {"eos_token_id": job.chat.stop_ids, "pad_token_id": end}
     write_json(folder / "generation_config.json", ids | stops)
     write_tokenizer(job, folder)
@@ -94,7 +95,7 @@ def _model_card(job: ExportJob) -> str:
     config, kind = job.config, type(family_of(job.config)[1]).__name__
     use = (
         "It comes with its own chat template."
-        if job.tokenizer.chat_template
+        if job.is_chat_model
         else "It continues text. A chat template is included, but it was not trained with one."
     )
     parameters = gpt_spec(config).count_parameters()

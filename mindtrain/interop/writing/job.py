@@ -31,6 +31,10 @@ class ExportJob:
     def dtype(self) -> torch.dtype:
         return DTYPES[self.precision or "fp32"]
 
+    @property
+    def is_chat_model(self) -> bool:
+        return bool(self.tokenizer.chat_template) and not self.source.is_base
+
     @cached_property
     def chat(self) -> ChatTemplate:
         return ChatTemplate(self.tokenizer)

@@ -7,10 +7,12 @@ from torch import Tensor
 
 from mindtrain.backends.devices import DTYPES
 from mindtrain.errors import ConfigError
+from mindtrain.interop.families.family import RARE_FEATURES
 from mindtrain.interop.families.llama import llama_layout
+from mindtrain.interop.families.minimind import MINIMIND_SHARED
 from mindtrain.interop.layouts import split_into_parts
 from mindtrain.interop.reading.foreign import ForeignModel
-from mindtrain.interop.reading.state_files import MINIMIND_SHARED, minimind_config
+from mindtrain.interop.reading.state_files import minimind_config
 from mindtrain.interop.writing.job import ExportJob
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.spec import WeightSource
@@ -18,6 +20,7 @@ from mindtrain.model.spec import WeightSource
 _FIXED = {"positions": "rope", "norm": "rms", "activation": "swiglu", "num_heads": 8}
 _FIXED |= dict.fromkeys(("qkv_bias", "attention_bias", "ffn_bias", "head_bias"), False)
 _FIXED |= {"tie_head": True, "rope_scaling": None}
+_FIXED |= {name: getattr(ModelConfig, name) for name in RARE_FEATURES}
 
 
 def why_unsupported(job: ExportJob) -> str | None:
@@ -62,7 +65,7 @@ def check(job: ExportJob, path: Path) -> str:
 
 
 def _file(job: ExportJob, path: Path) -> Path:
-    stage = "full_sft" if job.tokenizer.chat_template else "pretrain"
+    stage = "full_sft" if job.is_chat_model else "pretrain"
     name = f"{stage}_{job.config.hidden_size}{'_moe' if job.config.use_moe else ''}.pth"
     return path / name if path.is_dir() else path
 
