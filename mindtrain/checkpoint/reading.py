@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mindtrain.checkpoint.folders import candidates, newest_valid
-from mindtrain.checkpoint.manifest import FILE_NAME, Manifest, refuse_unknown_settings
+from mindtrain.checkpoint.manifest import Manifest, refuse_unknown_settings
 from mindtrain.checkpoint.tensors import StoredTensors, weight_key
 from mindtrain.errors import CheckpointError
 from mindtrain.kernels.choice import Kernels
@@ -28,7 +28,6 @@ from mindtrain.transforms.lora import Projections, adapted_layers, joint_factors
 class ModelSource(ABC):
     name: str  # it opens this source again, from any folder
     model_config: ModelConfig
-    is_base = False  # it is known to have seen only plain text, whatever its tokenizer's template
 
     @property
     def spec(self) -> ModelSpec:
@@ -69,9 +68,11 @@ class ModelSource(ABC):
         return model.eval()
 
 
-def is_base_file(path: Path) -> bool:
-    """MiniMind names a file after its stage of training."""
-    return path.match("pretrain*.pth")
+def _learned_only_text(manifest: Manifest) -> bool:
+    """A run that was given a chat template is taken to have chats in its text."""
+    settings, is_built_in = manifest.settings, "objective" not in manifest.components
+    is_pretraining = is_built_in and settings["objective"]["name"] == "pretrain"
+    return is_pretraining and not settings["data"].get("chat_template")
 
 
 class Checkpoint(ModelSource):
@@ -88,7 +89,12 @@ class Checkpoint(ModelSource):
         self.lora = LoraConfig(**{name: settings.pop(name) for name in lora_names})
         refuse_unknown_settings(folder, settings, {field.name for field in fields(ModelConfig)})
         stored, length = ModelConfig(**settings), self.manifest.settings["data"]["max_seq_len"]
-        self.model_config = replace(stored, trained_length=max(stored.trained_length or 0, length))
+        self.model_config = replace(
+            stored,
+            trained_length=max(stored.trained_length or 0, length),
+            is_base=_learned_only_text(self.manifest)
+            and (stored.is_base or not self.manifest.settings["checkpoint"]["init_from"]),
+        )
         self._users_spec: ModelSpec | None = None
 
     @classmethod
@@ -100,16 +106,6 @@ class Checkpoint(ModelSource):
     def spec(self) -> ModelSpec:
         self.require_spec()
         return self._users_spec or super().spec
-
-    @property
-    def is_base(self) -> bool:  # type: ignore[override]
-        settings = self.manifest.settings
-        if settings["objective"]["name"] != "pretrain" or settings["data"].get("chat_template"):
-            return False
-        if not (start := settings["checkpoint"]["init_from"]):
-            return "objective" not in self.manifest.components
-        is_ours = (Path(start) / FILE_NAME).is_file() and Path(start) != self.folder.absolute()
-        return Checkpoint(Path(start)).is_base if is_ours else is_base_file(Path(start))
 
     def require_spec(self) -> None:
         if (name := self.manifest.components.get("model")) and not self._users_spec:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from mindtrain.checkpoint import manifest
 from mindtrain.checkpoint.reading import Checkpoint, ModelSource
-from mindtrain.console import say
 from mindtrain.errors import CheckpointError
 from mindtrain.hub import is_hub_name
+from mindtrain.interop.reading.foreign import say_once
 from mindtrain.interop.reading.hugging_face import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -25,7 +25,6 @@ _PART_OF_A_FOLDER = re.compile(
     r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)|.*\.json"
 )
 _MOST_ADAPTERS = 8
-_say_once = functools.cache(say)  # A run opens its model more than once.
 
 
 def open_source(name: str, adapters: int = 0) -> ModelSource:
@@ -61,7 +60,7 @@ def _open_folder(folder: Path, name: str, adapters: int) -> ModelSource:
         raise CheckpointError(f"more than {_MOST_ADAPTERS} adapters name each other as their base.")
     model = AdaptedModel(folder, name, functools.partial(_open_base, folder, name, adapters + 1))
     base = "the model beside it" if model.base.name == name else model.base.name
-    _say_once(f"Merging the adapter in {name} into {base}.")
+    say_once(f"Merging the adapter in {name} into {base}.")
     return model
 
 

@@ -75,6 +75,7 @@ class ModelConfig:
     trained_length: int | None = setting(
         None, "the longest rows that the first weights have seen; default: their own", at_least=1
     )
+    is_base: bool = setting(False, "the first weights are known to have seen no conversations")
     qkv_bias: bool = setting(False, "bias on queries, keys and values")
     attention_bias: bool = setting(False, "bias on the attention output")
     ffn_bias: bool = setting(False, "biases in the feed-forward layers")

@@ -36,7 +36,7 @@ def gemma_rope(full):
 MODELS = {
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
     "qwen2 window": ("qwen2", WINDOW | {"use_sliding_window": True, "max_window_layers": 1}),
-    "qwen2 yarn": ("qwen2", {"rope_parameters": YARN | {"attention_factor": 1.3}}),
+    "qwen2 yarn": ("qwen2", {"head_dim": 8, "rope_parameters": YARN | {"attention_factor": 1.3}}),
     "qwen3 window": ("qwen3", WINDOW | {"use_sliding_window": True, "layer_types": MIXED}),
     "llama3": ("llama", {"rope_parameters": LLAMA3}),
     "llama3 turns": ("llama", {"rope_parameters": LLAMA3 | {"low_freq_factor": 0.25}}),

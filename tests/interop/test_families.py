@@ -3,6 +3,7 @@ import shutil
 
 import gguf
 import pytest
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -14,8 +15,9 @@ from mindtrain.interop.sources import open_source
 from mindtrain.kernels.attention import Documents, KVCache
 from mindtrain.kernels.choice import REFERENCES
 from mindtrain.kernels.loss import loss_head
-from tests.interop.families import MODELS, YARN, saved
+from tests.interop.families import GEMMA, MODELS, SHAPE, YARN, saved
 from tests.interop.test_export import export, llama_server
+from tests.model.test_against_transformers import randomised
 from tests.support import command, flags, series, write_records
 
 TRAINING = {"train_steps": 3, "log_every": 1, "lr": 1e-2, "tracker": "none", "batch_size": 2}
@@ -121,8 +123,21 @@ def test_a_family_trains_resumes_and_exports(name, byte_level, corpus, tmp_path,
     assert command(capsys, "fit", "--resume", run)[0] == 0
     assert series(run, "loss")[2] < series(run, "loss")[0]
     export(capsys, run, "hf", tmp_path / "out")
-    assert type(again := load_theirs(tmp_path / "out")) is type(theirs)
+    again = load_theirs(tmp_path / "out")
+    assert type(again) is type(theirs)
     assert_same_logits(again(ids).logits, mindtrain.load(run)[0](ids))
+
+
+def test_the_text_model_of_a_gemma_with_images(tmp_path, capsys):
+    images = {"hidden_size": 12, "intermediate_size": 4, "num_hidden_layers": 1, "image_size": 32}
+    config = transformers.Gemma3Config(
+        text_config=SHAPE | GEMMA, vision_config=images, mm_tokens_per_image=4
+    )
+    (theirs := randomised(config)).save_pretrained(tmp_path)
+    ours, ids = open_source(str(tmp_path)).model(), torch.randint(320, (1, 80))
+    assert_same_logits(ours(ids), theirs(ids).logits)
+    assert "only the text model" in capsys.readouterr().err
+    assert family_of(ours.config)[0] == "gemma3_text"
 
 
 def test_yarn_extends_a_context_in_training(byte_level, corpus, tmp_path, capsys):
@@ -241,4 +256,29 @@ def test_llama_cpp_gives_transformers_probabilities(
     likeliest = answer["completion_probabilities"][0]["top_logprobs"]
     expected = theirs(ids).logits[0, -1].log_softmax(0)[[token["id"] for token in likeliest]]
     actual = torch.tensor([token["logprob"] for token in likeliest])
-    torch.testing.assert_close(actual, expected, atol=5e-3, rtol=0)  # Its GELU is a table in fp16.
+    tolerance = 2e-2 if "gemma" in name else 1e-3  # Its GELU is a table in fp16.
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+
+
+def test_gemmas_kind_of_tokenizer(corpus, tmp_path, capsys):
+    """It has runs of spaces as added tokens, and one token more than the model."""
+    tokenizer = tokenizers.SentencePieceBPETokenizer(add_prefix_space=False)
+    first = ["<pad>", "<eos>", "<bos>", "<unk>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokenizer.train([str(corpus)], 310, special_tokens=first, show_progress=False)
+    content, spaces = json.loads(tokenizer.to_str()), "\u2581" * 2
+    model, added = content["model"], content["added_tokens"]
+    model["vocab"][spaces], model["byte_fallback"] = (size := len(model["vocab"])), True
+    model["merges"].insert(0, list(spaces))
+    added[4:] = [
+        added[0] | {"id": size, "content": spaces, "special": False},
+        added[0] | {"id": size + 1, "content": "<image_soft_token>"},
+    ]
+    space = {"pattern": {"String": " "}}
+    content["normalizer"] = space | {"type": "Replace", "content": spaces[0]}
+    content["pre_tokenizer"] = space | {"type": "Split", "behavior": "MergedWithPrevious"}
+    content["pre_tokenizer"]["invert"] = False
+    (tmp_path / "tokenizer.json").write_text(json.dumps(content))
+    saved("gemma3", tmp_path / "in", tmp_path / "tokenizer.json", vocab_size=size + 1)
+    file = export(capsys, tmp_path / "in", "gguf", tmp_path / "out")["files"][1]
+    kinds = gguf.GGUFReader(file).fields["tokenizer.ggml.token_type"].contents()
+    assert kinds[size:] == [gguf.TokenType.NORMAL]

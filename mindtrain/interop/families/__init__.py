@@ -1,7 +1,7 @@
 """The model families of transformers and llama.cpp, each for both import and export."""
 
 from mindtrain.interop.families.family import Family
-from mindtrain.interop.families.gemma import Gemma3
+from mindtrain.interop.families.gemma import Gemma3, Gemma3WithImages
 from mindtrain.interop.families.gpt2 import GPT2
 from mindtrain.interop.families.llama import Llama
 from mindtrain.interop.families.minimind import MiniMind
@@ -22,6 +22,7 @@ FAMILIES: dict[str, Family] = {
     "qwen3_moe": Qwen3Moe(),
     "qwen2_moe": Qwen2Moe(),
     "gpt2": GPT2(),
+    "gemma3": Gemma3WithImages(),
     "minimind": MiniMind(),
 }
 

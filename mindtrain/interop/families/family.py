@@ -141,6 +141,10 @@ class Family(ABC):
             for name, key in self.keys.items()
         }
 
+    def text_name(self, name: str) -> str | None:
+        """Returns a stored tensor's name in the text model, or None if it is no part of that."""
+        return name
+
     def settings_in_tensors(self, stored: Collection[str]) -> dict[str, Any]:
         """Returns the fields of ModelConfig that config.json does not show."""
         return {}

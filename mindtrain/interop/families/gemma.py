@@ -1,5 +1,6 @@
 """Gemma 3's text model: GeGLU, norms around each branch, and a window in most layers."""
 
+import re
 from collections.abc import Collection
 from typing import Any, ClassVar
 
@@ -17,6 +18,11 @@ from mindtrain.interop.layouts import Layout
 from mindtrain.model.config import ModelConfig
 
 _GELU = "gelu_pytorch_tanh"
+_IMAGE_KEYS = (
+    "vision_config",
+    "mm_tokens_per_image",
+    *(f"{kind}_token_index" for kind in ("boi", "eoi", "image")),
+)
 
 
 class Gemma3(Llama):
@@ -97,6 +103,27 @@ class Gemma3(Llama):
     def why_not_in_llama_cpp(self, config: ModelConfig) -> str | None:
         reason = "llama.cpp's Gemma 3 has its layers without a window at even intervals"
         return None if global_period(config) else reason
+
+
+class Gemma3WithImages(Gemma3):
+    """The sizes from 4B up. Only the text model is read."""
+
+    def why_unsupported(self, config: ModelConfig) -> str | None:
+        return "the part for images was not kept"
+
+    def read_config(self, reader: ConfigReader) -> dict[str, Any]:
+        for key in _IMAGE_KEYS:
+            reader.take_as_given(key)
+        text = ConfigReader(reader.take("text_config", dict), "text_config.")
+        text.require("model_type", "gemma3_text")
+        settings = super().read_config(text)
+        text.refuse_unknown()
+        return settings | {"tie_head": reader.take("tie_word_embeddings", bool, True)}
+
+    def text_name(self, name: str) -> str | None:
+        if re.search("vision_tower|multi_modal_projector", name):
+            return None
+        return name.replace("language_model.", "")  # It comes before or after "model.".
 
 
 def global_period(config: ModelConfig) -> int | None:

@@ -53,7 +53,8 @@ class Qwen2(_DenseQwen):
         return model
 
     def gguf_architecture(self, config: ModelConfig) -> str | None:
-        return "qwen2"
+        # Only llama.cpp's Llama, which takes the biases too, has a head size of its own.
+        return "qwen2" if config.head_width * config.num_heads == config.hidden_size else "llama"
 
 
 class Qwen3(_DenseQwen):

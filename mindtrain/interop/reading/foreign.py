@@ -1,10 +1,11 @@
 """The tensors in another project's files, and the model that they make."""
 
+import functools
 import pickle
 import re
 import zipfile
 from collections import UserDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from mindtrain.checkpoint.reading import ModelSource
+from mindtrain.console import say
 from mindtrain.data.sources.files import format_examples
 from mindtrain.errors import CheckpointError
 from mindtrain.interop.layouts import Layout, join_parts
@@ -27,6 +29,7 @@ _DERIVED = re.compile(
 )
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _WRAPPERS = re.compile(r"(?<![^.])(?:module|_orig_mod)\.")  # DDP and torch.compile add these.
+say_once = functools.cache(say)  # A run opens its model more than once.
 
 
 class Tensors(UserDict[str, Any]):
@@ -40,15 +43,21 @@ class Tensors(UserDict[str, Any]):
                 continue
             try:
                 with safe_open(path, framework="pt") as file:
-                    self.update(dict.fromkeys(file.keys(), path))
+                    self.update({key: (path, key) for key in file.keys()})  # noqa: SIM118
             except (SafetensorError, OSError) as error:
                 raise CheckpointError(f"Cannot read {path} ({error}). Copy it again.") from None
 
     def __getitem__(self, name: str) -> Tensor:
-        if not isinstance(entry := self.data[name], Path):
+        if isinstance(entry := self.data[name], Tensor):
             return entry
-        with safe_open(entry, framework="pt") as file:
-            return file.get_tensor(name)
+        with safe_open(entry[0], framework="pt") as file:
+            return file.get_tensor(entry[1])
+
+    def keep_text_model(self, text_name: Callable[[str], str | None], source: str) -> None:
+        count = len(self)
+        self.data = {new: entry for old, entry in self.data.items() if (new := text_name(old))}
+        if len(self) < count:
+            say_once(f"Reading only the text model of {source}, without its part for images.")
 
 
 def _load_state_dict(path: Path) -> dict[str, Tensor]:
@@ -85,7 +94,6 @@ class ForeignModel(ModelSource):
     layout: Layout
     tensors: Mapping[str, Tensor]
     own_tokenizer: str | None
-    is_base: bool = False
 
     def __post_init__(self) -> None:
         parts = {part.name: part for some in self.layout.values() for part in some}

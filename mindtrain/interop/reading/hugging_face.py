@@ -37,12 +37,12 @@ def read_folder(folder: Path, name: str) -> ForeignModel:
     (family, config), tensors = _read_config(folder, name), Tensors(_weight_files(folder))
     if config.num_layers * (config.num_experts if config.use_moe else 1) > 1000 * len(tensors):
         raise CheckpointError(f"{name}: {CONFIG} describes far more than the weights hold.")
+    tensors.keep_text_model(family.text_name, name)
     family.read_tensors(tensors, name)
     config = replace(config, **family.settings_in_tensors(tensors))
     embedding = family.layout(config, tensors)["embedding"][0].name
     config = replace(config, tie_head=config.tie_head and shares_head(tensors, embedding))
-    layout, is_base = family.layout(config, tensors), read_json(folder / CONFIG).get(IS_BASE)
-    return ForeignModel(name, config, layout, tensors, tokenizer_in(folder), is_base is True)
+    return ForeignModel(name, config, family.layout(config, tensors), tensors, tokenizer_in(folder))
 
 
 def has_weights(folder: Path) -> bool:
@@ -52,12 +52,13 @@ def has_weights(folder: Path) -> bool:
 
 
 def _read_config(folder: Path, name: str) -> tuple[Family, ModelConfig]:
-    reader = ConfigReader({"model_type": "missing"} | read_json(folder / CONFIG) | {IS_BASE: None})
+    reader = ConfigReader({"model_type": "missing"} | read_json(folder / CONFIG))
     try:
         family = FAMILIES[model_type := reader.require("model_type", *FAMILIES)]
         settings = family.read_config(reader)
         usual = settings.get("trained_length", settings["max_positions"])
         settings["trained_length"] = reader.take(TRAINED_LENGTH, int, usual)
+        settings["is_base"] = reader.take(IS_BASE, bool, False)
         reader.refuse_unknown()
         return family, ModelConfig(preset=IMPORTED, model_type=model_type, **settings)
     except ConfigError as error:

@@ -57,9 +57,10 @@ class AdaptedModel(ModelSource):
             raise CheckpointError(f"{name} has no {ADAPTER_WEIGHTS[0]}. Copy the whole adapter.")
         self._tensors, self.base = Tensors(files[:1]), open_base(base_name)
         self.base.require_spec()
-        config = self.base.model_config
+        config = replace(self.base.model_config, is_base=False)
         family = FAMILIES.get(config.model_type or "") or family_of(config)[1]
         self._layout = family.layout(replace(config, tie_head=False, head_bias=False))
+        self._tensors.keep_text_model(family.text_name, name)
         self._changes = self._sort_tensors()
         embedding, head = (self._layout[table][0].name for table in ("embedding", "head"))
         if config.tie_head and "delta" in self._changes[embedding]:  # PEFT ties these rows too.

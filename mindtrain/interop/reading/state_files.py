@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mindtrain.checkpoint.reading import is_base_file
 from mindtrain.console import say
 from mindtrain.errors import CheckpointError
 from mindtrain.interop.families.llama import llama_layout
@@ -32,12 +32,12 @@ def read_state_file(path: Path) -> ForeignModel:
         if "token_embed.weight" in tensors:
             return _from_scratch(name, dict(tensors))
         if "model.embed_tokens.weight" in tensors:
-            config = minimind_config(tensors)
+            # MiniMind names a file after its stage of training.
+            config = replace(minimind_config(tensors), is_base=path.stem.startswith("pretrain"))
             if config.vocab_size != _MINIMIND_VOCABULARY:
                 _check_is_minimind(path, config)
             layout = llama_layout(config, MINIMIND_SHARED)
-            tokenizer = tokenizer_in(path.absolute().parent)
-            return _MiniMind(name, config, layout, tensors, tokenizer, is_base_file(path))
+            return _MiniMind(name, config, layout, tensors, tokenizer_in(path.absolute().parent))
     except KeyError as error:
         raise CheckpointError(f"{path} lacks {error.args[0]}. Give the whole model.") from None
     except (ValueError, ZeroDivisionError):

@@ -33,7 +33,7 @@ class ExportJob:
 
     @property
     def is_chat_model(self) -> bool:
-        return bool(self.tokenizer.chat_template) and not self.source.is_base
+        return bool(self.tokenizer.chat_template) and not self.config.is_base
 
     @cached_property
     def chat(self) -> ChatTemplate:
