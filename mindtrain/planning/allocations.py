@@ -174,6 +174,7 @@ MIB = 2**20
 _FLASH_PADDING = 128
 _SHORT_DOCUMENT = 64  # the mean length in a packed row that a plan allows for
 _MOST_MULTIPROCESSORS = 148
+_WIDEST_FLASH_HEAD = 192  # with packing's features; wider ones run in the efficient kernel
 
 
 def cublas_workspace(hardware: Hardware) -> int:
@@ -194,4 +195,6 @@ def attention_workspace(q: Tensor, k: Tensor, hardware: Hardware, deterministic:
     if deterministic and q.itemsize == 2:  # then a copy for each group of multiprocessors
         sequences = max(1, len(q) // _SHORT_DOCUMENT) if is_packed else len(q)
         accumulator *= -(-_MOST_MULTIPROCESSORS // (sequences * q.shape[1]))
+    if q.itemsize == 2 and q.shape[-1] > _WIDEST_FLASH_HEAD:  # the other two in fp32 as well
+        accumulator += 8 * k.numel()
     return accumulator + (2 * q.nbytes if k.numel() < q.numel() else 0)

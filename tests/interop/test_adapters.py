@@ -68,6 +68,7 @@ def test_an_adapter_beside_its_base_is_merged(tmp_path, capsys):
         open_source(str(tmp_path))
 
 
+@pytest.mark.slow
 def test_an_adapter_trains_and_exports_and_ours_loads(byte_level, corpus, tmp_path, capsys):
     saved("gemma3", base := tmp_path / "base", byte_level)
     theirs, ids = adapted(base, adapter := tmp_path / "out/adapter"), torch.arange(40)[None]

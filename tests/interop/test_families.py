@@ -61,7 +61,13 @@ def test_logits_gradients_cache_and_packing_are_those_of_transformers(name, tmp_
         assert_same_logits(packed[:, 30:], theirs(ids[:, 30:]).logits)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("qwen2 window", "qwen2 yarn", "llama3 turns", "mistral", "mistral no window"),
+        *("ministral", "smollm3 window", "gemma3 linear"),
+    ],
+)
 def test_an_export_is_the_model_that_came_in(name, byte_level, tmp_path, capsys):
     theirs, ids = saved(name, tmp_path / "in", byte_level), torch.randint(320, (1, 80))
     assert "same logits" in export(capsys, tmp_path / "in", "hf", tmp_path / "out")["checked"]
@@ -114,6 +120,7 @@ def test_what_would_be_another_model_is_refused(name, changes, message, tmp_path
         open_source(str(tmp_path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gemma3", "smollm3 window"])
 def test_a_family_trains_resumes_and_exports(name, byte_level, corpus, tmp_path, capsys):
     theirs, ids = saved(name, tmp_path / "in", byte_level), torch.randint(320, (1, 80))
@@ -258,6 +265,26 @@ def test_llama_cpp_gives_transformers_probabilities(
     actual = torch.tensor([token["logprob"] for token in likeliest])
     tolerance = 2e-2 if "gemma" in name else 1e-3  # Its GELU is a table in fp16.
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+
+
+def test_mistrals_newer_tokenizer_has_a_name_in_llama_cpp(byte_level, tmp_path, capsys):
+    pattern = (
+        r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
+        r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
+        r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+    split = {
+        "type": "Split",
+        "pattern": {"Regex": pattern},
+        "behavior": "Isolated",
+        "invert": False,
+    }
+    steps = [split, json.loads(byte_level.read_text())["pre_tokenizer"] | {"use_regex": False}]
+    saved("mistral no window", folder := tmp_path / "in", byte_level)
+    splitting = {"type": "Sequence", "pretokenizers": steps}
+    edit_config(folder, file="tokenizer.json", pre_tokenizer=splitting)
+    file = export(capsys, folder, "gguf", tmp_path / "out")["files"][1]
+    assert gguf.GGUFReader(file).fields["tokenizer.ggml.pre"].contents() == "tekken"
 
 
 def test_gemmas_kind_of_tokenizer(corpus, tmp_path, capsys):

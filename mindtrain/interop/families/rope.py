@@ -56,7 +56,7 @@ def write_rope(config: ModelConfig) -> dict[str, Any]:
     """It has the older spelling, which every version and engine reads."""
     if not config.rope_scaling:
         return {"rope_theta": config.rope_base}
-    scaling = {"rope_type": config.rope_type, "factor": float(config.rope_scaling)}
+    scaling: dict[str, Any] = {"rope_type": config.rope_type, "factor": float(config.rope_scaling)}
     if config.rope_type in _TURN_KEYS:
         scaling[_ORIGINAL] = config.rope_original_length
         scaling |= zip(_TURN_KEYS[config.rope_type], map(float, config.rope_turns), strict=True)

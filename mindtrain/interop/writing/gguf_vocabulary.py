@@ -9,11 +9,16 @@ from mindtrain.tokenizer.base import SPACE_MARK, Tokenizer
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED_WORDS = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*|"
+)
 _SPLITS = {
     ("ByteLevel",): "gpt-2",
     ("Digits", "ByteLevel"): "smollm",
     (_WORDS + r"\p{N}" + _REST, "ByteLevel"): "qwen2",
     (_WORDS + r"\p{N}{1,3}" + _REST, "ByteLevel"): "llama-bpe",
+    (_CASED_WORDS + r"\p{N}" + _REST.replace(r"\n]*", r"\n/]*"), "ByteLevel"): "tekken",
 }
 _SENTENCEPIECE, _SPACE = "default", {"String": " "}
 _BYTE = re.compile("<0x[0-9A-F]{2}>")

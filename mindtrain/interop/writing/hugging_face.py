@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
+from mindtrain.console import say
 from mindtrain.interop.families import family_of
 from mindtrain.interop.families.family import IS_BASE, TRAINED_LENGTH, Model
 from mindtrain.interop.writing.job import SAMPLE, ExportJob
@@ -26,6 +27,8 @@ def why_unsupported(job: ExportJob) -> str | None:
 
 
 def write(job: ExportJob, folder: Path) -> None:
+    if job.config.model_type not in (None, model_type := family_of(job.config)[0]):
+        say(f"Writing it as {model_type}, since it cannot be written as {job.config.model_type}.")
     end = job.tokenizer.eos_id
     ids = {"bos_token_id": [*job.tokenizer.start_ids, end][0], "eos_token_id": end}
     kind = {} if job.is_chat_model else {IS_BASE: True}  # The folder gets a template either way.
