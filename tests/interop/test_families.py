@@ -7,6 +7,7 @@ import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 import mindtrain
 from mindtrain.interop.families import family_of
@@ -18,7 +19,7 @@ from mindtrain.kernels.loss import loss_head
 from tests.interop.families import GEMMA, MODELS, SHAPE, YARN, saved
 from tests.interop.test_export import export, llama_server
 from tests.model.test_against_transformers import randomised
-from tests.support import command, flags, series, write_records
+from tests.support import command, flags, last_checkpoint, series, write_records
 
 TRAINING = {"train_steps": 3, "log_every": 1, "lr": 1e-2, "tracker": "none", "batch_size": 2}
 TRAINING |= {"tracking.picture": False, "max_seq_len": 48}
@@ -35,6 +36,14 @@ def load_theirs(folder):
 def edit_config(folder, without=(), file="config.json", **changes):
     content = json.loads((folder / file).read_text()) | changes
     (folder / file).write_text(json.dumps({k: v for k, v in content.items() if k not in without}))
+
+
+def split_by(pattern, folder):
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}
+    last = json.loads((folder / "tokenizer.json").read_text())["pre_tokenizer"]
+    steps = [split | {"invert": False}, last | {"use_regex": False}]
+    splitting = {"type": "Sequence", "pretokenizers": steps}
+    edit_config(folder, file="tokenizer.json", pre_tokenizer=splitting)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -70,6 +79,7 @@ def test_logits_gradients_cache_and_packing_are_those_of_transformers(name, tmp_
 )
 def test_an_export_is_the_model_that_came_in(name, byte_level, tmp_path, capsys):
     theirs, ids = saved(name, tmp_path / "in", byte_level), torch.randint(320, (1, 80))
+    split_by(PRETOKENIZE_REGEX, tmp_path / "in")
     assert "same logits" in export(capsys, tmp_path / "in", "hf", tmp_path / "out")["checked"]
     again = load_theirs(tmp_path / "out")
     assert type(again) is type(theirs)
@@ -133,6 +143,14 @@ def test_a_family_trains_resumes_and_exports(name, byte_level, corpus, tmp_path,
     again = load_theirs(tmp_path / "out")
     assert type(again) is type(theirs)
     assert_same_logits(again(ids).logits, mindtrain.load(run)[0](ids))
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen2 window"])
+def test_a_qwen2_with_another_tokenizer_keeps_its_ids(name, trained, tmp_path, capsys):
+    theirs = saved(name, tmp_path / "in", last_checkpoint(trained) / "tokenizer.model")
+    assert "and ids" in export(capsys, tmp_path / "in", "hf", tmp_path / "out")["checked"]
+    ids = torch.randint(320, (1, 80))
+    assert_same_logits(load_theirs(tmp_path / "out")(ids).logits, theirs(ids).logits)
 
 
 def test_the_text_model_of_a_gemma_with_images(tmp_path, capsys):
@@ -273,16 +291,8 @@ def test_mistrals_newer_tokenizer_has_a_name_in_llama_cpp(byte_level, tmp_path, 
         r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
         r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     )
-    split = {
-        "type": "Split",
-        "pattern": {"Regex": pattern},
-        "behavior": "Isolated",
-        "invert": False,
-    }
-    steps = [split, json.loads(byte_level.read_text())["pre_tokenizer"] | {"use_regex": False}]
     saved("mistral no window", folder := tmp_path / "in", byte_level)
-    splitting = {"type": "Sequence", "pretokenizers": steps}
-    edit_config(folder, file="tokenizer.json", pre_tokenizer=splitting)
+    split_by(pattern, folder)
     file = export(capsys, folder, "gguf", tmp_path / "out")["files"][1]
     assert gguf.GGUFReader(file).fields["tokenizer.ggml.pre"].contents() == "tekken"
 

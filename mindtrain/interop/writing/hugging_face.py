@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,10 @@ from safetensors.torch import save_file
 from mindtrain.console import say
 from mindtrain.interop.families import family_of
 from mindtrain.interop.families.family import IS_BASE, TRAINED_LENGTH, Model
+from mindtrain.interop.writing.gguf_vocabulary import vocabulary_kind
 from mindtrain.interop.writing.job import SAMPLE, ExportJob
 from mindtrain.interop.writing.tokenizer_json import describe_tokenizer
+from mindtrain.model.config import ModelConfig
 from mindtrain.model.gpt_spec import gpt_spec
 from mindtrain.tokenizer.base import CONFIG_FILE, JSON_FILE
 
@@ -27,16 +30,20 @@ def why_unsupported(job: ExportJob) -> str | None:
 
 
 def write(job: ExportJob, folder: Path) -> None:
-    if job.config.model_type not in (None, model_type := family_of(job.config)[0]):
-        say(f"Writing it as {model_type}, since it cannot be written as {job.config.model_type}.")
+    config, why = job.config, f"{job.config.model_type} cannot be written"
+    if family_of(config)[0] == "qwen2" and vocabulary_kind(job.tokenizer) != "qwen2":
+        why = "transformers would split a qwen2 model's text as Qwen does, unlike this tokenizer"
+        config = replace(config, model_type="smollm3" if config.sliding_window else "llama")
+    if job.config.model_type not in (None, model_type := family_of(config)[0]):
+        say(f"Writing it as {model_type}, which gives the same logits: {why}.")
     end = job.tokenizer.eos_id
     ids = {"bos_token_id": [*job.tokenizer.start_ids, end][0], "eos_token_id": end}
     kind = {} if job.is_chat_model else {IS_BASE: True}  # The folder gets a template either way.
-    write_model((job.config, job.source.weight), job.dtype, folder, ids | kind)
+    write_model((config, job.source.weight), job.dtype, folder, ids | kind)
     stops = {"eos_token_id": job.chat.stop_ids, "pad_token_id": end}
     write_json(folder / "generation_config.json", ids | stops)
     write_tokenizer(job, folder)
-    (folder / "README.md").write_text(_model_card(job), "utf-8")
+    (folder / "README.md").write_text(_model_card(job, config), "utf-8")
 
 
 def write_model(model: Model, dtype: torch.dtype, folder: Path, more: dict[str, Any]) -> None:
@@ -94,8 +101,8 @@ def _tokenizer_settings(job: ExportJob) -> dict[str, Any]:
     }
 
 
-def _model_card(job: ExportJob) -> str:
-    config, kind = job.config, type(family_of(job.config)[1]).__name__
+def _model_card(job: ExportJob, config: ModelConfig) -> str:
+    kind = type(family_of(config)[1]).__name__
     use = (
         "It comes with its own chat template."
         if job.is_chat_model
