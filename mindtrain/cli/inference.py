@@ -47,9 +47,15 @@ class RunningModel(FromCheckpoint):
             raise ConfigError("This model's positions are learned. Leave out --rope-scaling.")
         if self.rope_scaling:
             length = config.rope_original_length or config.trained_length or config.max_positions
+            if config.rope_scaling:
+                say(
+                    f"YaRN replaces this model's own stretch ({config.rope_type}, "
+                    f"{config.rope_scaling:g} times {length:,} tokens)."
+                )
             source.model_config = replace(
                 config,
                 rope_scaling=self.rope_scaling,
+                rope_type="yarn",
                 rope_original_length=length,
                 max_positions=max(config.max_positions, int(length * self.rope_scaling)),
             )

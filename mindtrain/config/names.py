@@ -8,7 +8,8 @@ from mindtrain.errors import correct_typo
 # Users' scripts rely on both tables: add freely, rename none.
 # These settings also go by their own name, without the section.
 _WITHOUT_SECTION = {
-    "model": "vocab_size hidden_size num_layers use_moe dropout lora_rank lora_alpha lora_targets",
+    "model": "vocab_size hidden_size num_layers use_moe dropout lora_rank lora_alpha lora_targets "
+    "rope_scaling",
     "data": "tokenizer text_field encoding skip_bad_records parse_control_tokens max_seq_len "
     "packing columns token_dtype chat_template special_tokens",
     "objective": "dpo_beta teacher distill_temperature teacher_weight",

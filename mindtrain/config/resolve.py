@@ -29,7 +29,7 @@ from mindtrain.config.schema import COMPONENT_KEYS, FIELDS, SECTIONS, Config, Mo
 from mindtrain.console import say
 from mindtrain.data.config import DataConfig
 from mindtrain.errors import ConfigError
-from mindtrain.model.config import FREE_SETTINGS, ModelConfig
+from mindtrain.model.config import CONTEXT_SETTINGS, FREE_SETTINGS, ModelConfig
 from mindtrain.model.presets import preset_settings
 from mindtrain.optim.config import OptimConfig, pretraining_lr
 from mindtrain.paths import expand_home
@@ -208,6 +208,9 @@ def _with_inherited(
 
         model = dataclasses.asdict(open_source(source).model_config)
         architecture = _architecture(flatten({"model": model}))
+        if file.get("model.rope_scaling"):  # A file can extend the context, as the flags can.
+            context = {f"model.{name}" for name in CONTEXT_SETTINGS}
+            architecture |= {key: file[key] for key in context & file.keys()}
         if any(architecture.get(key, value) != value for key, value in file.items()):
             say(f"The model is that of {source}, not that of {config_file}.")
         inherited = {"model.balance_weight": model["balance_weight"]}

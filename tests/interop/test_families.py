@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 import mindtrain
+from mindtrain.config.resolve import load_config
 from mindtrain.interop.families import family_of
 from mindtrain.interop.layouts import split_into_parts
 from mindtrain.interop.sources import open_source
@@ -175,6 +176,7 @@ def test_yarn_extends_a_context_in_training(byte_level, corpus, tmp_path, capsys
     status, _, said = command(capsys, *words, "--model.rope_scaling", 4, "--stop-after", 1)
     assert (status, "The context changes, by yarn" in said) == (0, True)
     assert command(capsys, "fit", "--resume", run)[0] == 0
+    assert load_config(run / "config.yaml").model.stretched_length == 128
     export(capsys, run, "hf", tmp_path / "out")
     expected = saved("smollm3", tmp_path / "long", rope_parameters=YARN)(ids).logits
     assert_same_logits(mindtrain.load(run)[0](ids), expected)

@@ -14,6 +14,7 @@ from mindtrain.checkpoint import manifest
 from mindtrain.checkpoint.reading import Checkpoint
 from mindtrain.console import say
 from mindtrain.interop.families import family_of
+from mindtrain.interop.reading.hugging_face import ADAPTER_CONFIG
 from mindtrain.interop.writing import hugging_face
 from mindtrain.interop.writing.job import ExportJob
 from mindtrain.transforms.lora import joint_factors
@@ -50,7 +51,8 @@ def write(job: ExportJob, folder: Path) -> None:
     hugging_face.write_json(folder / "adapter_config.json", settings)
     hugging_face.write_tokenizer(job, folder)
     base = Path(source.manifest.settings["checkpoint"]["init_from"] or "")
-    if base.is_file() or (base / manifest.FILE_NAME).exists():
+    is_ours_only = any((base / file).exists() for file in (manifest.FILE_NAME, ADAPTER_CONFIG))
+    if base.is_file() or is_ours_only or job.config.model_type == "gemma3":
         say(f"PEFT needs the base in its form too: mindtrain export --checkpoint {base} --out BASE")
 
 
