@@ -159,6 +159,12 @@ class Checkpoint(ModelSource):
         if projections:
             a, b = joint_factors(projections, self.factors_of(name))
             tensor.addmm_(b, a, alpha=self.lora.scale)
+        if (
+            self.lora.is_enabled
+            and (ids := self.lora.lora_token_ids)
+            and name in ("embedding", "head")
+        ):
+            tensor[list(ids)] += self.state[weight_key(f"{name}_rows")]
         return tensor
 
     def tokenizer(self, given: str | None = None) -> Tokenizer:

@@ -165,7 +165,7 @@ class Generate(GeneratingModel):
         from mindtrain.data.chat.template import ChatTemplate
         from mindtrain.generation.sampling import Generation
 
-        ends = ChatTemplate(tokenizer).stop_ids if tokenizer.chat_template else []
+        ends = ChatTemplate(tokenizer).stop_ids
         results, remarks = [], set()
         for start in range(0, len(prompts), self.batch_size):
             batch = prompts[start : start + self.batch_size]

@@ -9,6 +9,7 @@ from mindtrain import api
 from mindtrain.cli.command import FromConfig
 from mindtrain.config.parser import Settings
 from mindtrain.config.schema import Config
+from mindtrain.constants import IGNORED
 from mindtrain.errors import ConfigError
 from mindtrain.fields import setting
 
@@ -88,7 +89,7 @@ class Tokenizer(FromConfig):
         inputs = _inputs(config)
         inputs.check_data()
         folder.mkdir(parents=True, exist_ok=True)
-        tokenizer = inputs.corpus.tokenizer(config.model.vocab_size)
+        tokenizer = inputs.tokenizer
         path = tokenizer.save(folder)[0]
         print(f"{path}: {tokenizer.vocab_size:,} tokens. Train with it by --tokenizer {folder}")
         return {"vocab_size": tokenizer.vocab_size, "path": str(path), "sha256": tokenizer.sha256}
@@ -141,8 +142,13 @@ def _describe(rows: "RowSet", index: int, tokenizer: "AnyTokenizer") -> str:
     from mindtrain.data.chat.packing import PackedRows
 
     if not isinstance(rows, PackedRows):
-        ids = rows[index].targets.tolist()
-        mask = ("1" * len(ids)).ljust(rows.length, "0")
+        row = rows[index]
+        # A start token is given and not learned, and the row's first input may be one.
+        opens = row.input_ids[0] in set(tokenizer.start_ids) - {rows.eos_id}
+        targets = [*([IGNORED] if opens else []), *row.targets.tolist()]
+        ids = [tokenizer.bos_id if target == IGNORED else target for target in targets]
+        mask = "".join("0" if target == IGNORED else "1" for target in targets)
+        mask = mask.ljust(rows.length, "0")
         return f"  text    {tokenizer.decode(ids)!r}\n{_tokens(ids, mask, tokenizer)}"
     lines = []
     for number, stored in rows.sequences(index).items():

@@ -281,6 +281,7 @@ def _settings_of(folder: Path) -> Settings:
     saved = flatten(Manifest.read(folder).settings)
     refuse_unknown_settings(folder, saved, schema.CONFIG_FIELDS)
     saved.setdefault("memory.raise_batch_size", False)  # Older runs never raised it.
+    saved.setdefault("data.add_bos", False)  # Nor did they add it.
     return {key: tuple(value) if isinstance(value, list) else value for key, value in saved.items()}
 
 

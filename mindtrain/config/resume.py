@@ -24,6 +24,9 @@ _NAME_AGAIN = (
     "A run's files never make mindtrain import code, so name the same one again, as an argument "
     "of mindtrain.fit or by class_path."
 )
+_READ_OTHERWISE = (
+    "the files have changed since it was saved, or an older mindtrain read them otherwise"
+)
 _FROM_PYTHON = "# Python gave this run"
 
 
@@ -96,7 +99,7 @@ def check_resumed_data(config: Config, fingerprint: str, source: Checkpoint) -> 
         changes = [
             text for key, text in _changes(config, source).items() if key.startswith("data.")
         ]
-        cause = "; ".join(changes) or "the files have changed since it was saved"
+        cause = "; ".join(changes) or _READ_OTHERWISE
         raise ConfigError(f"Cannot resume {source.folder} on other data: {cause}. {_START_ANEW}")
 
 

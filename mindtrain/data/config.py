@@ -1,6 +1,7 @@
 """What text to train on, and how it is cut into rows."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,6 +12,7 @@ _CHAT_PARTS = (
     *("prompt", "input", "response", "reasoning", "system", "history", "messages", "tools"),
     *("chosen", "rejected", "label", "role", "content", "user", "assistant"),
 )
+_MAX_TOKENS, _MAX_TOKEN_CHARS = 10_000, 100
 _PART_ALIASES = {"instruction": "prompt", "query": "input", "output": "response"}
 
 
@@ -50,6 +52,15 @@ class DataConfig:
         "default: train one",
         path=True,
     )
+    special_tokens: tuple[str, ...] = setting(
+        (), "tokens that the data may contain, added to the tokenizer if it lacks them"
+    )
+    chat_template: str | None = setting(
+        None,
+        "a Jinja file, a model that has one, or chatml; default: the tokenizer's, or else ChatML",
+        path=True,
+    )
+    add_bos: bool = setting(True, "start each document as the tokenizer does, such as with <s>")
     max_seq_len: int = setting(512, "tokens per row; with DPO, per side of a pair", at_least=2)
     packing: bool = setting(True, "several conversations to a row; false: one, padded")
     cache_dir: str | None = setting(
@@ -77,6 +88,7 @@ class DataConfig:
     def __post_init__(self) -> None:
         check_fields(self, "data")
         self.named_columns()
+        object.__setattr__(self, "special_tokens", _listed_tokens(self.special_tokens))
         if self.weights and len(self.weights) != len(self.paths):
             raise ConfigError(
                 f"There are {len(self.weights)} --data-weights for {len(self.paths)} --data paths. "
@@ -92,3 +104,16 @@ class DataConfig:
             raise ConfigError(
                 f"There is no --encoding {self.encoding}. Usual ones are gbk, big5 and cp1252."
             ) from None
+
+
+def _listed_tokens(words: tuple[str, ...]) -> tuple[str, ...]:
+    """One word may list several, as in `<think>,</think>`."""
+    tokens = tuple(dict.fromkeys(t for word in words for t in re.split(r"[\s,，]+", word) if t))
+    if len(tokens) > _MAX_TOKENS or not all(
+        2 <= len(token) <= _MAX_TOKEN_CHARS and token.isprintable() for token in tokens
+    ):
+        raise ConfigError(
+            f"--special-tokens takes up to {_MAX_TOKENS:,} tokens of 2 to {_MAX_TOKEN_CHARS} "
+            "printable characters, with no space or comma. Put each in quotes, as '<think>'."
+        )
+    return tokens

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mindtrain import console
 from mindtrain.data.chat.conversations import EMPTY_TURN
-from mindtrain.data.chat.examples import DROPPED, REMARKS, UNUSED, Examples
+from mindtrain.data.chat.examples import DROPPED, REMARKS, SPELLED, UNUSED, Examples
 from mindtrain.data.config import DataConfig
 from mindtrain.data.sources.files import format_examples
 from mindtrain.data.storage.shards import ShardSet, SourceRecord
@@ -46,7 +46,8 @@ def report_findings(files: list[Path], stream: ShardSet, config: DataConfig) -> 
     if spelled >= _MANY_CONTROL_TOKENS and not config.parse_control_tokens:
         console.say(
             f"The text spells a control token, such as <|im_end|>, {spelled:,} times. Those stay "
-            "text; if they are meant as control tokens, add --parse-control-tokens."
+            "text; if they are meant as control tokens, name them in --special-tokens, or add "
+            "--parse-control-tokens for all."
         )
 
 
@@ -77,11 +78,21 @@ def _report_lost_text(files: list[Path], sources: list[SourceRecord], noun: str)
         )
 
 
+def _report_spelled_tokens(files: list[Path], sources: list[SourceRecord], noun: str) -> None:
+    if spelled := list(_tallies(files, sources, SPELLED, noun)):
+        counts = format_examples([f"{token} ({count:,})" for token, count, _ in spelled])
+        console.say(
+            f"The text spells special tokens, which stay text: {counts}. {spelled[0][0]} is in "
+            f"{spelled[0][2]}. If they are meant as tokens, name them in --special-tokens."
+        )
+
+
 def report_conversations(files: list[Path], examples: Examples, config: DataConfig) -> None:
     """Raises if none is left to learn from."""
     noun = "pair" if examples.group_size == 2 else "conversation"
     _report_skipped(files, examples.sources, noun)
     _report_lost_text(files, examples.sources, noun)
+    _report_spelled_tokens(files, examples.sources, noun)
     if not len(examples):
         reasons = {reason for source in examples.sources for reason in source.skipped}
         cure = "Raise --max-seq-len." if "too long" in reasons else "Name other files."

@@ -237,17 +237,18 @@ class Corpus:
         file_spans = [range(*pair) for pair in itertools.pairwise(bounds)]
         spans = file_spans if config.weights else [range(len(stream))]
         val_spans: list[range] = []
+        bos_id = next(iter(tokenizing.document_start(tokenizer, config)), None)
         if hold_out and config.val_paths:
             val_stream = self._shards(self._val_files, tokenizer)
             val_spans = [range(len(val_stream))]
         elif hold_out:
             spans, val_spans = hold_out_tails(stream, config.val_fraction)
         if len(config.weights) < 2:
-            train = Rows(stream, spans, config.max_seq_len)
+            train = Rows(stream, spans, config.max_seq_len, bos_id)
         else:
             by_path = self._spans_by_path(spans, bounds)
-            train = MixedRows(stream, by_path, config.max_seq_len, config.weights)
-        val = Rows(val_stream, val_spans, config.max_seq_len)
+            train = MixedRows(stream, by_path, config.max_seq_len, config.weights, bos_id)
+        val = Rows(val_stream, val_spans, config.max_seq_len, bos_id)
         return PreparedData(train, val, stream.sources, stream.sha256)
 
     def _spans_by_path(self, spans: list[range], file_bounds: list[int]) -> list[list[range]]:
@@ -266,6 +267,8 @@ class Corpus:
             tokenizing.tokenize_files(files, self.config, tokenizer, writer)
 
         recipe = [shards.FORMAT_VERSION, tokenizer.sha256, tokenizer.eos_id]
+        more = [tokenizing.document_start(tokenizer, self.config), sorted(tokenizer.data_tokens)]
+        recipe += more if any(more) else []  # Older shards have neither, and keep their key.
         stream = ShardSet(self._cached("shards", files, recipe, write), tokenizer)
         if len(stream) < 2:
             raise _no_text_error(files)

@@ -58,14 +58,15 @@ def _requests(
 ) -> dict[Ids, list[tuple[int, Ids]]]:
     """Maps each model input to its choices' numbers and targets. One-token choices share one."""
     requests, numbers, cut = defaultdict(list), itertools.count(), 0
+    room = max_length - len(tokenizer.start_ids)  # A question that is cut keeps its start token.
     for question in questions:
         texts = [question.prompt.rstrip(), *(f"{question.prompt} {c}" for c in question.choices)]
         context, *wholes = tokenizer.encode_batch(texts)
         for whole in wholes:
             targets = tuple(whole[len(context) :])
-            ids = (*tokenizer.start_ids, *context, *targets)[-max_length - 1 : -1]
+            ids = (*tokenizer.start_ids, *(*context, *targets)[-room - 1 : -1])
             requests[ids].append((next(numbers), targets[-len(ids) :]))
-        cut += max(map(len, wholes)) > max_length + 1
+        cut += max(map(len, wholes)) > room + 1
     if cut:
         say(f"{cut:,} question(s) lose their start: the limit is {max_length:,} tokens.")
     return requests

@@ -66,10 +66,10 @@ class Generation:
         config: SamplingConfig,
         ends: Collection[int] = (),
     ) -> None:
-        """The tokens in `ends` end a text, as the end-of-document token does."""
+        """The tokens in `ends` end a text, as the tokenizer's own end tokens do."""
         self._model, self._config, self._vocabulary = model, config, tokenizer.vocab_size
         self._prompts = [prompt or [tokenizer.eos_id] for prompt in prompts]
-        self._ends = {tokenizer.eos_id, *ends}
+        self._ends = {*tokenizer.end_ids, *ends}
         self.continuations = [Continuation(tokenizer, prompt, config.stop) for prompt in prompts]
         longest, limit = max(map(len, self._prompts)), model.config.max_positions
         if longest > limit:

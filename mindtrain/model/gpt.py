@@ -65,7 +65,7 @@ class GPT(nn.Module):
         end = input_ids.shape[1] + (kv_cache.length if kv_cache else 0)
         if documents is None and end > config.max_positions:
             raise ValueError(f"{end} tokens; this model takes {config.max_positions}.")
-        x = F.embedding(input_ids, self.embedding)  # [rows, length, hidden]
+        x = self.embed(input_ids)  # [rows, length, hidden]
         if config.scale_embedding:
             x = x * math.sqrt(config.hidden_size)
         kernels = self.kernels or _default_kernels(
@@ -82,8 +82,7 @@ class GPT(nn.Module):
         if kv_cache:
             kv_cache.length = end
 
-        output_weight = self.embedding if config.tie_head else self.head
-        final = HeadInputs(self.norm(x, kernels), output_weight, self.head_bias, kernels)
+        final = self.head_inputs(x, kernels)
         if head is None:
             return final.logits()
         results = head(final)
@@ -91,6 +90,13 @@ class GPT(nn.Module):
             stats = torch.stack(router_stats)  # [layers, 1 + experts]
             results |= {"balance_loss": stats[:, 0].sum(), "expert_load": stats[:, 1:].detach()}
         return results
+
+    def embed(self, input_ids: Tensor) -> Tensor:
+        return F.embedding(input_ids, self.embedding)
+
+    def head_inputs(self, x: Tensor, kernels: Kernels) -> HeadInputs:
+        output_weight = self.embedding if self.config.tie_head else self.head
+        return HeadInputs(self.norm(x, kernels), output_weight, self.head_bias, kernels)
 
     def run_blocks(
         self, layers: range, x: Tensor, contexts: list[AttentionContext], kernels: Kernels

@@ -22,13 +22,19 @@ END_OF_TEXT = "<|endoftext|>"
 CHAT_TOKENS = ("<|im_start|>", "<|im_end|>")
 SPACE_MARK = "\u2581"  # SentencePiece writes a space as this character.
 PIECE_CHARS = 16_384
+# Our own keys in a tokenizer's settings, by which a checkpoint keeps these with it.
+DATA_TOKENS = "mindtrain_data_tokens"  # the control tokens that a text may spell
+MODEL_IDS = "mindtrain_model_ids"  # bos_token_id, eos_token_id and pad_token_id of its model
 _END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|im_end|>", "[SEP]")
 # A piece ends before its last lone space or, failing that, at the start of its last line.
 _CUTS = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\n(?=\S)", re.DOTALL))
 
 
 class Tokenizer(ABC):
-    """Text to ids and back. No control token is ever added, or made from text that spells one."""
+    """Text to ids and back. No control token is ever added.
+
+    Text that spells one stays text, unless the user has declared it as one of the `data_tokens`.
+    """
 
     file_name: ClassVar[str]
     vocab_size: int
@@ -56,11 +62,47 @@ class Tokenizer(ABC):
             raise DataError(
                 f"The text is not valid Unicode at character {error.start + 1}. Pass it as UTF-8."
             ) from None
-        return self._encode(texts) if texts else []
+        return self._encode_with_data_tokens(texts, self) if texts else []
 
     def encode_within(self, text: str, first: bool) -> list[int]:
         """Encodes a stretch between control tokens as it would be within the whole text."""
-        return self.encode(text)
+        return self._encode_with_data_tokens([text], self if first else self._continuing)[0]
+
+    def _encode_with_data_tokens(self, texts: list[str], opening: "Tokenizer") -> list[list[int]]:
+        if not (declared := self.data_tokens):
+            return opening._encode(texts)
+        splits = list(map(any_token(declared).split, texts))  # Text and tokens alternate.
+        batch = opening._encode([split[0] for split in splits])
+        later = iter(self._continuing._encode([text for split in splits for text in split[2::2]]))
+        for ids, split in zip(batch, splits, strict=True):
+            for spelling in split[1::2]:
+                ids += [declared[spelling], *next(later)]
+        return batch
+
+    @property
+    def _continuing(self) -> "Tokenizer":
+        """Encodes the text that follows a control token."""
+        return self
+
+    @property
+    def data_tokens(self) -> dict[str, int]:
+        """Maps the spellings of the control tokens that a text may contain to their ids."""
+        ids = {s: self.token_id(s) for s in map(str, self.settings.get(DATA_TOKENS) or ())}
+        return {spelling: i for spelling, i in ids.items() if i is not None}
+
+    @property
+    def model_ids(self) -> dict[str, Any]:
+        return self.settings.get(MODEL_IDS, {})
+
+    @property
+    def bos_id(self) -> int:
+        """Other programs want one named, also for a model that starts its texts with nothing."""
+        return [*self.start_ids, self.model_ids.get("bos_token_id", self.eos_id)][0]
+
+    @property
+    def end_ids(self) -> list[int]:
+        """Any of these ends what the model writes."""
+        return list(dict.fromkeys([self.eos_id, *self.model_ids.get("eos_token_id", ())]))
 
     @property
     def chat_template(self) -> str | None:
@@ -71,9 +113,18 @@ class Tokenizer(ABC):
         return template if isinstance(template, str) else None
 
     def with_chat_template(self, template: str) -> "Tokenizer":
+        return self.with_settings({"chat_template": template})
+
+    def with_settings(self, changes: dict[str, Any]) -> "Tokenizer":
+        """For the settings that do not change the vocabulary or how text is split."""
         changed = copy.copy(self)
-        changed.settings = self.settings | {"chat_template": template}
+        changed.settings = self.settings | changes
         return changed
+
+    def with_tokens(self, spellings: Iterable[str]) -> "Tokenizer":
+        """Adds those that it lacks as control tokens, and makes the others indivisible."""
+        model = self._model_with_tokens(list(dict.fromkeys(spellings)))
+        return self if model is None else type(self)(model, json.dumps(self.settings).encode())
 
     def has_tokens_of(self, other: "Tokenizer") -> bool:
         def tokens(of: Tokenizer) -> list[str]:
@@ -82,12 +133,21 @@ class Tokenizer(ABC):
         return self.sha256 == other.sha256 or tokens(self) == tokens(other)
 
     def decode(self, ids: Iterable[SupportsInt]) -> str:
-        """Control tokens give no text, nor do the spare ids of a padded embedding table."""
-        return self._decode([i for i in map(int, ids) if 0 <= i < self.vocab_size])
+        """Control tokens that are no data tokens give no text, nor do a padded table's ids."""
+        known = [i for i in map(int, ids) if 0 <= i < self.vocab_size]
+        text, shown = self._decode(known), {i: s for s, i in self.data_tokens.items()}
+        for place in reversed(range(len(known))):
+            if known[place] in shown:
+                at = len(self._decode(known[:place]))
+                text = text[:at] + shown[known[place]] + text[at:]
+        return text
 
     def token_bytes(self) -> NDArray[np.int64]:
-        """Returns how many UTF-8 bytes each id stands for, which is 0 for control tokens."""
-        return np.array([self._byte_count(i) for i in range(self.vocab_size)], dtype=np.int64)
+        """Returns how many UTF-8 bytes each id stands for, which is 0 if it gives no text."""
+        counts = np.array([self._byte_count(i) for i in range(self.vocab_size)], dtype=np.int64)
+        for spelling, token in self.data_tokens.items():
+            counts[token] = 0 if token == self.eos_id else len(spelling.encode())
+        return counts
 
     def control_tokens(self) -> dict[str, int]:
         """Maps spellings to ids. The unknown token is left out, as corpora use it as a word."""
@@ -128,6 +188,10 @@ class Tokenizer(ABC):
     def _encode(self, texts: list[str]) -> list[list[int]]: ...
 
     @abstractmethod
+    def _model_with_tokens(self, spellings: list[str]) -> bytes | None:
+        """Returns None if nothing has to change."""
+
+    @abstractmethod
     def _decode(self, ids: list[int]) -> str: ...
 
     @abstractmethod
@@ -147,6 +211,11 @@ class Tokenizer(ABC):
             f"it has no token {named or 'to end a document with'}; name one of its tokens as "
             f'"eos_token" in a {CONFIG_FILE} beside it'
         )
+
+
+def any_token(spellings: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of them, as its only group."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(spellings, key=len, reverse=True)))})")
 
 
 def _parse_settings(config: bytes | None) -> dict[str, Any]:

@@ -82,8 +82,22 @@ class JsonTokenizer(Tokenizer):
                 batch[index] = [i for part in parts for i in part]
         return batch
 
-    def encode_within(self, text: str, first: bool) -> list[int]:
-        return (self if first or not self._spaces_first_only else self._unspaced).encode(text)
+    def _model_with_tokens(self, spellings: list[str]) -> bytes | None:
+        description, size = json.loads(self.model_bytes), self.vocab_size
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        entries = []
+        for spelling in spellings:
+            if (token := self.token_id(spelling)) is None:
+                entries.append({"id": size, "content": spelling, **flags, "special": True})
+                size += 1
+            elif token not in self._added:
+                entries.append({"id": token, "content": spelling, **flags, "special": False})
+        description["added_tokens"] = [*description.get("added_tokens", ()), *entries]
+        return json.dumps(description, ensure_ascii=False).encode() if entries else None
+
+    @property
+    def _continuing(self) -> Tokenizer:
+        return self._unspaced if self._spaces_first_only else self
 
     @cached_property
     def _unspaced(self) -> Tokenizer:

@@ -1,18 +1,21 @@
 """Loading the tokenizer that the user names."""
 
+import json
 from pathlib import Path
+from typing import Any
 
 from mindtrain.errors import DataError
 from mindtrain.hub import download_snapshot, is_hub_name
 from mindtrain.paths import expand_home, suggest_path
-from mindtrain.tokenizer.base import CONFIG_FILE, JSON_FILE, MODEL_FILE, Tokenizer
+from mindtrain.tokenizer.base import CONFIG_FILE, JSON_FILE, MODEL_FILE, MODEL_IDS, Tokenizer
 from mindtrain.tokenizer.hugging_face import JsonTokenizer
 from mindtrain.tokenizer.sentencepiece import SentencePieceTokenizer
 
 _TEMPLATE_FILE = "chat_template.jinja"
 # Where both are present, tokenizer.json also holds the tokens that were added later.
 _PREFERENCE = (JSON_FILE, MODEL_FILE, "spiece.model")
-TOKENIZER_FILES = (*_PREFERENCE, CONFIG_FILE, _TEMPLATE_FILE)
+_MODEL_CONFIGS = ("config.json", "generation_config.json")  # The later one wins.
+TOKENIZER_FILES = (*_PREFERENCE, CONFIG_FILE, _TEMPLATE_FILE, *_MODEL_CONFIGS)
 
 
 def load_tokenizer(source: str | Path) -> Tokenizer:
@@ -25,6 +28,8 @@ def load_tokenizer(source: str | Path) -> Tokenizer:
         config = config_path.read_bytes() if config_path.is_file() else None
         is_json = path.suffix.lower() == ".json" or model.startswith(b"{")
         tokenizer: Tokenizer = (JsonTokenizer if is_json else SentencePieceTokenizer)(model, config)
+        if ids := _model_ids(path.parent, tokenizer.vocab_size):
+            tokenizer = tokenizer.with_settings({MODEL_IDS: ids})
         if (template := path.with_name(_TEMPLATE_FILE)).is_file():
             return tokenizer.with_chat_template(template.read_text("utf-8-sig", "replace"))
         return tokenizer
@@ -32,6 +37,21 @@ def load_tokenizer(source: str | Path) -> Tokenizer:
         raise DataError(f"Cannot read the tokenizer {path}: {error.strerror}.") from None
     except DataError as error:
         raise DataError(f"Cannot use the tokenizer {path}: {error}.") from None
+
+
+def _model_ids(folder: Path, vocab_size: int) -> dict[str, Any]:
+    """Returns the start, end and padding ids that a model beside the tokenizer names."""
+    found: dict[str, Any] = {}
+    for path in (folder / name for name in _MODEL_CONFIGS if (folder / name).is_file()):
+        try:
+            settings = dict(json.loads(path.read_bytes()).items())
+        except (ValueError, AttributeError, RecursionError) as error:
+            raise DataError(f"{path.name} beside it is not a JSON object ({error})") from None
+        for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
+            named = settings[key] if isinstance(settings.get(key), list) else [settings.get(key)]
+            if ids := [i for i in named if type(i) is int and 0 <= i < vocab_size]:
+                found[key] = ids if key == "eos_token_id" else ids[0]
+    return found
 
 
 def local_tokenizer_file(source: str | Path) -> Path | None:

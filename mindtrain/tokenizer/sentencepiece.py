@@ -1,5 +1,8 @@
 """A SentencePiece model as a tokenizer."""
 
+import importlib
+from typing import Any
+
 import sentencepiece
 
 from mindtrain.errors import DataError
@@ -47,6 +50,16 @@ class SentencePieceTokenizer(Tokenizer):
                 batch[index] = first + [i for part in rest for i in self._space_mark_ids + part]
         return batch
 
+    def _model_with_tokens(self, spellings: list[str]) -> bytes | None:
+        proto, is_changed = parse_model(self.model_bytes), False
+        for spelling in spellings:
+            if (token := self.token_id(spelling)) is None:
+                proto.pieces.add(piece=spelling, type="CONTROL")
+                is_changed = True
+            elif (piece := proto.pieces[token]).type == piece.NORMAL:
+                piece.type, is_changed = piece.USER_DEFINED, True
+        return proto.SerializeToString() if is_changed else None
+
     def _decode(self, ids: list[int]) -> str:
         return self._processor.Decode(ids) if ids else ""
 
@@ -59,3 +72,8 @@ class SentencePieceTokenizer(Tokenizer):
         if self._processor.IsByte(token_id):
             return 1
         return len(self.spelling(token_id).replace(SPACE_MARK, " ").encode())
+
+
+def parse_model(model: bytes) -> Any:
+    schema = importlib.import_module("sentencepiece.sentencepiece_model_pb2")
+    return schema.ModelProto.FromString(model)

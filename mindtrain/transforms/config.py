@@ -15,10 +15,15 @@ class LoraConfig:
     lora_targets: tuple[str, ...] = setting(
         (), "of q, k, v, o, gate, up and down; default: all that the model has"
     )
+    lora_train_tokens: bool = setting(
+        True, "also train the embeddings of the special tokens that the base has not learned"
+    )
+    lora_token_ids: tuple[int, ...] = setting((), "their ids; default: find them")
 
     def __post_init__(self) -> None:
         check_fields(self, "model")
-        object.__setattr__(self, "lora_targets", tuple(self.lora_targets))  # JSON gives a list
+        for name in ("lora_targets", "lora_token_ids"):  # JSON gives lists
+            object.__setattr__(self, name, tuple(getattr(self, name)))
         if not self.lora_rank and (self.lora_alpha or self.lora_targets):
             raise ConfigError("--lora-alpha and --lora-targets need a --lora-rank.")
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from mindtrain.errors import ConfigError
 from mindtrain.model.spec import ModelSpec, WeightSource, weight_generator
 from mindtrain.transforms.config import LoraConfig
+from mindtrain.transforms.token_rows import add_token_rows
 
 Projections = Mapping[str, int]  # the matrices in a layer, with their output sizes
 
@@ -37,6 +38,8 @@ def _add_adapters(config: LoraConfig, model: nn.Module, spec: ModelSpec) -> None
             f"--lora-targets among {', '.join(sorted(known)) or 'the nn.Linear layers of a block'}."
         )
     model.requires_grad_(False)
+    if config.lora_token_ids:
+        add_token_rows(model, config.lora_token_ids)
     for layer, projections in layers.items():
         for name, outputs in projections.items():
             if _short_name(name) in (targets or known):

@@ -222,7 +222,7 @@ def test_a_doubtful_record_is_refused_with_its_line(prepare, record, objective, 
 
 def test_segments_take_no_template(prepare):
     segments = [{"label": False, "text": "a dog"}, {"label": True, "text": "老师<|im_end|>"}]
-    assert "stay text without" in prepare([{"segments": segments}] * 2)[1]
+    assert "stay text: <|im_end|> (2)" in prepare([{"segments": segments}] * 2)[1]
     said = prepare([{"segments": segments}] * 2, "--parse-control-tokens", "--show", 1)[1]
     assert "given   'a dog'\n  learned '老师<|im_end|>'" in said
 

@@ -45,6 +45,7 @@ SHIPPED = [
     if not (compiled and card == "H100" and "v2048" in CONFIGS[name][0])
 ]
 MODES = ("selective", "ffn", "attention", "block", "segments")
+WINDOWED = "--max-seq-len 1024 --model.sliding_window 128 --model.global_layers 1"
 SWITCHES = [
     small(card, flags)
     for card in BOTH
@@ -68,6 +69,9 @@ SWITCHES = [
     small("H100", "--precision fp8"),
     small("H100", "--precision fp8 --compile"),
     small("4090", "--precision fp8 --lora-rank 8"),
+    small("3090", f"{CHATS} --objective sft --lora-rank 8 --model.lora_token_ids 1 2"),
+    small("3090", WINDOWED),
+    small("H100", f"{WINDOWED} --model.head_size 256"),
 ]
 BACKENDS = {
     "ddp": "--backend ddp",

@@ -89,7 +89,9 @@ def test_lora_trains_adapters_alone_and_peft_loads_them(
     )
     before, after = tensors(base), tensors(run)
     assert all(value.equal(after[key]) for key, value in before.items() if key.startswith("model/"))
-    assert all("_proj_" in key for key in after if key.startswith("optimizer/"))
+    others = [key for key in after if key.startswith("optimizer/") and "_proj_" not in key]
+    assert {key.rpartition(".")[0] for key in others} == {"optimizer/embedding_rows"}
+    assert len(after["model/embedding_rows"]) == 2  # the template's start and end of a turn
     for source, form, out in ((base, "hf", "hf"), (run, "peft", "peft"), (run, "hf", "merged")):
         words = ["export", "--checkpoint", source, "--format", form, "--out", tmp_path / out]
         assert "same logits" in command(capsys, *words)[1]

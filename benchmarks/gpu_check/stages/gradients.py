@@ -29,6 +29,8 @@ _LARGE = {"hidden_size": 512, "model.num_heads": 8, "num_layers": 1}
 _LARGE |= {"max_seq_len": 512, "batch_size": 24, "grad_accum": 1}
 _HALF = {"precision": "bf16"}  # or fp16, on a card that has no bf16
 _SFT, _DPO, _LORA = {"objective": "sft"}, {"objective": "dpo"}, {"lora_rank": 8}
+_WINDOW = {"model.sliding_window": 20, "model.global_layers": [1]}
+_GEMMA = {"model.head_size": 256, "model.activation": "geglu", "model.post_norm": True}
 
 
 def settings_by_name() -> Iterator[tuple[str, dict]]:
@@ -44,6 +46,10 @@ def settings_by_name() -> Iterator[tuple[str, dict]]:
     yield "packed rows, fp16", GPT2 | _SFT | {"precision": "fp16"}
     yield "packed rows, MoE", MOE | _SFT | _HALF
     yield "LoRA", LLAMA | _SFT | _LORA | _HALF
+    yield "LoRA with tokens' rows", LLAMA | _SFT | _LORA | _HALF | {"model.lora_token_ids": [1, 2]}
+    yield "sliding window, fp32", LLAMA | _WINDOW
+    yield "sliding window, packed rows", LLAMA | _WINDOW | _SFT | _HALF
+    yield "sliding window, Gemma's blocks", LLAMA | _WINDOW | _GEMMA | _HALF
     yield "DPO", LLAMA | _DPO | _HALF
     yield "DPO with LoRA, fp32", LLAMA | _DPO | _LORA
     for mode in ("selective", "ffn", "attention", "block", "segments"):

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from mindtrain import console
 from mindtrain.data.chat import untemplated
+from mindtrain.data.chat.cells import strings_in
 from mindtrain.data.chat.columns import Columns
 from mindtrain.data.chat.conversations import EMPTY_TURN, SEGMENT, Conversation, RecordReader
 from mindtrain.data.chat.template import ChatTemplate
@@ -22,13 +23,14 @@ from mindtrain.data.formats.document import BadRecord, RecordError
 from mindtrain.data.formats.readers import read_records, stop_or_skip
 from mindtrain.data.storage.shards import MANIFEST_FILE, SourceRecord, source_record
 from mindtrain.errors import DataError
-from mindtrain.tokenizer.base import Tokenizer
+from mindtrain.tokenizer.base import Tokenizer, any_token
 
 FORMAT_VERSION = 1
 # This is part of the cache key. Raise it when the same records would give other rows or findings.
 READING_VERSION = 2
 TARGET_BIT = 2**31  # This bit is set in a token that is a target.
-UNUSED, DROPPED, REMARKS = "unused", "dropped", "remarks"  # These are the kinds of finding.
+# These are the kinds of finding.
+UNUSED, DROPPED, REMARKS, SPELLED = "unused", "dropped", "remarks", "spelled"
 _TOKENS, _ENDS = "tokens.bin", "ends.bin"
 
 
@@ -62,6 +64,7 @@ class _Encoder:
         self._config, self._tokenizer, self._pairs = config, tokenizer, pairs
         self._template = ChatTemplate(tokenizer)
         self._segments = untemplated.SegmentEncoder(tokenizer, config.parse_control_tokens)
+        self._spelled, self._declared = any_token(tokenizer.control_tokens()), tokenizer.data_tokens
 
     def examples(
         self, file: Path, stats: SourceRecord
@@ -75,24 +78,30 @@ class _Encoder:
             return
         for line, example in read_examples(file, self._config, self._pairs, stats):
             dropped: Counter[str] = Counter()
-            remarks: set[str] = set()
             try:
-                sequences = [self._encode(side, dropped, remarks) for side in example]
+                sequences = [self._encode(side, dropped) for side in example]
             except DataError as error:
                 stop_or_skip(file, BadRecord(line, "broken", str(error)), self._config)
                 stats.skip("broken", line)
                 continue
             stats.note(DROPPED, dropped, line)
-            stats.note(REMARKS, dict.fromkeys(remarks, 0), line)
+            stats.note(SPELLED, self._undeclared_tokens(example), line)
             yield line, sequences
 
-    def _encode(
-        self, conversation: Conversation, dropped: Counter[str], remarks: set[str]
-    ) -> NDArray[np.uint32]:
+    def _undeclared_tokens(self, example: tuple[Conversation, ...]) -> Counter[str]:
+        """Counts the control tokens that its text spells, and that stay text."""
+        if self._config.parse_control_tokens and example[0].messages[0]["role"] == SEGMENT:
+            return Counter()
+        text = "\n".join(strings_in([side.messages for side in example]))
+        return Counter(
+            found for found in self._spelled.findall(text) if found not in self._declared
+        )
+
+    def _encode(self, conversation: Conversation, dropped: Counter[str]) -> NDArray[np.uint32]:
         if not conversation.target_turns:
             return _sequence([], [])
         if conversation.messages[0]["role"] == SEGMENT:
-            return _sequence(*self._segments.encode(conversation, remarks))
+            return _sequence(*self._segments.encode(conversation))
         return _sequence(*self._template.encode(conversation, dropped))
 
 

@@ -13,7 +13,7 @@ from mindtrain.data.chat.conversations import Conversation
 from mindtrain.data.chat.dropped import dropped_text
 from mindtrain.data.chat.messages import Message
 from mindtrain.errors import DataError
-from mindtrain.tokenizer.base import Tokenizer
+from mindtrain.tokenizer.base import Tokenizer, any_token
 
 # Unicode reserves these for a program's own use, so they can serve as placeholders.
 _NON_CHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
@@ -38,7 +38,7 @@ _MACROS = r"""
 """
 _TURN_END = "<|im_end|>"
 # This is the template of a tokenizer that has none.
-_CHATML = (
+CHATML = (
     _MACROS
     + r"""
 {%- if tools and messages[0].role != 'system' %}
@@ -66,14 +66,15 @@ class ChatTemplate:
         self._tokenizer, self._control = tokenizer, tokenizer.control_tokens()
         # If <|im_end|> is no control token, a message could spell it, so turns end with eos.
         end = _TURN_END if _TURN_END in self._control else tokenizer.spelling(tokenizer.eos_id)
-        self.source = tokenizer.chat_template or _CHATML.replace(_TURN_END, end)
-        spellings = "|".join(map(re.escape, sorted(self._control, key=len, reverse=True)))
-        self._spelled = re.compile(spellings)
+        default = with_start_token(CHATML.replace(_TURN_END, end), tokenizer)
+        self.source = tokenizer.chat_template or default
+        self._spelled = any_token(self._control)
         # The short stretches between turns come again and again.
         self._encode_short = functools.lru_cache(1024)(tokenizer.encode_within)
-        self._turn_end = re.compile(rf"\s*({spellings})")
+        self._turn_end = re.compile(rf"\s*{self._spelled.pattern}")
         tokens = {k: v for k, v in tokenizer.settings.items() if k.endswith("_token") and v}
-        self._variables = {"eos_token": tokenizer.spelling(tokenizer.eos_id)} | {
+        own = {"eos_token": [tokenizer.eos_id], "bos_token": tokenizer.start_ids}
+        self._variables = {k: "".join(map(tokenizer.spelling, ids)) for k, ids in own.items()} | {
             key: value.get("content") if isinstance(value, dict) else value
             for key, value in tokens.items()
         }
@@ -94,7 +95,9 @@ class ChatTemplate:
     def stop_ids(self) -> list[int]:
         """Some models name the end of a turn as their end token, and end documents with another."""
         document_ends = [self._control[end] for end in _DOCUMENT_ENDS if end in self._control]
-        return sorted({self._tokenizer.eos_id, self.end_id, *document_ends})
+        if not self._tokenizer.chat_template:
+            return self._tokenizer.end_ids
+        return sorted({*self._tokenizer.end_ids, self.end_id, *document_ends})
 
     def render(
         self, messages: Sequence[Message], tools: Any = None, prompt: bool = False, **more: Any
@@ -104,7 +107,8 @@ class ChatTemplate:
                 self._variables | more, messages=messages, tools=tools, add_generation_prompt=prompt
             )
         except Exception as error:  # A template can raise anything.
-            raise DataError(f"The tokenizer's chat template fails: {error}.") from None
+            place = f" in line {error.lineno}" if hasattr(error, "lineno") else ""
+            raise DataError(f"The chat template fails{place}: {str(error).rstrip('.')}.") from None
 
     def prompt(self, messages: list[Message], think: bool | None = None) -> list[int]:
         """Returns the ids up to where the assistant's next turn starts."""
@@ -213,8 +217,8 @@ class ChatTemplate:
         stop = len(text) - _common_prefix_length(text[start:][::-1], after[::-1])
         if not (found and (end := self._turn_end.match(text, stop))):
             raise DataError(
-                "The tokenizer's chat template does not end the assistant's turn with a control "
-                "token. Remove chat_template from its tokenizer_config.json, to use ChatML."
+                "The chat template does not end the assistant's turn with a control token. Name "
+                "its end in --special-tokens, or use --chat-template chatml."
             )
         return range(start, end.end())
 
@@ -250,6 +254,11 @@ class ChatTemplate:
             learned += mask
             start = control.end() if control else stop
         return ids, learned
+
+
+def with_start_token(source: str, tokenizer: Tokenizer) -> str:
+    spelled = "".join(map(tokenizer.spelling, tokenizer.start_ids))
+    return f"{{{{ {spelled!r} -}}}}\n{source}" if spelled else source
 
 
 def _unlearned_gaps(text: str, span: range, segments: Sequence[Any]) -> Iterator[range]:

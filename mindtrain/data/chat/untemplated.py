@@ -1,6 +1,5 @@
 """Examples that bring their own layout and mask: packed token files, and labelled segments."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 from mindtrain.data.chat.conversations import Conversation
 from mindtrain.data.formats import hdf5
 from mindtrain.errors import DataError
-from mindtrain.tokenizer.base import Tokenizer
+from mindtrain.tokenizer.base import Tokenizer, any_token
 
 # train-llm-from-scratch packs its conversations in this format.
 PACKED_TEMPLATE = (
@@ -42,16 +41,14 @@ class SegmentEncoder:
     def __init__(self, tokenizer: Tokenizer, parse_control_tokens: bool) -> None:
         self._tokenizer, self._parse = tokenizer, parse_control_tokens
         self._control = tokenizer.control_tokens()
-        spellings = sorted(self._control, key=len, reverse=True)
-        self._spelled = re.compile(f"({'|'.join(map(re.escape, spellings))})")
+        self._spelled = any_token(self._control)
 
-    def encode(self, segments: Conversation, remarks: set[str]) -> tuple[list[int], list[bool]]:
+    def encode(self, segments: Conversation) -> tuple[list[int], list[bool]]:
         ids: list[int] = []
         learned: list[bool] = []
         for index, segment in enumerate(segments.messages):
             pieces = self._spelled.split(segment["content"])  # Text and control tokens alternate.
             if len(pieces) > 1 and not self._parse:
-                remarks.add("Control tokens in segments stay text without --parse-control-tokens")
                 pieces = [segment["content"]]
             for number, piece in enumerate(pieces):
                 if number % 2:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from mindtrain.constants import IGNORED
 from mindtrain.data.storage.cache import hash_of
 from mindtrain.data.storage.shards import ShardSet
 from mindtrain.seeds import derive_seed
@@ -59,10 +60,18 @@ class RowSet(ABC):
 
 
 class Rows(RowSet):
-    """Every token of `spans` is a target once. The first token of a span follows an eos."""
+    """Every token of `spans` is a target once, except for the `bos_id` that starts a document.
 
-    def __init__(self, shards: ShardSet, spans: Sequence[range], length: int) -> None:
-        self._shards = shards
+    The first token of a span follows that id or, without one, an eos.
+    """
+
+    def __init__(
+        self, shards: ShardSet, spans: Sequence[range], length: int, bos_id: int | None = None
+    ) -> None:
+        self._shards, self._bos_id = shards, bos_id
+        self._opening = shards.eos_id if bos_id is None else bos_id
+        if bos_id is not None:
+            spans = [s[1:] if s[1:] and shards.read(s[0], s[1]) == bos_id else s for s in spans]
         self._spans = [span for span in spans if span]
         self._starts = [0, *itertools.accumulate(map(len, self._spans))]
         self.length = length
@@ -83,14 +92,15 @@ class Rows(RowSet):
             span, first = self._spans[which], self._starts[which]
             part = span[position - first : stop - first]
             if part.start == span.start:
-                windows.append(np.insert(self._shards.read(part.start, part.stop), 0, self.eos_id))
+                tokens = self._shards.read(part.start, part.stop)
+                windows.append(np.insert(tokens, 0, self._opening))
             else:
                 windows.append(self._shards.read(part.start - 1, part.stop))
             position += len(part)
-        return Row(
-            input_ids=np.concatenate([window[:-1] for window in windows]),
-            targets=np.concatenate([window[1:] for window in windows]),
-        )
+        targets = np.concatenate([window[1:] for window in windows])
+        if self._bos_id is not None:  # A model is always given it, and never has to predict it.
+            targets[targets == self._bos_id] = IGNORED
+        return Row(np.concatenate([window[:-1] for window in windows]), targets)
 
 
 class MixedRows(Rows):
@@ -102,9 +112,10 @@ class MixedRows(Rows):
         spans: Sequence[Sequence[range]],
         length: int,
         weights: Sequence[float],
+        bos_id: int | None = None,
     ) -> None:
-        super().__init__(shards, [span for source in spans for span in source], length)
-        self._parts = parts = [Rows(shards, source, length) for source in spans]
+        super().__init__(shards, [span for source in spans for span in source], length, bos_id)
+        self._parts = parts = [Rows(shards, source, length, bos_id) for source in spans]
         self._weights = [Fraction(weight).limit_denominator(10**12) for weight in weights]
         self._shares = [weight / sum(self._weights) for weight in self._weights]
         # Each source takes this share of the positions that the sources before it have left.

@@ -1,7 +1,6 @@
 """Streaming files through the tokenizer into shards."""
 
 import itertools
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +13,7 @@ from mindtrain.data.formats.document import BadRecord, Document, Title, Tokens
 from mindtrain.data.formats.readers import read_documents
 from mindtrain.data.storage.shards import ShardWriter, SourceRecord
 from mindtrain.errors import DataError
-from mindtrain.tokenizer.base import Tokenizer
+from mindtrain.tokenizer.base import Tokenizer, any_token
 
 # This is part of the cache key. Raise it when the same files would give other tokens.
 CACHE_VERSION = 2
@@ -28,6 +27,13 @@ class _Piece(NamedTuple):
     ends: bool = False
 
 
+def document_start(tokenizer: Tokenizer, config: DataConfig) -> list[int]:
+    """Returns the ids before each document. The end of the one before can serve as them."""
+    return (
+        tokenizer.start_ids if config.add_bos and tokenizer.start_ids != [tokenizer.eos_id] else []
+    )
+
+
 def tokenize_files(
     files: list[Path], config: DataConfig, tokenizer: Tokenizer, writer: ShardWriter
 ) -> None:
@@ -37,7 +43,7 @@ def tokenize_files(
         _pieces(file, config, index, read[index]) for index, file in enumerate(files)
     )
     done, sources = writer.resume(len(files))
-    encoder = _Encoder(tokenizer, config.parse_control_tokens)
+    encoder = _Encoder(tokenizer, config)
     total = sum(file.stat().st_size for file in files)
     size, tokens = sum(s.bytes for s in sources), sum(s.tokens for s in sources)
     with console.progress("Tokenizing", total) as report:
@@ -93,11 +99,13 @@ def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
 
 
 class _Encoder:
-    def __init__(self, tokenizer: Tokenizer, parse_control_tokens: bool) -> None:
-        self._tokenizer, self._parse = tokenizer, parse_control_tokens
-        self._control = tokenizer.control_tokens()
-        spellings = sorted(self._control, key=len, reverse=True)
-        self._control_token_pattern = re.compile(f"({'|'.join(map(re.escape, spellings))})")
+    def __init__(self, tokenizer: Tokenizer, config: DataConfig) -> None:
+        self._tokenizer, self._parse = tokenizer, config.parse_control_tokens
+        self._control, self._start = tokenizer.control_tokens(), document_start(tokenizer, config)
+        self._control_token_pattern, self._declared = (
+            any_token(self._control),
+            tokenizer.data_tokens,
+        )
         self._token_bytes = tokenizer.token_bytes()
 
     def encode(self, pieces: list[_Piece], source: SourceRecord, file: Path) -> np.ndarray:
@@ -125,15 +133,15 @@ class _Encoder:
     def _encode_texts(self, pieces: list[_Piece], source: SourceRecord) -> np.ndarray:
         texts = [self._text_of(piece) for piece in pieces]
         source.bytes += sum(len(str(piece.content).encode()) for piece in pieces)
-        parts = [
-            self._control_token_pattern.split(text) for text in texts
-        ]  # Text and control tokens alternate.
-        source.control_tokens += sum(len(split) // 2 for split in parts)
+        parts = list(map(self._control_token_pattern.split, texts))  # Text and tokens alternate.
+        source.control_tokens += sum(s not in self._declared for p in parts for s in p[1::2])
         encoded = (
             self._with_control_tokens(parts) if self._parse else self._tokenizer.encode_batch(texts)
         )
         for piece, ids in zip(pieces, encoded, strict=True):
-            if piece.ends and not (self._parse and ids[-1:] == [self._tokenizer.eos_id]):
+            if not piece.continues and ids[: len(self._start)] != self._start:
+                ids[:0] = self._start
+            if piece.ends and ids[-1:] != [self._tokenizer.eos_id]:
                 ids.append(self._tokenizer.eos_id)
         count = sum(map(len, encoded))
         return np.fromiter(itertools.chain.from_iterable(encoded), np.uint32, count)

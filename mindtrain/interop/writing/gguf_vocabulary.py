@@ -65,9 +65,10 @@ def add_vocabulary(writer: Any, job: ExportJob) -> None:
     texts = {index: text for text, index in model["vocab"].items()}
     texts |= {index: token["content"] for index, token in added.items()}
     merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
+    shown = set(tokenizer.data_tokens.values()) - set(job.chat.stop_ids)
 
     def type_of(index: int) -> int:
-        if index in added and added[index]["special"]:
+        if index in added and added[index]["special"] and index not in shown:
             return TokenType.CONTROL
         # Gemma adds runs of spaces, whose marks llama.cpp would print in a user's token.
         if index in added and texts[index].strip(SPACE_MARK):
@@ -90,9 +91,15 @@ def add_vocabulary(writer: Any, job: ExportJob) -> None:
     else:
         writer.add_token_merges([" ".join(pair) for pair in merges])
     writer.add_token_list(tokens)
-    writer.add_bos_token_id([*tokenizer.start_ids, tokenizer.eos_id][0])
+    writer.add_bos_token_id(tokenizer.bos_id)
     writer.add_eos_token_id(tokenizer.eos_id)
-    writer.add_eot_token_id(job.chat.end_id)
+    # It has room for two further ends, and knows the usual ones by their text.
+    ends = [job.chat.end_id] if job.is_chat_model else []
+    further = dict.fromkeys(i for i in (*ends, *job.chat.stop_ids) if i != tokenizer.eos_id)
+    for add, token in zip(
+        (writer.add_eot_token_id, writer.add_eom_token_id), further, strict=False
+    ):
+        add(token)
     if tokenizer.unk_id is not None:
         writer.add_unk_token_id(tokenizer.unk_id)
     writer.add_add_bos_token(bool(tokenizer.start_ids))

@@ -17,9 +17,9 @@ from mindtrain.interop.writing.job import SAMPLE, ExportJob
 from mindtrain.interop.writing.tokenizer_json import describe_tokenizer
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.gpt_spec import gpt_spec
-from mindtrain.tokenizer.base import CONFIG_FILE, JSON_FILE
+from mindtrain.tokenizer.base import CONFIG_FILE, DATA_TOKENS, JSON_FILE
 
-_KEPT_TOKENS = ("bos_token", "pad_token", "unk_token")
+_KEPT_TOKENS = ("bos_token", "pad_token", "unk_token", DATA_TOKENS)
 
 
 def why_unsupported(job: ExportJob) -> str | None:
@@ -36,12 +36,9 @@ def write(job: ExportJob, folder: Path) -> None:
         config = replace(config, model_type="smollm3" if config.sliding_window else "llama")
     if job.config.model_type not in (None, model_type := family_of(config)[0]):
         say(f"Writing it as {model_type}, which gives the same logits: {why}.")
-    end = job.tokenizer.eos_id
-    ids = {"bos_token_id": [*job.tokenizer.start_ids, end][0], "eos_token_id": end}
+    ids = {"bos_token_id": job.tokenizer.bos_id, "eos_token_id": job.tokenizer.eos_id}
     kind = {} if job.is_chat_model else {IS_BASE: True}  # The folder gets a template either way.
     write_model((config, job.source.weight), job.dtype, folder, ids | kind)
-    stops = {"eos_token_id": job.chat.stop_ids, "pad_token_id": end}
-    write_json(folder / "generation_config.json", ids | stops)
     write_tokenizer(job, folder)
     (folder / "README.md").write_text(_model_card(job, config), "utf-8")
 
@@ -59,6 +56,9 @@ def write_model(model: Model, dtype: torch.dtype, folder: Path, more: dict[str, 
 def write_tokenizer(job: ExportJob, folder: Path) -> None:
     write_json(folder / JSON_FILE, describe_tokenizer(job.tokenizer))
     write_json(folder / CONFIG_FILE, _tokenizer_settings(job))
+    ids = {"bos_token_id": job.tokenizer.bos_id, "eos_token_id": job.chat.stop_ids}
+    padding = job.tokenizer.model_ids.get("pad_token_id", job.tokenizer.eos_id)
+    write_json(folder / "generation_config.json", ids | {"pad_token_id": padding})
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -14,6 +14,7 @@ from mindtrain.checkpoint import manifest
 from mindtrain.checkpoint.reading import Checkpoint
 from mindtrain.console import say
 from mindtrain.interop.families import family_of
+from mindtrain.interop.layouts import Layout
 from mindtrain.interop.reading.hugging_face import ADAPTER_CONFIG
 from mindtrain.interop.writing import hugging_face
 from mindtrain.interop.writing.job import ExportJob
@@ -44,16 +45,37 @@ def write(job: ExportJob, folder: Path) -> None:
         for name, pair in factors.items()
         for letter, factor in zip("AB", pair, strict=True)
     }
+    tables = _tables_with_trained_rows(source, layout)
+    tokens = list(source.lora.lora_token_ids)
+    for name, module in tables.items():  # PEFT stores the rows themselves, and not their changes.
+        rows = source.weight(name, source.spec.parameters[name].shape)[tokens].to(job.dtype)
+        tensors[f"base_model.model.{module}.token_adapter.trainable_tokens_delta"] = rows
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
     ranks = {".".join(name.split(".")[-3:-1]): len(a) for name, (a, _) in factors.items()}
     is_transposed = any(part.transposed for parts in layout.values() for part in parts)
     settings = _settings(source, ranks) | {"fan_in_fan_out": is_transposed}
+    if tables:
+        short_names = (module.rpartition(".")[2] for module in tables.values())
+        settings["trainable_token_indices"] = dict.fromkeys(short_names, tokens)
     hugging_face.write_json(folder / "adapter_config.json", settings)
     hugging_face.write_tokenizer(job, folder)
     base = Path(source.manifest.settings["checkpoint"]["init_from"] or "")
     is_ours_only = any((base / file).exists() for file in (manifest.FILE_NAME, ADAPTER_CONFIG))
     if base.is_file() or is_ours_only or job.config.model_type == "gemma3":
         say(f"PEFT needs the base in its form too: mindtrain export --checkpoint {base} --out BASE")
+    if any(
+        source.manifest.settings["data"].get(key) for key in ("special_tokens", "chat_template")
+    ):
+        size = job.config.vocab_size
+        say(f"If tokens were added, call resize_token_embeddings({size}) on the base first.")
+    if len(ends := job.chat.stop_ids) > 1 and job.tokenizer.chat_template:
+        say(f"PEFT stops where its base does. To end at a turn's end, pass eos_token_id={ends}.")
+
+
+def _tables_with_trained_rows(source: Checkpoint, layout: Layout) -> dict[str, str]:
+    """Maps our name for each to the path of transformers' module."""
+    names = ("embedding", "head") if source.lora.lora_token_ids else ()
+    return {n: layout[n][0].name.removesuffix(".weight") for n in names if n in layout}
 
 
 def _settings(source: Checkpoint, ranks: dict[str, int]) -> dict[str, Any]:

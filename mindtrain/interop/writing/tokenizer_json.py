@@ -4,20 +4,18 @@ It is written without the tokenizers library, whose 1.x saves a form that its 0.
 """
 
 import base64
-import importlib
 import json
 from typing import Any
 
 from mindtrain.tokenizer.base import JSON_FILE, SPACE_MARK, Tokenizer
+from mindtrain.tokenizer.sentencepiece import parse_model
 
 
 def describe_tokenizer(tokenizer: Tokenizer) -> dict[str, Any] | None:
     """Returns None for SentencePiece's word and character models."""
     if tokenizer.file_name == JSON_FILE:
         return json.loads(tokenizer.model_bytes) | {"truncation": None, "padding": None}
-    schema = importlib.import_module("sentencepiece.sentencepiece_model_pb2")
-
-    proto = schema.ModelProto.FromString(tokenizer.model_bytes)
+    proto = parse_model(tokenizer.model_bytes)
     # With real spaces in the vocabulary, a real U+2581 in a text stays what it is.
     pieces = [piece.piece.replace(SPACE_MARK, " ") for piece in proto.pieces]
     if (model := _model(proto, pieces)) is None:

@@ -17,14 +17,15 @@ from mindtrain.config.components import instantiate, optimizer_factory
 from mindtrain.config.resolve import load_config
 from mindtrain.config.schema import Config
 from mindtrain.console import say
-from mindtrain.data.chat.template import ChatTemplate
 from mindtrain.data.prepare import Corpus, Kind, check_sources
+from mindtrain.data.sources.files import format_examples
 from mindtrain.data.sources.iterables import spool
 from mindtrain.errors import CheckpointError, ConfigError
 from mindtrain.model.config import pad_to_tile
 from mindtrain.objectives.base import Objective
 from mindtrain.objectives.config import objective_factory
-from mindtrain.tokenizer.base import Tokenizer
+from mindtrain.tokenizer.base import CHAT_TOKENS, END_OF_TEXT, Tokenizer
+from mindtrain.training.assembly import vocabulary
 from mindtrain.training.callbacks.base import Callback
 
 if TYPE_CHECKING:
@@ -108,7 +109,23 @@ class Inputs:
 
     @cached_property
     def source(self) -> ModelSource | None:
-        """Where the first weights come from, unless they are new."""
+        """Where the first weights come from, unless they are new. It has a row for each token."""
+        stored, data = self._stored_model, self.config.data
+        if not stored or self.resumed or not (data.special_tokens or data.chat_template):
+            return stored
+        if (known := self._base_tokenizer.vocab_size) == self.tokenizer.vocab_size:
+            return stored
+        if self.users_model:
+            raise ConfigError(
+                f"{stored.name} is a model of your own, whose embeddings mindtrain cannot resize. "
+                "Leave out the new tokens, or train with them from the start."
+            )
+        from mindtrain.checkpoint.growing import GrownModel
+
+        return GrownModel(stored, known, self.tokenizer)
+
+    @cached_property
+    def _stored_model(self) -> ModelSource | None:
         init_from = self.config.checkpoint.init_from
         source = self.resumed or (_open_model(init_from) if init_from else None)
         if source and self.users_model:
@@ -130,26 +147,37 @@ class Inputs:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """For conversations it carries their chat template, and so does each checkpoint."""
-        given = self.config.data.tokenizer
-        if self.resumed:  # it has its own copy of a file that has since gone, or of a hub's
-            is_own = given == self.resumed.manifest.settings["data"]["tokenizer"]
-            given = None if is_own and not Path(given or "").exists() else given
-        if owner := self.source or (
-            None if given else next(iter(self.extra_models.values()), None)
-        ):
-            tokenizer = owner.tokenizer(given)
-        else:
-            tokenizer = self.corpus.tokenizer(self.config.model.vocab_size, self.kind)
+        tokenizer, data = self._base_tokenizer, self.config.data
+        if self.resumed and data.chat_template == self._saved_data.get("chat_template"):
+            data = replace(
+                data, chat_template=None
+            )  # its tokenizer has it, and the file may be gone
+        tokenizer = vocabulary.customised(tokenizer, data)
         for role, source in self.extra_models.items():
-            if not _tokenizer_of(source, self.config.data.tokenizer).has_tokens_of(tokenizer):
+            if not _tokenizer_of(source, data.tokenizer).has_tokens_of(tokenizer):
                 raise ConfigError(
                     f"The {role} {source.name} has another tokenizer, so its ids mean other "
-                    f"things. Choose a {role} with the student's, or leave out --init-from and "
-                    f"--tokenizer to take the {role}'s."
+                    f"things. Choose a {role} with the student's, or leave out --init-from, "
+                    f"--tokenizer and any new tokens to take the {role}'s."
                 )
-        if self.kind == "text" or tokenizer.chat_template:
-            return tokenizer
-        return tokenizer.with_chat_template(ChatTemplate(tokenizer).source)
+        return tokenizer if self.kind == "text" else vocabulary.for_chats(tokenizer, self.corpus)
+
+    @cached_property
+    def _base_tokenizer(self) -> Tokenizer:
+        given, saved = self.config.data.tokenizer, self._saved_data
+        if self.resumed:  # it has its own copy of a file that has since gone, or of a hub's
+            is_gone = given == saved["tokenizer"] and not Path(given or "").exists()
+            was_changed = saved.get("special_tokens") or saved.get("chat_template")
+            given = None if is_gone or was_changed else given
+        extra = None if given else next(iter(self.extra_models.values()), None)
+        if owner := self._stored_model or extra:
+            return owner.tokenizer(given)
+        added = set(self.config.data.special_tokens) - {END_OF_TEXT, *CHAT_TOKENS}
+        return self.corpus.tokenizer(self.config.model.vocab_size - len(added), self.kind)
+
+    @property
+    def _saved_data(self) -> dict[str, Any]:
+        return self.resumed.manifest.settings["data"] if self.resumed else {}
 
     def completed_config(self) -> Config:
         """Adds the vocabulary that the tokenizer needs, and lasting names for the other models."""
@@ -161,14 +189,35 @@ class Inputs:
             config = config.changed("checkpoint", init_from=first)
         elif self.source:
             config = config.changed("checkpoint", init_from=self.source.name)
-        if not (self.source or self.extra_models or config.data.tokenizer):
+        return self._with_trained_tokens(self._with_vocabulary(config))
+
+    def _with_vocabulary(self, config: Config) -> Config:
+        data, source, stored = config.data, self.source, self._stored_model
+        if not (source or self.extra_models or data.tokenizer or data.chat_template):
             return config  # the tokenizer will be trained to the model's size, after all checks
-        needed = self.tokenizer.vocab_size
-        size = needed if self.users_model else pad_to_tile(needed)  # theirs may be pretrained
-        if self.source or needed <= config.model.vocab_size <= size:
-            return config
-        say(f"The tokenizer has {needed:,} tokens: the model's vocabulary is {size:,}.")
+        needed, size = self.tokenizer.vocab_size, config.model.vocab_size
+        if source and stored:
+            if size == stored.model_config.vocab_size:  # `check_start` judges any other
+                size = source.model_config.vocab_size
+        elif self.users_model:  # theirs may be pretrained
+            size = needed
+        elif not needed <= size <= pad_to_tile(needed):
+            size = pad_to_tile(needed)
+        if size != config.model.vocab_size:
+            say(f"The tokenizer has {needed:,} tokens: the model's vocabulary is {size:,}.")
         return config.changed("model", vocab_size=size)
+
+    def _with_trained_tokens(self, config: Config) -> Config:
+        lora = config.model.lora
+        if self.resumed or self.users_model or not (self.source and lora.is_enabled):
+            return config
+        in_chats, is_base = self.kind != "text", config.model.is_base
+        found = vocabulary.unlearned_tokens(self._base_tokenizer, self.tokenizer, in_chats, is_base)
+        ids = (lora.lora_token_ids or found) if lora.lora_train_tokens else ()
+        if ids:
+            names = format_examples(list(map(self.tokenizer.spelling, ids)))
+            say(f"LoRA also trains the embeddings of {names}, which the base may not have learned.")
+        return config.changed("model", lora_token_ids=ids)
 
 
 def _checked(value: Any, base: type, argument: str) -> Any:
