@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mindtrain import console
 from mindtrain.data.chat.conversations import EMPTY_TURN
-from mindtrain.data.chat.examples import DROPPED, REMARKS, SPELLED, UNUSED, Examples
+from mindtrain.data.chat.examples import AS_TEXT, DROPPED, REMARKS, SPELLED, UNUSED, Examples
 from mindtrain.data.config import DataConfig
 from mindtrain.data.sources.files import format_examples
 from mindtrain.data.storage.shards import ShardSet, SourceRecord
@@ -66,6 +66,8 @@ def _tallies(
 def _report_lost_text(files: list[Path], sources: list[SourceRecord], noun: str) -> None:
     for name, _, where in _tallies(files, sources, REMARKS, noun):
         console.say(f"{name}: {where}.")
+    for name, _, where in _tallies(files, sources, AS_TEXT, noun):
+        console.say(f"The chat template has no place for {name}: written as text in {where}.")
     unused = list(_tallies(files, sources, UNUSED, noun))
     for name, characters, where in unused:
         console.say(f"The text of {name} is not used: {characters:,} characters in {where}.")

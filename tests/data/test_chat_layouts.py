@@ -2,6 +2,7 @@
 
 import json
 import random
+import zipfile
 
 import pandas as pd
 import pyarrow as pa
@@ -10,12 +11,13 @@ import pytest
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+import mindtrain
 from mindtrain.data.chat.template import ChatTemplate
 from mindtrain.data.config import DataConfig
 from mindtrain.data.prepare import Corpus
 from mindtrain.data.sources.iterables import spool
 from mindtrain.tokenizer.loading import load_tokenizer
-from tests.support import write_records
+from tests.support import command, write_records
 
 WORDS = ["cat", "小猫", "it's", '"so"', "a,b;c", "x\ny", "\\n", "nan", "None", "[1]", "{k}", "] ["]
 ARGUMENTS = {
@@ -266,6 +268,12 @@ def containers(records, folder):
     )
     table.to_pandas().to_csv(folder / "numpy.tsv", sep="\t", index=False)
     yield folder / "numpy.tsv"
+    with pa.ipc.new_stream(folder / "padded.arrow", table.schema) as stream:
+        stream.write_table(table)
+    yield folder / "padded.arrow"
+    with zipfile.ZipFile(folder / "packed.zip", "w") as archive:
+        archive.write(folder / "plain.jsonl", "chats/plain.jsonl")
+    yield folder / "packed.zip"
     yield spool(ArrowDataset(table.to_pylist()), str(folder))
 
 
@@ -320,19 +328,41 @@ def test_our_rows_are_those_of_apply_chat_template(kind, byte_tokenizer, tmp_pat
         assert [place for place, is_learned in enumerate(mask) if is_learned] == learned
 
 
-@pytest.mark.slow
-def test_smollm2s_rows_are_those_of_apply_chat_template(hub, tmp_path):
-    """Its template would drop calls, so the reference is given them as text, as we write them."""
-    folder = hub("HuggingFaceTB/SmolLM2-135M-Instruct", "*.json", "merges.txt")
-    rng, theirs = random.Random(0), transformers.AutoTokenizer.from_pretrained(folder)
+BARE = "{% for m in messages %}<|im_start|>{{ m.role }}\\n{{ m.content }}<|im_end|>{% endfor %}"
+KNOWS_CALLS = BARE.replace("<|im_end|>", "{{ m.tool_calls | default('') }}<|im_end|>")
+NO_TOOL_ROLE = BARE.replace("messages", "messages if m.role != 'tool'")
 
-    def as_text(message):
-        calls = [json.dumps(function, ensure_ascii=False) for function in functions(message)]
-        texts = [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
-        return turn(message["role"], "\n".join(filter(None, texts)))
 
-    chats = [random_chat(rng, kind)[0] for kind in ("plain", "marks", "tools") * 5]
-    file = write_records(tmp_path / "a.jsonl", [{"messages": messages} for messages in chats])
-    rows = stored(prepare(file, load_tokenizer(folder)))
-    expected = [theirs.apply_chat_template(list(map(as_text, m)), return_dict=False) for m in chats]
-    assert [ids for ids, _ in rows] == expected
+@pytest.mark.parametrize(
+    "template",
+    [NO_TOOL_ROLE, KNOWS_CALLS, pytest.param("SmolLM2-135M-Instruct", marks=pytest.mark.slow)],
+    ids=["no tool role", "knows calls", "SmolLM2"],
+)
+def test_a_template_without_tools_is_saved_as_one_that_gives_the_rows(
+    template, byte_tokenizer, hub, fit, tmp_path, capsys
+):
+    rng, folder = random.Random(0), tmp_path / "tokenizer"
+    if "{%" in template:
+        folder.mkdir()
+        load_tokenizer(byte_tokenizer).with_chat_template(template).save(folder)
+    else:
+        folder = hub(f"HuggingFaceTB/{template}", "*.json", "merges.txt")
+    kinds = ("plain", "marks", "reasoning", "tools") * 4
+    chats = [(random_chat(rng, kind)[0], TOOLS if kind == "tools" else None) for kind in kinds]
+    file = write_records(tmp_path / "a.jsonl", [{"messages": m, "tools": t} for m, t in chats])
+    rows = [ids for ids, _ in stored(prepare(file, load_tokenizer(folder)))]
+    assert "no place for tools: written as text in 4 conversations" in capsys.readouterr().err
+
+    def in_transformers(source):
+        theirs = transformers.PreTrainedTokenizerFast.from_pretrained(source)
+        if template.startswith("Smol"):
+            theirs = transformers.AutoTokenizer.from_pretrained(source)
+        return [theirs.apply_chat_template(m, t, return_dict=False) for m, t in chats]
+
+    original = in_transformers(folder)
+    assert (rows[::4], rows[1::4]) == (original[::4], original[1::4])
+    settings = {"objective": "sft", "data": file, "tokenizer": folder, "max_seq_len": 2048}
+    run = fit(**settings, batch_size=1, train_steps=2, stop_after=1)
+    mindtrain.fit({"resume": run})
+    assert command(capsys, "export", "--checkpoint", run, "--out", tmp_path / "hf")[0] == 0
+    assert in_transformers(tmp_path / "hf") == rows

@@ -30,7 +30,8 @@ FORMAT_VERSION = 1
 READING_VERSION = 2
 TARGET_BIT = 2**31  # This bit is set in a token that is a target.
 # These are the kinds of finding.
-UNUSED, DROPPED, REMARKS, SPELLED = "unused", "dropped", "remarks", "spelled"
+UNUSED, DROPPED, REMARKS = "unused", "dropped", "remarks"
+SPELLED, AS_TEXT = "spelled", "as text"
 _TOKENS, _ENDS = "tokens.bin", "ends.bin"
 
 
@@ -86,6 +87,7 @@ class _Encoder:
                 continue
             stats.note(DROPPED, dropped, line)
             stats.note(SPELLED, self._undeclared_tokens(example), line)
+            stats.note(AS_TEXT, dict.fromkeys(self._template.parts_as_text(example[0]), 0), line)
             yield line, sequences
 
     def _undeclared_tokens(self, example: tuple[Conversation, ...]) -> Counter[str]:

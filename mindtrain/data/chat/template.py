@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from datetime import date
 from typing import Any, NoReturn
 
+from mindtrain.data.chat import extras
 from mindtrain.data.chat.conversations import Conversation
 from mindtrain.data.chat.dropped import dropped_text
 from mindtrain.data.chat.messages import Message
@@ -18,28 +19,10 @@ from mindtrain.tokenizer.base import Tokenizer, any_token
 # Unicode reserves these for a program's own use, so they can serve as placeholders.
 _NON_CHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
 _DOCUMENT_ENDS = ("<|endoftext|>", "<|end_of_text|>")
-# These write tools, calls and reasoning, also as plain text for a template that lacks them.
-_MACROS = r"""
-{%- macro toolbox(tools) -%}
-    {{- 'You can call these functions:\n<tools>\n' }}
-    {%- for tool in tools %}{{ tool | tojson }}{{ '\n' }}{% endfor %}
-    {{- '</tools>\nWrite a call as JSON with its name and arguments, in a tool_call tag.' }}
-{%- endmacro %}
-{%- macro thought(text) %}{{ '<think>\n' + text + '\n</think>\n\n' }}{% endmacro %}
-{%- macro calls(message) -%}
-    {%- for call in message.tool_calls %}
-        {%- set function = call.function if call.function is defined else call %}
-        {{- '\n' if message.content or not loop.first else '' }}
-        {{- '<tool_call>\n{"name": ' }}{{ function.name | tojson }}{{ ', "arguments": ' }}
-        {{- function.arguments if function.arguments is string else function.arguments | tojson }}
-        {{- '}\n</tool_call>' }}
-    {%- endfor %}
-{%- endmacro %}
-"""
 _TURN_END = "<|im_end|>"
 # This is the template of a tokenizer that has none.
 CHATML = (
-    _MACROS
+    extras.MACROS
     + r"""
 {%- if tools and messages[0].role != 'system' %}
     {{- '<|im_start|>system\n' + toolbox(tools) + '<|im_end|>\n' }}
@@ -68,6 +51,7 @@ class ChatTemplate:
         end = _TURN_END if _TURN_END in self._control else tokenizer.spelling(tokenizer.eos_id)
         default = with_start_token(CHATML.replace(_TURN_END, end), tokenizer)
         self.source = tokenizer.chat_template or default
+        self._own = extras.unextended(self.source)  # Our own rewriting is faster than Jinja's.
         self._spelled = any_token(self._control)
         # The short stretches between turns come again and again.
         self._encode_short = functools.lru_cache(1024)(tokenizer.encode_within)
@@ -103,7 +87,7 @@ class ChatTemplate:
         self, messages: Sequence[Message], tools: Any = None, prompt: bool = False, **more: Any
     ) -> str:
         try:
-            return _compiled(self.source).render(
+            return _compiled(self._own).render(
                 self._variables | more, messages=messages, tools=tools, add_generation_prompt=prompt
             )
         except Exception as error:  # A template can raise anything.
@@ -163,31 +147,55 @@ class ChatTemplate:
 
     def _inline_unsupported_parts(self, messages: list[Message], tools: Any) -> tuple[Any, Any]:
         """A template that knows no tools, calls or reasoning would drop them without a word."""
-        write, messages = _compiled(_MACROS).module, [dict(m) for m in messages]
+        write, messages = _compiled(extras.MACROS).module, [dict(m) for m in messages]
         for message in messages:
-            if message["role"] == "tool" and not self._knows_tool_results:
+            if message["role"] == "tool" and extras.RESULTS in self.unknown_parts:
                 result = f"<tool_response>\n{message['content']}\n</tool_response>"
                 message |= {"role": "user", "content": result}
-            if "tool_calls" in message and "tool_calls" not in self.source:
+            if "tool_calls" in message and extras.CALLS in self.unknown_parts:
                 message["content"] += write.calls(message)
-            if "reasoning_content" in message and "reasoning_content" not in self.source:
+            if "reasoning_content" in message and extras.REASONING in self.unknown_parts:
                 message["content"] = (
                     write.thought(message["reasoning_content"]) + message["content"]
                 )
-        if tools and "tools" not in self.source:
+        if tools and extras.TOOLS in self.unknown_parts:
             if messages[0]["role"] != "system":
                 return [{"role": "system", "content": write.toolbox(tools)}, *messages], None
             messages[0]["content"] += "\n\n" + write.toolbox(tools)
         return messages, tools
 
     @functools.cached_property
+    def unknown_parts(self) -> set[str]:
+        names = {
+            extras.TOOLS: "tools",
+            extras.CALLS: "tool_calls",
+            extras.REASONING: "reasoning_content",
+        }
+        unknown = {part for part, name in names.items() if name not in self._own}
+        return unknown if self._knows_tool_results() else unknown | {extras.RESULTS}
+
+    def parts_as_text(self, conversation: Conversation) -> list[str]:
+        """Names those of its parts that the template does not know."""
+        if not self.unknown_parts:
+            return []
+        messages = conversation.messages
+        present = {
+            extras.TOOLS: conversation.tools,
+            extras.CALLS: any("tool_calls" in message for message in messages),
+            extras.RESULTS: any(message["role"] == "tool" for message in messages),
+            extras.REASONING: any("reasoning_content" in message for message in messages),
+        }
+        return [
+            part for part, is_there in present.items() if is_there and part in self.unknown_parts
+        ]
+
     def _knows_tool_results(self) -> bool:
         probe, roles = _NON_CHARACTERS[0], ("user", "assistant")
         turns = [{"role": role, "content": "?"} for role in roles]
         try:
             return probe in self.render([*turns, {"role": "tool", "content": probe}])
         except DataError:
-            return "tool_calls" in self.source  # It may refuse a result that follows no call.
+            return "tool_calls" in self._own  # It may refuse a result that follows no call.
 
     @functools.cached_property
     def _reply_opening(self) -> str:

@@ -35,7 +35,7 @@ from mindtrain.planning import report
 from mindtrain.planning.plan import Plan
 from mindtrain.tracking.metrics_file import read_metrics
 from mindtrain.tracking.trackers import check_tracker
-from mindtrain.training.assembly import plans
+from mindtrain.training.assembly import plans, vocabulary
 from mindtrain.training.assembly.inputs import Inputs
 from mindtrain.training.callbacks.base import Callback, CallbackList, is_due
 from mindtrain.training.callbacks.checkpointing import Checkpointer
@@ -157,7 +157,7 @@ def assemble(inputs: Inputs, settings: BackendConfig, world: World) -> Run:
         backend=make_backend(plan.settings, world, plan.job),
         plan=plan,
         loss=Loss(inputs.objective, plan.model),
-        tokenizer=inputs.tokenizer,
+        tokenizer=vocabulary.as_trained(inputs.tokenizer, data),
         data=data,
         exams=exams,
         extra_models=inputs.extra_models,

@@ -5,10 +5,12 @@ from pathlib import Path
 
 from mindtrain.checkpoint.folders import candidates, saved_steps
 from mindtrain.console import say
+from mindtrain.data.chat import extras
+from mindtrain.data.chat.examples import AS_TEXT
 from mindtrain.data.chat.template import CHATML, ChatTemplate, with_start_token
 from mindtrain.data.config import DataConfig
 from mindtrain.data.formats.decoding import read_chunks
-from mindtrain.data.prepare import Corpus
+from mindtrain.data.prepare import Corpus, PreparedData
 from mindtrain.data.sources.files import format_examples
 from mindtrain.errors import ConfigError, DataError
 from mindtrain.tokenizer.base import DATA_TOKENS, MODEL_IDS, Tokenizer
@@ -41,6 +43,15 @@ def for_chats(tokenizer: Tokenizer, corpus: Corpus) -> Tokenizer:
         tokenizer = tokenizer.with_chat_template(corpus.default_chat_template(tokenizer))
     ends = list(dict.fromkeys([*tokenizer.end_ids, ChatTemplate(tokenizer).end_id]))
     return tokenizer.with_settings({MODEL_IDS: tokenizer.model_ids | {"eos_token_id": ends}})
+
+
+def as_trained(tokenizer: Tokenizer, data: PreparedData) -> Tokenizer:
+    """If the template lacked parts of the data, other programs must write them as we did."""
+    if not any(AS_TEXT in source.findings for source in data.sources):
+        return tokenizer
+    template = ChatTemplate(tokenizer)
+    own = extras.unextended(template.source)
+    return tokenizer.with_chat_template(extras.extended(own, template.unknown_parts))
 
 
 def unlearned_tokens(
