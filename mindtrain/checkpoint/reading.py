@@ -176,4 +176,4 @@ class Checkpoint(ModelSource):
                 f"but {given or 'the one in it'} is {tokenizer.sha256[:12]}. Leave out --tokenizer "
                 "to use the checkpoint's own."
             )
-        return tokenizer if tokenizer.chat_template else own
+        return tokenizer.with_ids_of(own) if tokenizer.chat_template else own

@@ -1,7 +1,7 @@
 """What commands share. A command is a dataclass of its own flags, with a `run` method."""
 
 import functools
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from mindtrain.config.parser import Settings, SettingsParser
@@ -75,3 +75,19 @@ class FromCheckpoint(Command):
         source = open_source(self.checkpoint)
         source.require_spec()
         return source, source.tokenizer(self.tokenizer)
+
+
+@dataclass(frozen=True)
+class WithTemplate(FromCheckpoint):
+    chat_template: str | None = setting(
+        None, "in place of its own: a Jinja file, a model that has one, or chatml", path=True
+    )
+
+    def open(self) -> "tuple[ModelSource, Tokenizer]":
+        source, tokenizer = super().open()
+        if not self.chat_template:
+            return source, tokenizer
+        from mindtrain.training.assembly.vocabulary import with_template_untrained
+
+        source.model_config = replace(source.model_config, is_base=False)
+        return source, with_template_untrained(tokenizer, self.chat_template)

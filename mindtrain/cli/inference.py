@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from mindtrain.cli.command import FromCheckpoint
+from mindtrain.cli.command import FromCheckpoint, WithTemplate
 from mindtrain.cli.minimind_flags import MiniMindFlags
 from mindtrain.config.parser import Settings
 from mindtrain.config.resolve import section, with_absolute_paths
@@ -21,13 +21,14 @@ from mindtrain.fields import setting
 from mindtrain.generation.config import SamplingConfig
 
 if TYPE_CHECKING:
+    from mindtrain.checkpoint.reading import ModelSource
     from mindtrain.model.gpt import GPT
     from mindtrain.tokenizer.base import Tokenizer
 
 _LONGEST_DEFAULT_ROW = 8192
 _READING = (
     "paths text_field token_dtype encoding skip_bad_records parse_control_tokens max_seq_len "
-    "cache_dir"
+    "add_bos cache_dir"
 )
 
 
@@ -40,6 +41,9 @@ class RunningModel(FromCheckpoint):
 
     def load(self, precision: str = "fp32") -> "tuple[GPT, Tokenizer]":
         source, tokenizer = self.open()
+        return self.load_model(source, precision), tokenizer
+
+    def load_model(self, source: "ModelSource", precision: str = "fp32") -> "GPT":
         from mindtrain.backends.registry import load_for_inference
 
         config = source.model_config
@@ -59,7 +63,7 @@ class RunningModel(FromCheckpoint):
                 rope_original_length=length,
                 max_positions=max(config.max_positions, int(length * self.rope_scaling)),
             )
-        return load_for_inference(source, self.device, precision), tokenizer
+        return load_for_inference(source, self.device, precision)
 
 
 @dataclass(frozen=True)
@@ -96,16 +100,20 @@ class Eval(RunningModel):
         return self._score_text(given) if self.task == "text" else self._score_task(given)
 
     def _score_text(self, given: dict[str, Any]) -> dict[str, Any]:
-        model, tokenizer = self.load()
+        source, tokenizer = self.open()
         import torch
 
         from mindtrain.backends.world import World
+        from mindtrain.checkpoint.reading import Checkpoint
         from mindtrain.data.prepare import Corpus
         from mindtrain.evaluation.held_out import held_out_scores
         from mindtrain.model.gpt_spec import gpt_spec
         from mindtrain.objectives.base import Pretraining
         from mindtrain.objectives.loss import Loss
 
+        if isinstance(source, Checkpoint):  # The score is then comparable with the run's own.
+            given.setdefault("add_bos", source.manifest.settings["data"].get("add_bos", False))
+        model = self.load_model(source)
         length = model.config.trained_length or model.config.max_positions
         given.setdefault("max_seq_len", min(length, _LONGEST_DEFAULT_ROW))
         config = Config(ModelSection(**vars(model.config)), DataConfig(**given))
@@ -189,7 +197,7 @@ class Generate(GeneratingModel):
 
 
 @dataclass(frozen=True)
-class Chat(MiniMindFlags, GeneratingModel):
+class Chat(MiniMindFlags, WithTemplate, GeneratingModel):
     summary = "Talk to a model in the terminal."
     max_new_tokens: int = setting(512, "the most tokens in an answer", at_least=1)
     system: str | None = setting(None, "a system message")

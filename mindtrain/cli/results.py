@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from mindtrain.checkpoint.folders import CONFIG, NATIVE_OPTIONS
-from mindtrain.cli.command import Command, FromCheckpoint
+from mindtrain.cli.command import Command, WithTemplate
 from mindtrain.config.parser import Settings
 from mindtrain.config.resolve import read_config
 from mindtrain.errors import CheckpointError, ConfigError
@@ -22,7 +22,7 @@ _ENDINGS = (".png", ".svg", ".pdf", ".jpg")
 
 
 @dataclass(frozen=True)
-class Export(FromCheckpoint):
+class Export(WithTemplate):
     summary = "Write a model for transformers, vLLM, llama.cpp, Ollama, MiniMind or PEFT."
     format: Literal[("auto", *FORMATS)] = setting(  # type: ignore[valid-type]
         "auto", "peft: a LoRA run's adapters, which the others merge; default: by --out, else hf"

@@ -4,7 +4,13 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from mindtrain.config.named_weights import RUNS, find_weights, tokenizer_for, weights_name
+from mindtrain.config.named_weights import (
+    RUNS,
+    checkout_tokenizer,
+    find_weights,
+    tokenizer_for,
+    weights_name,
+)
 from mindtrain.config.parser import Settings
 from mindtrain.console import say
 from mindtrain.errors import ConfigError
@@ -202,6 +208,8 @@ def _implied_defaults(theirs: dict[str, Any], given: Settings) -> Settings:
             defaults["data.tokenizer"] = tokenizer_for(Path(source))
     elif theirs.get("train_path", "").endswith((".h5", ".hdf5")):
         defaults["data.tokenizer"] = _GPT2_TOKENIZER  # Their token files do not name it.
+    elif "save_weight" in theirs:
+        defaults["data.tokenizer"] = checkout_tokenizer()
     if not given.get("checkpoint.init_from"):
         if theirs.keys() & {"n_embed", "n_head", "n_blocks", "arch"}:
             defaults["model.preset"] = "gpt-406m"

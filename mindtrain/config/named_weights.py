@@ -18,6 +18,7 @@ def find_weights(name: str, folder: str | None, width: int | None, is_moe: bool 
     """Finds MiniMind's NAME_WIDTH[_moe].pth, or the run that --save_weight NAME made."""
     # Their training scripts run in trainer/, and the others in the folder above it.
     folders = list(dict.fromkeys(filter(None, (folder, RUNS, "out", "../out"))))
+    folders += [f"{parent}/lora" for parent in folders if Path(parent, "lora").is_dir()]
     ending = "_moe" if is_moe else "(_moe)?" if is_moe is None else ""
     pattern = re.compile(rf"{re.escape(name)}(_{width or '[0-9]+'})?{ending}(\.pth)?")
     present = []
@@ -50,3 +51,10 @@ def tokenizer_for(weights: Path) -> str | None:
     folders = (weights.resolve().parent, weights.resolve().parent.parent / "model")
     found = (str(folder) for folder in folders if (folder / "tokenizer.json").is_file())
     return next(found, None) if weights.is_file() else None
+
+
+def checkout_tokenizer() -> str | None:
+    """Finds MiniMind's tokenizer, if the command was typed in its checkout."""
+    folders = (Path("../model"), Path("model"))
+    found = (f for f in folders if (f / "tokenizer.json").is_file() and any(f.glob("model_*.py")))
+    return next((str(folder.resolve()) for folder in found), None)

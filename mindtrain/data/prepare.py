@@ -128,7 +128,8 @@ class Corpus:
 
     def default_chat_template(self, tokenizer: Tokenizer) -> str:
         """A model that learns from packed rows must later be asked in their format."""
-        is_packed = any(map(hdf5.is_hdf5, self._files))
+        paths = list(map(Path, self.config.paths))  # `plan` calls this, and must fetch nothing.
+        is_packed = any(hdf5.is_hdf5(file) for path in paths for file in (path, *path.glob("*")))
         return untemplated.PACKED_TEMPLATE if is_packed else ChatTemplate(tokenizer).source
 
     def prepare(

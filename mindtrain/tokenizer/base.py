@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import itertools
 import json
 import re
 from abc import ABC, abstractmethod
@@ -121,25 +122,40 @@ class Tokenizer(ABC):
         changed.settings = self.settings | changes
         return changed
 
+    def with_ids_of(self, own: "Tokenizer") -> "Tokenizer":
+        """Keeps what a model's own tokenizer knows of it, where another takes its place."""
+        kept = {key: own.settings[key] for key in (MODEL_IDS, DATA_TOKENS) if key in own.settings}
+        return self.with_settings(kept | self.settings)
+
     def with_tokens(self, spellings: Iterable[str]) -> "Tokenizer":
         """Adds those that it lacks as control tokens, and makes the others indivisible."""
         model = self._model_with_tokens(list(dict.fromkeys(spellings)))
         return self if model is None else type(self)(model, json.dumps(self.settings).encode())
 
     def has_tokens_of(self, other: "Tokenizer") -> bool:
-        def tokens(of: Tokenizer) -> list[str]:
-            return [of.spelling(i).replace(SPACE_MARK, " ") for i in range(of.vocab_size)]
+        return self.sha256 == other.sha256 or self._tokens() == other._tokens()
 
-        return self.sha256 == other.sha256 or tokens(self) == tokens(other)
+    def extends(self, other: "Tokenizer") -> bool:
+        size = other.vocab_size
+        return self.vocab_size > size and self._tokens()[:size] == other._tokens()
+
+    def _tokens(self) -> list[str]:
+        return [self.spelling(i).replace(SPACE_MARK, " ") for i in range(self.vocab_size)]
 
     def decode(self, ids: Iterable[SupportsInt]) -> str:
         """Control tokens that are no data tokens give no text, nor do a padded table's ids."""
         known = [i for i in map(int, ids) if 0 <= i < self.vocab_size]
-        text, shown = self._decode(known), {i: s for s, i in self.data_tokens.items()}
-        for place in reversed(range(len(known))):
-            if known[place] in shown:
-                at = len(self._decode(known[:place]))
-                text = text[:at] + shown[known[place]] + text[at:]
+        shown = {i: spelling for spelling, i in self.data_tokens.items()}
+        if shown.keys().isdisjoint(known):
+            return self._decode(known)
+        # Some decoders drop the space that a text starts with, so a later part follows a letter.
+        (letter,), text = self._encode(["a"]), ""
+        for is_shown, group in itertools.groupby(known, shown.__contains__):
+            part = list(group)
+            if is_shown:
+                text += "".join(shown[token] for token in part)
+            else:
+                text += self._decode(letter + part)[1:] if text else self._decode(part)
         return text
 
     def token_bytes(self) -> NDArray[np.int64]:

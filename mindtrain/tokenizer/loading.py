@@ -28,8 +28,7 @@ def load_tokenizer(source: str | Path) -> Tokenizer:
         config = config_path.read_bytes() if config_path.is_file() else None
         is_json = path.suffix.lower() == ".json" or model.startswith(b"{")
         tokenizer: Tokenizer = (JsonTokenizer if is_json else SentencePieceTokenizer)(model, config)
-        if ids := _model_ids(path.parent, tokenizer.vocab_size):
-            tokenizer = tokenizer.with_settings({MODEL_IDS: ids})
+        tokenizer = with_model_ids(tokenizer, path.parent)
         if (template := path.with_name(_TEMPLATE_FILE)).is_file():
             return tokenizer.with_chat_template(template.read_text("utf-8-sig", "replace"))
         return tokenizer
@@ -39,19 +38,25 @@ def load_tokenizer(source: str | Path) -> Tokenizer:
         raise DataError(f"Cannot use the tokenizer {path}: {error}.") from None
 
 
-def _model_ids(folder: Path, vocab_size: int) -> dict[str, Any]:
-    """Returns the start, end and padding ids that a model beside the tokenizer names."""
+def with_model_ids(tokenizer: Tokenizer, folder: Path) -> Tokenizer:
+    """Adds the start, end and padding ids that the model in this folder names, if there is one."""
     found: dict[str, Any] = {}
     for path in (folder / name for name in _MODEL_CONFIGS if (folder / name).is_file()):
         try:
             settings = dict(json.loads(path.read_bytes()).items())
         except (ValueError, AttributeError, RecursionError) as error:
-            raise DataError(f"{path.name} beside it is not a JSON object ({error})") from None
+            if path.name == "config.json":  # It may be another program's. A model's is read anyway.
+                continue
+            raise DataError(f"{path} is not a JSON object ({error})") from None
         for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
             named = settings[key] if isinstance(settings.get(key), list) else [settings.get(key)]
-            if ids := [i for i in named if type(i) is int and 0 <= i < vocab_size]:
-                found[key] = ids if key == "eos_token_id" else ids[0]
-    return found
+            if known := [i for i in named if type(i) is int and 0 <= i < tokenizer.vocab_size]:
+                found[key] = known if key == "eos_token_id" else known[0]
+    ends = [*tokenizer.model_ids.get("eos_token_id", ()), *found.get("eos_token_id", ())]
+    ids = (
+        tokenizer.model_ids | found | ({"eos_token_id": list(dict.fromkeys(ends))} if ends else {})
+    )
+    return tokenizer.with_settings({MODEL_IDS: ids}) if ids else tokenizer
 
 
 def local_tokenizer_file(source: str | Path) -> Path | None:

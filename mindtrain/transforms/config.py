@@ -18,7 +18,7 @@ class LoraConfig:
     lora_train_tokens: bool = setting(
         True, "also train the embeddings of the special tokens that the base has not learned"
     )
-    lora_token_ids: tuple[int, ...] = setting((), "their ids; default: find them")
+    lora_token_ids: tuple[int, ...] = setting((), "the ids of those that it finds, and of any more")
 
     def __post_init__(self) -> None:
         check_fields(self, "model")

@@ -6,7 +6,6 @@ import torch
 import transformers
 
 import mindtrain
-from mindtrain.data.config import DataConfig
 from mindtrain.tokenizer.loading import load_tokenizer
 from mindtrain.training.assembly.vocabulary import customised
 from tests.support import assert_identical_runs, command, flags, tensors, write_records
@@ -37,7 +36,7 @@ def base(request, trained, base_model):
 
 def test_declared_tokens_are_read_and_shown_and_all_others_stay_text(base):
     plain = mindtrain.load(base)[1]
-    tokenizer = customised(plain, DataConfig(special_tokens=(*THINK, "<|im_start|>", "cat")))
+    tokenizer = customised(plain, (*THINK, "<|im_start|>", "cat"))
     size, start = plain.vocab_size, plain.token_id("<|im_start|>")
     text = "<think>a dog</think><|im_start|><|im_end|> x"
     rest = plain.encode("<|im_end|> x")
@@ -164,11 +163,10 @@ def test_lora_trains_the_rows_of_new_tokens_and_peft_agrees(
     adapted = peft.PeftModel.from_pretrained(
         theirs, export(capsys, tmp_path / "run", "peft", tmp_path / "p")
     )
-    known = 304 + len(added)
+    known, read_back = 304 + len(added), mindtrain.load(tmp_path / "p")[0]
     ids = torch.tensor([[1, 2, 77, 3, known - 1, 2]])
-    torch.testing.assert_close(
-        adapted(ids).logits[..., :known], model(ids)[..., :known], atol=1e-4, rtol=0
-    )
+    for logits in (adapted(ids).logits, read_back(ids)):
+        torch.testing.assert_close(logits[..., :known], model(ids)[..., :known], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("tied", [True, False])
@@ -206,3 +204,54 @@ def test_a_model_that_chats_already_keeps_its_embeddings(
     }
     mindtrain.fit(TUNE | settings | {"train_steps": 1, "out_dir": tmp_path / "run"})
     assert any("embedding_rows" in key for key in tensors(tmp_path / "run")) == has_rows
+
+
+def printed_plan(capsys, *words):
+    status, out, said = command(capsys, "plan", "--objective", "sft", "--max-seq-len", 32, *words)
+    assert status == 0, said
+    return out + said
+
+
+def test_a_tokenizer_that_the_user_has_extended_resizes_the_model(base_model, tmp_path, capsys):
+    theirs = transformers.AutoTokenizer.from_pretrained(folder := base_model())
+    theirs.add_tokens(THINK)
+    theirs.save_pretrained(tmp_path / "longer")
+    said = printed_plan(
+        capsys, *flags(init_from=folder, tokenizer=tmp_path / "longer", lora_rank=2)
+    )
+    assert "vocabulary 320" in said
+    assert "embeddings of <|im_start|>, <|im_end|>, <think>" in said
+
+
+def test_the_models_own_tokenizer_says_what_it_has_learned(base_model, capsys):
+    chatting = base_model(ends=[0, 3], template=ZEPHYR.replace("<|end|>", "<|im_end|>"))
+    words = flags(
+        init_from=base_model(), tokenizer=chatting, lora_rank=2, special_tokens="<|mine|>"
+    )
+    assert "embeddings of <|im_end|>, <|mine|>," in printed_plan(capsys, *words)
+
+
+def test_a_trained_tokenizer_leaves_room_for_a_templates_tokens(fit, chats, tmp_path):
+    (file := tmp_path / "chat.jinja").write_text(ZEPHYR)
+    settings = {"objective": "sft", "data": chats, "chat_template": file, "vocab_size": 288}
+    fit(**settings, stop_after=2)
+    model, tokenizer = mindtrain.load(fit(**settings, resume=True))
+    assert tokenizer.vocab_size <= model.config.vocab_size == 288
+
+
+def test_a_finished_model_takes_a_template_but_no_new_token(trained, tmp_path, capsys):
+    (file := tmp_path / "chat.jinja").write_text(ZEPHYR)
+    words = ["export", "--checkpoint", trained, "--out", tmp_path / "hf", "--chat-template", file]
+    status, _, said = command(capsys, *words)
+    assert status and "<|user|>, <|bot|>, <|end|>, which this model lacks" in said
+    file.write_text(source := "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}")
+    assert command(capsys, *words)[0] == 0
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "hf").chat_template == source
+
+
+def test_an_adapter_cannot_hold_a_stretched_context(base_model, chats, tmp_path, capsys):
+    settings = {"init_from": base_model(), "data": chats, "lora_rank": 2, "rope_scaling": 4}
+    mindtrain.fit(TUNE | settings | {"train_steps": 1, "out_dir": tmp_path / "run"})
+    words = flags(checkpoint=tmp_path / "run", format="peft", out=tmp_path / "peft")
+    status, _, said = command(capsys, "export", *words)
+    assert status and "stretched its base's context" in said

@@ -3,6 +3,8 @@
 import json
 import shutil
 
+import gguf
+import peft
 import pytest
 import torch
 import transformers
@@ -44,7 +46,7 @@ def test_eval_gives_the_loss_of_transformers(base_model, tmp_path, capsys):
     assert ours["loss"] == pytest.approx(loss.item(), abs=1e-5)
 
 
-def test_a_run_saved_without_start_tokens_goes_on_without(base_model, corpus, tmp_path):
+def test_a_run_saved_without_start_tokens_goes_on_without(base_model, corpus, tmp_path, capsys):
     settings = TUNE | {"init_from": base_model(), "data": corpus, "data.add_bos": False}
     mindtrain.fit(settings | {"out_dir": tmp_path / "whole"})
     mindtrain.fit(settings | {"out_dir": tmp_path / "old", "stop_after": 2})
@@ -54,6 +56,12 @@ def test_a_run_saved_without_start_tokens_goes_on_without(base_model, corpus, tm
     mindtrain.fit({"resume": tmp_path / "old", "stop_after": 3})
     mindtrain.fit({"resume": tmp_path / "old"})
     assert_identical_runs(tmp_path / "whole", tmp_path / "old")
+    words = ["eval", "--checkpoint", tmp_path / "old", "--data", corpus]
+    default, off, on = (
+        as_json(capsys, *words, *more)["loss"]
+        for more in ([], ["--data.add_bos=0"], ["--data.add_bos=1"])
+    )
+    assert default == off != on
 
 
 @pytest.mark.parametrize("template", [None, "chatml"])
@@ -101,4 +109,25 @@ def test_a_start_token_that_the_tokenizer_never_adds_is_exported_as_it_was(
 def test_a_broken_generation_config_is_named(base_model, capsys):
     ((folder := base_model()) / "generation_config.json").write_text("{")
     status, _, said = command(capsys, "generate", "--checkpoint", folder)
-    assert status and "generation_config.json beside it is not a JSON object" in said
+    assert status and "generation_config.json is not a JSON object" in said
+
+
+def test_a_tokenizer_from_elsewhere_keeps_the_models_end_tokens(base_model, tmp_path):
+    folder = base_model(ends=[0, 3])
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM")).save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(tmp_path)
+    assert mindtrain.load(tmp_path)[1].end_ids == [0, 3]
+    (tmp_path / "config.json").write_text("// another program's")
+    assert mindtrain.load(folder, tokenizer=tmp_path)[1].end_ids == [0, 3]
+
+
+@pytest.mark.parametrize(("ends", "is_chat_model"), [([0], False), ([0, 3], True)])
+def test_a_base_that_comes_with_a_template_is_still_a_base(
+    base_model, ends, is_chat_model, tmp_path, capsys
+):
+    template = "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
+    folder = base_model(ends=ends, template=template)
+    as_json(capsys, "export", "--checkpoint", folder, "--out", tmp_path / "a.gguf")
+    fields = gguf.GGUFReader(tmp_path / "a.gguf").fields
+    assert ("tokenizer.chat_template" in fields) == is_chat_model

@@ -76,6 +76,11 @@ class ChatTemplate:
         return self._control[end[1]] if end else self._tokenizer.eos_id
 
     @property
+    def is_in_use(self) -> bool:
+        """Some base models come with a template, but none is set to stop where its turns end."""
+        return bool(self._tokenizer.chat_template) and self.end_id in self._tokenizer.end_ids
+
+    @property
     def stop_ids(self) -> list[int]:
         """Some models name the end of a turn as their end token, and end documents with another."""
         document_ends = [self._control[end] for end in _DOCUMENT_ENDS if end in self._control]

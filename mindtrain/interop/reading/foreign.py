@@ -21,7 +21,7 @@ from mindtrain.errors import CheckpointError
 from mindtrain.interop.layouts import Layout, join_parts
 from mindtrain.model.config import ModelConfig
 from mindtrain.tokenizer.base import JSON_FILE, MODEL_FILE, Tokenizer
-from mindtrain.tokenizer.loading import load_tokenizer
+from mindtrain.tokenizer.loading import load_tokenizer, with_model_ids
 
 # These masks and tables follow from the architecture, and a tied head may be stored as a copy.
 _DERIVED = re.compile(
@@ -125,7 +125,10 @@ class ForeignModel(ModelSource):
                 f"{self.name} comes with no tokenizer. Name the one that it was trained with: "
                 "--tokenizer FOLDER."
             )
-        return tokenizer_for(self, chosen)
+        tokenizer = tokenizer_for(self, chosen)
+        if given and self.own_tokenizer:
+            return with_model_ids(tokenizer, Path(self.own_tokenizer))
+        return tokenizer
 
 
 def tokenizer_for(source: ModelSource, name: str) -> Tokenizer:

@@ -4,6 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from mindtrain.interop.families.family import ConfigReader
 from mindtrain.interop.layouts import Part, pieces_of
 from mindtrain.interop.reading.foreign import Tensors, tokenizer_for, tokenizer_in
 from mindtrain.interop.reading.hugging_face import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
+from mindtrain.model.config import pad_to_tile
 from mindtrain.tokenizer.base import Tokenizer
 
 _TENSOR = re.compile(
@@ -137,6 +139,9 @@ class AdaptedModel(ModelSource):
             ids = self._token_ids
             if isinstance(ids, dict):  # A tied head has the embedding's.
                 ids = ids.get(module.rpartition(".")[2]) or next(iter(ids.values()))
+            if may_grow and len(weight) <= max(ids) < 2 * len(weight):  # Tokens were added.
+                more = pad_to_tile(max(ids) + 1) - len(weight)
+                weight = torch.cat((weight, weight.mean(dim=0).expand(more, -1)))
             weight = weight.index_copy(0, torch.tensor(ids), given["delta"])
         if given.keys() <= {"whole", "delta"}:
             return weight
@@ -152,4 +157,9 @@ class AdaptedModel(ModelSource):
 
     def tokenizer(self, given: str | None = None) -> Tokenizer:
         chosen = given or self._own_tokenizer
-        return tokenizer_for(self, chosen) if chosen else self.base.tokenizer()
+        if not chosen:
+            return self.base.tokenizer()
+        tokenizer = tokenizer_for(self, chosen)
+        with suppress(CheckpointError):  # The base may come without one.
+            return tokenizer.with_ids_of(self.base.tokenizer())
+        return tokenizer

@@ -62,7 +62,10 @@ def write(job: ExportJob, path: Path) -> None:
             f"window's {context:,} tokens. Past that, it would not be the same model."
         )
     if job.tokenizer.chat_template and not job.is_chat_model:
-        say("This is a base model, so the file does not get its tokenizer's chat template.")
+        say(
+            "This is a base model, so the file does not get its tokenizer's chat template. If it "
+            "does chat, name the template with --chat-template."
+        )
     writer = gguf.GGUFWriter(file, architecture)
     writer.add_name(job.title)
     kind = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}[job.dtype]

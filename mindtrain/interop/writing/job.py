@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mindtrain.backends.devices import DTYPES
-from mindtrain.checkpoint.reading import ModelSource
+from mindtrain.checkpoint.reading import Checkpoint, ModelSource
 from mindtrain.data.chat.template import ChatTemplate
 from mindtrain.errors import CheckpointError
 from mindtrain.model.config import ModelConfig
@@ -33,7 +33,11 @@ class ExportJob:
 
     @property
     def is_chat_model(self) -> bool:
-        return bool(self.tokenizer.chat_template) and not self.config.is_base
+        if self.config.is_base or not self.tokenizer.chat_template:
+            return False
+        # Older checkpoints do not list the end of a turn among their end tokens.
+        settings = self.source.manifest.settings if isinstance(self.source, Checkpoint) else None
+        return self.chat.is_in_use or bool(settings and settings["objective"]["name"] != "pretrain")
 
     @cached_property
     def chat(self) -> ChatTemplate:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mindtrain.backends.devices import DTYPES
+from mindtrain.console import say
 from mindtrain.errors import ConfigError
 from mindtrain.interop.families.family import RARE_FEATURES
 from mindtrain.interop.families.llama import llama_layout
@@ -53,6 +54,11 @@ def write(job: ExportJob, path: Path) -> None:
     torch.save(state, _file(job, path))
     if path.is_dir():
         job.tokenizer.save(path)
+    else:
+        say(
+            "A .pth file holds no tokenizer, and MiniMind's scripts read the one in model/. If "
+            "this model has another, give --out a folder and --format minimind, which write it too."
+        )
 
 
 @torch.no_grad()

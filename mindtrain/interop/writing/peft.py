@@ -2,6 +2,7 @@
 
 import importlib.util
 import tempfile
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,18 +14,34 @@ from torch import Tensor
 from mindtrain.checkpoint import manifest
 from mindtrain.checkpoint.reading import Checkpoint
 from mindtrain.console import say
+from mindtrain.errors import CheckpointError
 from mindtrain.interop.families import family_of
 from mindtrain.interop.layouts import Layout
 from mindtrain.interop.reading.hugging_face import ADAPTER_CONFIG
+from mindtrain.interop.sources import open_source
 from mindtrain.interop.writing import hugging_face
 from mindtrain.interop.writing.job import ExportJob
+from mindtrain.model.config import CONTEXT_SETTINGS, ModelConfig
 from mindtrain.transforms.lora import joint_factors
+
+_STRETCH = [name for name in CONTEXT_SETTINGS if name != "max_positions"]
 
 
 def why_unsupported(job: ExportJob) -> str | None:
     if not (isinstance(job.source, Checkpoint) and job.source.adapted):
         return "it has no LoRA adapters"
+    base = _base_config(job.source)
+    if base and any(getattr(base, name) != getattr(job.config, name) for name in _STRETCH):
+        return "the run has stretched its base's context, which an adapter cannot record"
     return hugging_face.why_unsupported(job)
+
+
+def _base_config(source: Checkpoint) -> ModelConfig | None:
+    """Is None if the run had no base, or if that is out of reach now."""
+    name = source.manifest.settings["checkpoint"]["init_from"]
+    with suppress(CheckpointError):
+        return open_source(name).model_config if name else None
+    return None
 
 
 def write(job: ExportJob, folder: Path) -> None:
@@ -63,11 +80,11 @@ def write(job: ExportJob, folder: Path) -> None:
     is_ours_only = any((base / file).exists() for file in (manifest.FILE_NAME, ADAPTER_CONFIG))
     if base.is_file() or is_ours_only or job.config.model_type == "gemma3":
         say(f"PEFT needs the base in its form too: mindtrain export --checkpoint {base} --out BASE")
-    if any(
-        source.manifest.settings["data"].get(key) for key in ("special_tokens", "chat_template")
-    ):
-        size = job.config.vocab_size
-        say(f"If tokens were added, call resize_token_embeddings({size}) on the base first.")
+    original, size = _base_config(source), job.config.vocab_size
+    if original is None:
+        say("The base is out of reach, so it was not checked that the adapter fits it.")
+    elif original.vocab_size < size:
+        say(f"Tokens were added, so call resize_token_embeddings({size}) on the base first.")
     if len(ends := job.chat.stop_ids) > 1 and job.tokenizer.chat_template:
         say(f"PEFT stops where its base does. To end at a turn's end, pass eos_token_id={ends}.")
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -20,11 +21,12 @@ from mindtrain.console import say
 from mindtrain.data.prepare import Corpus, Kind, check_sources
 from mindtrain.data.sources.files import format_examples
 from mindtrain.data.sources.iterables import spool
-from mindtrain.errors import CheckpointError, ConfigError
+from mindtrain.errors import CheckpointError, ConfigError, DataError
 from mindtrain.model.config import pad_to_tile
 from mindtrain.objectives.base import Objective
 from mindtrain.objectives.config import objective_factory
 from mindtrain.tokenizer.base import CHAT_TOKENS, END_OF_TEXT, Tokenizer
+from mindtrain.tokenizer.loading import load_tokenizer
 from mindtrain.training.assembly import vocabulary
 from mindtrain.training.callbacks.base import Callback
 
@@ -111,9 +113,13 @@ class Inputs:
     def source(self) -> ModelSource | None:
         """Where the first weights come from, unless they are new. It has a row for each token."""
         stored, data = self._stored_model, self.config.data
-        if not stored or self.resumed or not (data.special_tokens or data.chat_template):
+        if (
+            not stored
+            or self.resumed
+            or not (data.special_tokens or data.chat_template or data.tokenizer)
+        ):
             return stored
-        if (known := self._base_tokenizer.vocab_size) == self.tokenizer.vocab_size:
+        if (known := self._known_tokens) == self.tokenizer.vocab_size:
             return stored
         if self.users_model:
             raise ConfigError(
@@ -147,12 +153,8 @@ class Inputs:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """For conversations it carries their chat template, and so does each checkpoint."""
-        tokenizer, data = self._base_tokenizer, self.config.data
-        if self.resumed and data.chat_template == self._saved_data.get("chat_template"):
-            data = replace(
-                data, chat_template=None
-            )  # its tokenizer has it, and the file may be gone
-        tokenizer = vocabulary.customised(tokenizer, data)
+        data = self.config.data
+        tokenizer = vocabulary.customised(self._base_tokenizer, data.special_tokens, self._template)
         for role, source in self.extra_models.items():
             if not _tokenizer_of(source, data.tokenizer).has_tokens_of(tokenizer):
                 raise ConfigError(
@@ -170,10 +172,46 @@ class Inputs:
             was_changed = saved.get("special_tokens") or saved.get("chat_template")
             given = None if is_gone or was_changed else given
         extra = None if given else next(iter(self.extra_models.values()), None)
+        if self._extended_tokenizer:
+            return self._extended_tokenizer
         if owner := self._stored_model or extra:
             return owner.tokenizer(given)
-        added = set(self.config.data.special_tokens) - {END_OF_TEXT, *CHAT_TOKENS}
-        return self.corpus.tokenizer(self.config.model.vocab_size - len(added), self.kind)
+        named = {
+            *self.config.data.special_tokens,
+            *(self._template.tokens if self._template else ()),
+        }
+        room = len(named - {END_OF_TEXT, *CHAT_TOKENS})
+        return self.corpus.tokenizer(self.config.model.vocab_size - room, self.kind)
+
+    @cached_property
+    def _template(self) -> vocabulary.NamedTemplate | None:
+        name = self.config.data.chat_template
+        # A resumed run's tokenizer has its template, whose file may be gone.
+        is_new = name and name != self._saved_data.get("chat_template")
+        return vocabulary.read_template(name) if name and is_new else None
+
+    @cached_property
+    def _models_tokenizer(self) -> Tokenizer | None:
+        with suppress(CheckpointError, DataError):  # a bare weights file has none
+            return self._stored_model.tokenizer() if self._stored_model else None
+        return None
+
+    @cached_property
+    def _extended_tokenizer(self) -> Tokenizer | None:
+        """The given one, if it is the model's own with more tokens than the model has learned."""
+        given, stored = self.config.data.tokenizer, self._stored_model
+        if not (given and stored) or self.resumed:
+            return None
+        with suppress(CheckpointError):
+            stored.tokenizer(given)
+            return None
+        own, longer = self._models_tokenizer, load_tokenizer(given)
+        return longer.with_ids_of(own) if own and longer.extends(own) else None
+
+    @property
+    def _known_tokens(self) -> int:
+        own = self._models_tokenizer if self._extended_tokenizer else None
+        return (own or self._base_tokenizer).vocab_size
 
     @property
     def _saved_data(self) -> dict[str, Any]:
@@ -193,7 +231,7 @@ class Inputs:
 
     def _with_vocabulary(self, config: Config) -> Config:
         data, source, stored = config.data, self.source, self._stored_model
-        if not (source or self.extra_models or data.tokenizer or data.chat_template):
+        if not (source or self.extra_models or data.tokenizer):
             return config  # the tokenizer will be trained to the model's size, after all checks
         needed, size = self.tokenizer.vocab_size, config.model.vocab_size
         if source and stored:
@@ -211,9 +249,17 @@ class Inputs:
         lora = config.model.lora
         if self.resumed or self.users_model or not (self.source and lora.is_enabled):
             return config
-        in_chats, is_base = self.kind != "text", config.model.is_base
-        found = vocabulary.unlearned_tokens(self._base_tokenizer, self.tokenizer, in_chats, is_base)
-        ids = (lora.lora_token_ids or found) if lora.lora_train_tokens else ()
+        base, tokenizer = self._models_tokenizer or self._base_tokenizer, self.tokenizer
+        found = {*range(base.vocab_size, tokenizer.vocab_size)}  # these are of no use untrained
+        if lora.lora_train_tokens:
+            found |= vocabulary.unlearned_tokens(
+                base,
+                tokenizer,
+                config.data.special_tokens,
+                self.kind != "text",
+                config.model.is_base,
+            )
+        ids = tuple(sorted({*found, *(lora.lora_token_ids if lora.lora_train_tokens else ())}))
         if ids:
             names = format_examples(list(map(self.tokenizer.spelling, ids)))
             say(f"LoRA also trains the embeddings of {names}, which the base may not have learned.")

@@ -1,6 +1,7 @@
 """From the inputs to a plan: the batch, the budget, and what `mindtrain plan` prints."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from mindtrain.checkpoint.manifest import Manifest
 from mindtrain.config.resume import check_initialisation
 from mindtrain.config.schema import Config
 from mindtrain.console import format_bytes, say
-from mindtrain.errors import ConfigError
+from mindtrain.errors import CheckpointError, ConfigError
 from mindtrain.kernels.hardware import detect_hardware
 from mindtrain.model.gpt_spec import gpt_spec
 from mindtrain.model.presets import from_preset
@@ -134,6 +135,8 @@ def preview(
     if any("://" in path for path in config.data.paths):  # assume the costlier, to spare a download
         inputs.kind = inputs.objective.data_kind or "conversations"
     if config.checkpoint.init_from and not config.checkpoint.resume:
+        with suppress(CheckpointError):  # a plan needs no tokenizer, and a bare file has none
+            config = inputs.completed_config()
         check_start(config, inputs)
     elif not config.checkpoint.resume:
         config = inputs.completed_config()

@@ -1,14 +1,15 @@
 """What --special-tokens, --chat-template and training on chats change in a tokenizer."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from mindtrain.checkpoint.folders import candidates, saved_steps
 from mindtrain.console import say
 from mindtrain.data.chat import extras
 from mindtrain.data.chat.examples import AS_TEXT
 from mindtrain.data.chat.template import CHATML, ChatTemplate, with_start_token
-from mindtrain.data.config import DataConfig
 from mindtrain.data.formats.decoding import read_chunks
 from mindtrain.data.prepare import Corpus, PreparedData
 from mindtrain.data.sources.files import format_examples
@@ -20,27 +21,49 @@ _MAX_TEMPLATE_BYTES = 2**20
 _USUAL_CONTROL_TOKEN = re.compile(r"<\|\w+\|>")
 
 
-def customised(tokenizer: Tokenizer, config: DataConfig) -> Tokenizer:
-    """Gives it the template and the tokens that the config names, and says which are new."""
-    template, needed = _read_template(config.chat_template) if config.chat_template else ("", [])
-    size, tokenizer = tokenizer.vocab_size, tokenizer.with_tokens([*config.special_tokens, *needed])
+class NamedTemplate(NamedTuple):
+    name: str
+    source: str
+    tokens: list[str]  # the control tokens that it writes
+
+
+def customised(
+    tokenizer: Tokenizer, special_tokens: Sequence[str], template: NamedTemplate | None = None
+) -> Tokenizer:
+    """Gives it this template and these tokens, and says which are new."""
+    size = tokenizer.vocab_size
+    tokenizer = tokenizer.with_tokens([*special_tokens, *(template.tokens if template else ())])
     if new := [tokenizer.spelling(i) for i in range(size, tokenizer.vocab_size)]:
         say(f"Added {len(new):,} special token(s) to the tokenizer: {format_examples(new)}.")
-    if config.special_tokens:
+    if special_tokens:
         # Any other token of the vocabulary is read from a text already.
         control = tokenizer.control_tokens()
-        declared = [*tokenizer.data_tokens, *(s for s in config.special_tokens if s in control)]
+        declared = [*tokenizer.data_tokens, *(s for s in special_tokens if s in control)]
         tokenizer = tokenizer.with_settings({DATA_TOKENS: list(dict.fromkeys(declared))})
-    try:
-        return _with_template(tokenizer, template) if template else tokenizer
-    except DataError as error:
-        raise ConfigError(f"{config.chat_template}: {error} Repair it, or name another.") from None
+    return _with_template(tokenizer, template) if template else tokenizer
+
+
+def with_template_untrained(tokenizer: Tokenizer, name: str) -> Tokenizer:
+    """For a finished model, which can learn no new token."""
+    template = read_template(name)
+    if missing := [
+        text for text in dict.fromkeys(template.tokens) if tokenizer.token_id(text) is None
+    ]:
+        raise ConfigError(
+            f"The template {name} writes {format_examples(missing)}, which this model lacks. "
+            "Teach them by `fit --objective sft` with this --chat-template."
+        )
+    return _ending_with_a_turn(_with_template(tokenizer, template))
 
 
 def for_chats(tokenizer: Tokenizer, corpus: Corpus) -> Tokenizer:
     """A model that learns chats keeps their template, and ends its text where a turn ends."""
     if not tokenizer.chat_template:
         tokenizer = tokenizer.with_chat_template(corpus.default_chat_template(tokenizer))
+    return _ending_with_a_turn(tokenizer)
+
+
+def _ending_with_a_turn(tokenizer: Tokenizer) -> Tokenizer:
     ends = list(dict.fromkeys([*tokenizer.end_ids, ChatTemplate(tokenizer).end_id]))
     return tokenizer.with_settings({MODEL_IDS: tokenizer.model_ids | {"eos_token_id": ends}})
 
@@ -55,17 +78,15 @@ def as_trained(tokenizer: Tokenizer, data: PreparedData) -> Tokenizer:
 
 
 def unlearned_tokens(
-    base: Tokenizer, tokenizer: Tokenizer, in_chats: bool, is_base_model: bool
-) -> tuple[int, ...]:
-    """Returns the special tokens of a run that the model of `base` may never have learned."""
-    ids = {*range(base.vocab_size, tokenizer.vocab_size), *tokenizer.data_tokens.values()}
+    base: Tokenizer, tokenizer: Tokenizer, named: Sequence[str], in_chats: bool, is_base_model: bool
+) -> set[int]:
+    """Returns those of the named and the template's tokens that are new to `base`'s model."""
+    ids = {i for text in named if (i := tokenizer.token_id(text)) is not None}
     ids -= set(base.data_tokens.values())
     if in_chats:
-        # Some base models come with a template, but none is set to stop where its turns end.
-        stops = base.chat_template and ChatTemplate(base).end_id in base.end_ids
-        has_chatted = stops and not is_base_model
+        has_chatted = ChatTemplate(base).is_in_use and not is_base_model
         ids |= _template_tokens(tokenizer) - (_template_tokens(base) if has_chatted else set())
-    return tuple(sorted(ids - {base.eos_id, *base.start_ids}))
+    return ids - {base.eos_id, *base.start_ids}
 
 
 def _template_tokens(tokenizer: Tokenizer) -> set[int]:
@@ -74,17 +95,19 @@ def _template_tokens(tokenizer: Tokenizer) -> set[int]:
     return {template.end_id, *written}
 
 
-def _with_template(tokenizer: Tokenizer, source: str) -> Tokenizer:
+def _with_template(tokenizer: Tokenizer, template: NamedTemplate) -> Tokenizer:
     """A template from elsewhere may leave out the start token that this model expects."""
-    tokenizer, start = tokenizer.with_chat_template(source), tokenizer.start_ids
-    turns = [{"role": "user", "content": "?"}]
-    if ChatTemplate(tokenizer).prompt(turns)[: len(start)] == start:
+    tokenizer, start = tokenizer.with_chat_template(template.source), tokenizer.start_ids
+    try:
+        opening = ChatTemplate(tokenizer).prompt([{"role": "user", "content": "?"}])
+    except DataError as error:
+        raise ConfigError(f"{template.name}: {error} Repair it, or name another.") from None
+    if opening[: len(start)] == start:
         return tokenizer
-    return tokenizer.with_chat_template(with_start_token(source, tokenizer))
+    return tokenizer.with_chat_template(with_start_token(template.source, tokenizer))
 
 
-def _read_template(name: str) -> tuple[str, list[str]]:
-    """Returns its source, and the control tokens that it writes."""
+def read_template(name: str) -> NamedTemplate:
     path = Path(name)
     if name.lower() == "chatml":
         source = CHATML
@@ -98,10 +121,10 @@ def _read_template(name: str) -> tuple[str, list[str]]:
         return _template_of_model(name)
     if "messages" not in source:
         raise ConfigError(f"{path} is no chat template. Give a Jinja file that renders `messages`.")
-    return source, _USUAL_CONTROL_TOKEN.findall(source)
+    return NamedTemplate(name, source, _USUAL_CONTROL_TOKEN.findall(source))
 
 
-def _template_of_model(name: str) -> tuple[str, list[str]]:
+def _template_of_model(name: str) -> NamedTemplate:
     path = Path(name)
     folder = candidates(path)[0] if saved_steps(path) else path.parent if path.is_file() else name
     theirs = load_tokenizer(folder)
@@ -110,4 +133,4 @@ def _template_of_model(name: str) -> tuple[str, list[str]]:
             f"{name} has no chat template. Give --chat-template a chat model, a Jinja file, or "
             "chatml."
         )
-    return source, [text for text in theirs.control_tokens() if text in source]
+    return NamedTemplate(name, source, [text for text in theirs.control_tokens() if text in source])
