@@ -7,6 +7,7 @@ from typing import Any
 
 from mindtrain.data.config import DataConfig
 from mindtrain.data.formats import document
+from mindtrain.data.formats.arrow import row_decoder
 from mindtrain.data.formats.document import Item, Record, RecordError, TextField, find_field
 from mindtrain.errors import DataError
 
@@ -33,7 +34,8 @@ def read_documents(path: Path, config: DataConfig) -> Iterator[Item]:
 def read_records(path: Path, *_: object) -> Iterator[Record]:
     with _open(path, lambda: str(path)) as file:
         rows = (row for batch in file.iter_batches(_ROWS_PER_READ) for row in batch.to_pylist())
-        yield from (document.to_record(row, number) for number, row in enumerate(rows, 1))
+        for number, row in enumerate(map(row_decoder(file.schema_arrow, unpad=True), rows), 1):
+            yield document.to_record(row, number, padded=False)
 
 
 @contextmanager
@@ -47,7 +49,7 @@ def _open(path: Path, place: Callable[[], str]) -> Iterator[Any]:
             yield file
     except RecordError as error:
         raise DataError(f"{path}: {error}") from None
-    except (pa.ArrowException, OSError, ValueError, IndexError, KeyError) as error:
+    except (pa.ArrowException, OSError, ValueError, LookupError, RecursionError) as error:
         raise DataError(
             f"{place()}: not a valid Parquet file ({str(error).strip()[:200]}). Unpack it if it "
             "is an archive, or else download or copy it again."

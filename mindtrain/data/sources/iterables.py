@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from mindtrain import console
-from mindtrain.data.formats.document import without_nulls
+from mindtrain.data.formats.document import is_null, without_nulls
 from mindtrain.data.storage.cache import cache_root
 from mindtrain.errors import DataError
 
@@ -71,13 +71,30 @@ def _lines(data: Any) -> Iterator[bytes]:
         try:
             for count, item in enumerate(data, 1):
                 if is_padded and isinstance(item, dict):
-                    item = {key: without_nulls(value) for key, value in item.items()}
+                    item = {
+                        key: _unpadded(v, _child(data.features, key)) for key, v in item.items()
+                    }
                 yield _line(item, count - 1)
                 report(count if total else 0, f"{count:,} items")
         except OSError as error:  # It comes from the iterable, and must not blame the cache.
             raise DataError(f"The data failed at index {count}: {error}") from error
     if not count:
         raise DataError("The data has no items. A generator can be read only once: make a new one.")
+
+
+def _unpadded(value: Any, feature: Any) -> Any:
+    """A null inside a dataset's `Json` feature is the user's own."""
+    if type(feature).__name__ == "Json":
+        return value
+    if isinstance(value, dict) and feature is not None:
+        return {k: _unpadded(v, _child(feature, k)) for k, v in value.items() if not is_null(v)}
+    if isinstance(value, list) and hasattr(feature, "feature"):
+        return [_unpadded(item, feature.feature) for item in value]
+    return without_nulls(value)
+
+
+def _child(feature: Any, key: str) -> Any:
+    return feature.get(key) if isinstance(feature, Mapping) else None
 
 
 def _line(item: Any, index: int) -> bytes:
