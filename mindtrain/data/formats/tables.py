@@ -43,7 +43,7 @@ def read_records(
     path: Path, config: DataConfig, keys: Sequence[str], columns: Sequence[str]
 ) -> Iterator[Record | BadRecord]:
     table = _Table(path, config.encoding)
-    rows = [{cell.strip().lower() for cell in split.cells} for split in table.splits]
+    rows = [{cell.strip().lower() for cell in split.cells} for split in table.headers()]
     # Where the header is optional, a row's cell could pass for one, so it must name two columns.
     named = [[k for k in keys if k in row] for row in rows if not columns or columns[-1] in row]
     if found := max(named, key=len, default=None):
@@ -88,13 +88,16 @@ class _Table:
             if isinstance(text, RecordError):
                 raise DataError(f"{self._path}, line {line}: {text}")
 
+    def headers(self) -> list[_Split]:
+        """Returns the splits that stand where a header could."""
+        return list(filter(self._has_only_titles_above, self.splits))
+
     def find_header(self, named: str | None) -> tuple[_Split, str]:
         """Returns the widest split of the first line that names the text column, and that name."""
         headers = [
             (split, key)
-            for split in self.splits
+            for split in self.headers()
             if (key := document.usual_field(split.cells, named)) is not None
-            and self._has_only_titles_above(split)
         ]
         if not headers:
             self.check_head()
