@@ -20,6 +20,7 @@ from mindtrain.tokenizer.base import Tokenizer, any_token
 _NON_CHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
 _DOCUMENT_ENDS = ("<|endoftext|>", "<|end_of_text|>")
 _TURN_END = "<|im_end|>"
+_MAX_GAPS = 128  # The reply is tokenized again for each.
 # This is the template of a tokenizer that has none.
 CHATML = (
     extras.MACROS
@@ -257,7 +258,13 @@ class ChatTemplate:
                 else _common_prefix_length(piece, plain(start, span.start))
             )
             mask = [False] * given + [True] * (len(piece) - given)
-            for gap in (gap for gap in gaps if start <= gap.start < stop):
+            inside = [gap for gap in gaps if start <= gap.start < stop]
+            if len(inside) > _MAX_GAPS:
+                raise DataError(
+                    f"A reply has {len(inside):,} parts that are not learned, and the limit is "
+                    f"{_MAX_GAPS}. Join them, or split the reply."
+                )
+            for gap in inside:
                 # Nor is a token learned that has more of the gap than a space.
                 first = _common_prefix_length(piece, plain(start, gap.start))
                 shared = _common_prefix_length(piece, through := plain(start, gap.stop))
