@@ -210,7 +210,7 @@ def test_malformed_columns_are_refused(columns):
         ({"messages": [{"role": "user", "says": "a"}]}, "sft", "--columns role=who"),
         ({"messages": "[print('a')]"}, "sft", "not valid JSON"),
         ({"messages": "[" * 150 + "]" * 150}, "sft", "nesting"),
-        ({"prompt": str([ASKED, ANSWERED])[:-9], "response": "a"}, "sft", "not valid JSON"),
+        ({"prompt": json.dumps([ASKED, ANSWERED])[:-9], "response": "a"}, "sft", "not valid JSON"),
         ({"ask": "Why?", "chosen": "It is so", "rejected": "It is not"}, "dpo", "are ask, chosen"),
         (PLAIN, "dpo", "chosen=COLUMN,rejected=COLUMN"),
     ],

@@ -5,6 +5,7 @@ import json
 import re
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from mindtrain.data.formats.document import RecordError, is_null, valid_unicode, without_nulls
@@ -16,6 +17,8 @@ _STRING = r"""'[^'\\]*+(?:\\.[^'\\]*+)*+'|"[^"\\]*+(?:\\.[^"\\]*+)*+["]"""
 _NUMPY = re.compile(
     rf"""(?P<item>{_STRING}|[\]}})\d.]|True|False|None)(?P<gap>\s+(?=['"\[{{\w]))?"""
     r"|\barray(?=\()|,\s*dtype=\w+|(?P<nan>\bnan\b)"
+    r"|\bnp\.(?:(?:float|u?int)\d+|str_)(?=\()|\bnp\.(?P<switch>True|False)_"
+    r"""|(?P<unclosed>(?s:['"].*))"""  # Or each later quote would be scanned to the end.
 )
 _SWITCHES = {"true": 1.0, "yes": 1.0, "on": 1.0, "false": 0.0, "no": 0.0, "off": 0.0}
 
@@ -33,13 +36,24 @@ def parsed(value: Any, name: str) -> Any:
         raise RecordError("broken", f"{name} is not valid JSON. Repair it.") from None
 
 
+def parsed_or_text(value: Any) -> Any:
+    """Parses a string that is a list or an object. Any other value stays as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(RecordError):
+            return parsed(value, "")
+    return value
+
+
 def _python_literal(text: str, name: str) -> Any:
     if len(text) > _MAX_LITERAL_CHARS:
         problem = f"{name} is not JSON, and has over {_MAX_LITERAL_CHARS:,} characters."
         raise RecordError("oversized", f"{problem} Write it as JSON.")
 
     def as_python(found: re.Match[str]) -> str:
-        return "None" if found["nan"] else (found["item"] or "") + ("," if found["gap"] else "")
+        if found["unclosed"]:
+            raise ValueError("a string is not closed")
+        item = "None" if found["nan"] else found["item"] or found["switch"] or ""
+        return item + ("," if found["gap"] else "")
 
     source = _NUMPY.sub(as_python, text)
     with warnings.catch_warnings(action="ignore"):  # A stray backslash would cause one.
@@ -73,6 +87,14 @@ def as_number(value: Any) -> float | None:
         return _SWITCHES[word] if (word := str(value).strip().lower()) in _SWITCHES else float(word)
     except ValueError:
         return None
+
+
+def as_flag(value: Any) -> bool | None:
+    """Reads true, false, 1 or 0. A word such as "no" may be an answer, and is no flag."""
+    if isinstance(value, list | dict):
+        return None
+    number = None if str(value).strip().lower() in ("yes", "no", "on", "off") else as_number(value)
+    return bool(number) if number in (0, 1) else None
 
 
 def is_strings(value: Any) -> bool:

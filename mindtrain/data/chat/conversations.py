@@ -3,12 +3,17 @@
 import os
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from mindtrain.data.chat import cells
 from mindtrain.data.chat.columns import Columns, refusal
-from mindtrain.data.chat.loss_marks import WEIGHTS, take_weight
+from mindtrain.data.chat.loss_marks import (
+    RECORD_MARKS,
+    masked_remark,
+    record_weights,
+    take_weight,
+    unread_remark,
+)
 from mindtrain.data.chat.messages import (
     REASONING,
     Fields,
@@ -16,15 +21,22 @@ from mindtrain.data.chat.messages import (
     MessageReader,
     take,
     take_reasoning,
-    transcript,
 )
-from mindtrain.data.formats.document import LETTER, RecordError
+from mindtrain.data.chat.transcripts import REPLY_MARKER, remark_on_markers, transcript
+from mindtrain.data.formats.document import RecordError
 
 EMPTY_TURN = "an empty user turn"
 SEGMENT = "segment"  # This is the role of text that takes no template.
 _USUAL_COLUMNS = Columns({})
 _WHOLE_CHATS = ("text", "chat", "dialog", "dialogue", "transcript", "turns")
+_SIDES_REASONING = [f"{side}_{key}" for side in ("chosen", "rejected") for key in REASONING]
 _ID = re.compile(r"(^|[\W_])(u?u?id|hash)($|' in a )")
+_METADATA = re.compile(
+    r"[\W_](source|origin|dataset|subset|split|domain|category|topic|task|type|tags?|label|model"
+    r"|lang|language|license|url|date|time|timestamp|at|version|name|meta|metadata)'$"
+)
+_OPENS_LIST = re.compile(r"""\[\s*[{'"]|\{'""")
+_OPENS_PYTHON_MESSAGES = re.compile(r"\[\{'(role|from|content)':")
 
 
 class Conversation(NamedTuple):
@@ -56,19 +68,43 @@ def read_pair(fields: Fields) -> tuple[Conversation, Conversation]:
 class RecordReader:
     """Reads one record. Each value is removed as it is used, so what is left can be named."""
 
-    def __init__(self, fields: Fields, columns: Columns = _USUAL_COLUMNS) -> None:
+    def __init__(
+        self, fields: Fields, columns: Columns = _USUAL_COLUMNS, is_table: bool = False
+    ) -> None:
         if isinstance(request := fields.get("input"), dict) and "messages" in request:
             fields = fields | request | {"input": None}  # This is OpenAI's layout for pairs.
         self._fields, self._reader = fields, MessageReader(columns.named)
         self.remarks = self._reader.remarks
         self._keys = columns.find(fields, self.remarks)
         self._left = {key: value for key, value in fields.items() if value not in (None, "", [])}
+        self._is_prompt_named, self._replies_have_markers = "prompt" in columns.named, False
+        for key in (*self._keys["system"], *self._keys["history"], *self._keys["tools"]):
+            if not fields.get(key) or cells.as_flag(fields[key]) is False:  # There is none.
+                self._left.pop(key, None)
+        self._list_like: dict[str, str] = {}  # These strings may be text, or may stand for a list.
+        self._read_cells(is_table)
+
+    def _read_cells(self, is_table: bool) -> None:
+        """Gives a table's cells the values that JSON would have, where that is clear."""
+        reasoning = (*self._keys["reasoning"], *_SIDES_REASONING)
+        parts = ("prompt", "response", "chosen", "rejected", "system")
+        for key in {*reasoning, *(key for part in parts for key in self._keys[part])}:
+            if not isinstance(text := self._left.get(key), str):
+                continue
+            if is_table and key in reasoning:
+                steps = cells.parsed_or_text(text)
+                self._left[key] = steps if cells.is_strings(steps) else text
+            elif is_table:
+                self._left[key] = self._reader.from_cell(text, key)
+            opening = _OPENS_LIST if is_table else _OPENS_PYTHON_MESSAGES
+            if self._left[key] is text and opening.match(text) and text.endswith(("]", "}")):
+                self._list_like[key] = text
 
     def is_undesirable(self) -> bool:
         labels = [self._left.get(key) for key in self._keys["label"]]
         if "completions" in self._keys["response"]:  # Each step of the reply has a label.
             labels += cells.as_list(self._left.get("labels"), "labels")
-        return any(cells.as_number(label) == 0 for label in labels if label is not None)
+        return any(cells.as_flag(label) is False for label in labels)
 
     def conversation(self) -> Conversation:
         """A preference pair gives its chosen side."""
@@ -95,7 +131,7 @@ class RecordReader:
     def pair(self) -> tuple[Conversation, Conversation]:
         """Returns the chosen and the rejected side. Only what follows shared turns is learned."""
         context = self._context()
-        chosen, rejected = self._take("chosen"), self._take("rejected")
+        chosen, rejected = self._take_best("chosen"), self._take_best("rejected")
         is_answered = bool(context) and context[-1]["role"] == "assistant"
         if chosen is None and not is_answered and self._has("response"):
             if self._keys["rejected"]:
@@ -134,14 +170,12 @@ class RecordReader:
         if not left:
             return {}
         used = {text.strip() for text in cells.strings_in([side.messages for side in example])}
+        used |= {"", "[]", "{}"}
         sizes: dict[str, int] = {}
         for name, value in left:
             for text in cells.strings_in(value):
-                if (
-                    text.strip() not in used
-                    and LETTER.search(text)
-                    and cells.as_number(text) is None
-                ):
+                is_score = not isinstance(value, list) and cells.as_number(text) is not None
+                if text.strip() not in used and not is_score:
                     sizes[name] = sizes.get(name, 0) + len(text)
         return sizes
 
@@ -156,7 +190,11 @@ class RecordReader:
             return None
         if key == "completions" and self._left.pop("labels", None):  # They are one reply's steps.
             return cells.as_list(self._left.pop(key), key)
-        best, *others = _ranked(self._left.pop(key), parse=key == "answers")
+        value = self._left.pop(key)
+        spans = cells.parsed_or_text(value) if key == "answers" else value
+        if isinstance(spans, dict) and cells.is_strings(spans.get("text")):  # This is SQuAD's.
+            value = spans["text"] or ""
+        best, *others = _ranked(value, parse=key == "answers")
         self._reader.unused.append((f"{key!r} after its first reply", others))
         if isinstance(best, str) and self._left.keys() >= {"reflection", "corrected"}:
             return [best, self._left.pop("reflection"), self._left.pop("corrected")]
@@ -170,12 +208,16 @@ class RecordReader:
             ]
             if not all(item.keys() >= {"text", "label"} for item in items):
                 raise RecordError("broken", "each segment needs a text and a label. Repair it.")
-            texts = [{"role": SEGMENT, "content": cells.as_text(item["text"])} for item in items]
-            return Conversation(
-                texts, None, [i for i, s in enumerate(items) if take_weight(s) != 0]
-            )
+            texts = [{"role": SEGMENT, "content": cells.as_text(s.pop("text"))} for s in items]
+            learned = [
+                i
+                for i, item in enumerate(items)
+                if cells.as_number(item.pop("label")) != 0 and take_weight(item) != 0
+            ]
+            self._reader.unused += [("a segment's other keys", item) for item in items]
+            return Conversation(texts, None, learned)
         for key in (*self._keys["response"], *_WHOLE_CHATS):
-            value = self._reader.unpacked(self._left.get(key))
+            value = cells.parsed_or_text(self._left.get(key))
             if self._reader.holds_messages(value) or transcript(value):
                 messages = self._reader.read(self._left.pop(key))
                 return self._finish([self._with_reasoning(messages)], 0)[0]
@@ -190,25 +232,44 @@ class RecordReader:
             return messages + [{"role": "user", "content": ""}] * self._lacks_other_prompt()
         if reader.holds_messages(first):
             return messages + reader.read(first)
-        if (turns := transcript(first)) and turns[-1] == {"role": "assistant", "content": ""}:
-            return messages + turns[:-1]
+        if turns := self._transcribed_prompt(first):
+            return messages + turns
         parts = [first, *(self._left.pop(key) for key in keys["prompt"] if key in self._left)]
-        with suppress(RecordError):
-            if cells.is_strings(choices := cells.parsed(self._left.get("choices"), "choices")):
-                parts.append(choices)
-                del self._left["choices"]
+        # This is axolotl's multiple choice. Another answer may be a letter, whose order we lack.
+        if keys["response"] in (["solution"], ["explanation"]) and not self._is_prompt_named:
+            choices = cells.parsed_or_text(self._left.get("choices"))
+            if cells.is_strings(choices) and self._left.pop("choices", None):
+                parts += ["\n".join(f'- "{choice}"' for choice in choices)]
         if not cells.is_strings(parts):
             turns = reader.read([{"role": "user", "content": part} for part in parts])
             parts = [turn["content"] for turn in turns]
         prompt = cells.as_text(list(dict.fromkeys(parts)))
         return [*messages, {"role": "user", "content": prompt}]
 
+    def _transcribed_prompt(self, prompt: Any) -> list[Message]:
+        """A prompt may quote a dialogue. It is split only if the reply is marked as a turn."""
+        if not isinstance(prompt, str):
+            return []
+        empty, reply = [{"role": "assistant", "content": ""}], self._peek_reply()
+        marker = REPLY_MARKER.match(reply) if isinstance(reply, str) else None
+        if marker and transcript(prompt)[-1:] != empty:
+            prompt += ("\n\n" if "\n\n" in prompt else "\n") + marker[0].strip()
+        if (turns := transcript(prompt))[-1:] != empty:
+            if turns:
+                self.remarks.add(
+                    "A prompt is a transcript with no open reply, so it stays one turn"
+                )
+            return []
+        self._replies_have_markers = True
+        return transcript(prompt, self.remarks)[:-1]
+
+    def _peek_reply(self) -> Any:
+        keys = self._keys["chosen"] + self._keys["response"]
+        return next((self._left[key] for key in keys if key in self._left), None)
+
     def _lacks_other_prompt(self) -> bool:
         """An empty prompt is no fault where the reply's column holds the whole conversation."""
-        key = next(
-            (k for k in self._keys["chosen"] + self._keys["response"] if k in self._left), ""
-        )
-        turns = self._reader.unpacked(self._left.get(key))
+        turns = self._reader.unpacked(self._peek_reply())
         if self._reader.holds_messages(turns):
             return self._reader.read(turns)[0]["role"] == "assistant"
         return not (transcript(turns) or self._keys["messages"])
@@ -216,11 +277,12 @@ class RecordReader:
     def _reply(self, value: Any, context: list[Message]) -> list[Message]:
         """A reply may itself be a dialogue, so a transcript must begin with the prompt."""
         if (turns := transcript(value)) and (not context or context[0] in turns):
-            return turns
-        if isinstance(value, str) and any(
-            transcript(self._fields[k]) for k in self._keys["prompt"]
-        ):
-            value = value.strip()
+            return transcript(value, self.remarks)
+        if isinstance(value, str) and self._replies_have_markers:
+            value = (
+                value[found.end() :] if (found := REPLY_MARKER.match(value)) else value
+            ).strip()
+            remark_on_markers(value, self.remarks)
         return self._reader.said(value, "assistant")
 
     def _continued(self, context: list[Message], side: list[Message]) -> list[Message]:
@@ -234,7 +296,8 @@ class RecordReader:
 
     def _implicit_prompt(self, chosen: str, rejected: str) -> tuple[list[Message], str, str]:
         """TRL lets two texts begin with their prompt. Any other text might be the real prompt."""
-        if transcript(chosen) or self._reader.unpacked(chosen) != chosen or self.unused():
+        has_other_text = not all(map(_METADATA.search, self.unused()))
+        if transcript(chosen) or self._reader.unpacked(chosen) != chosen or has_other_text:
             return [], chosen, rejected
         shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
         cut = len(re.sub(r"^[a-zA-Z0-9]*\s*", "", shared[::-1]))  # A word is not cut in two.
@@ -261,7 +324,10 @@ class RecordReader:
         if tools is not None:
             tools = [_tool(tool) for tool in cells.as_list(tools, "tools")] or None
             cells.as_json(tools, "tools")
-        marks = {key: self._left.pop(key) for key in WEIGHTS.intersection(self._left)}
+        marks = {key: self._left.pop(key) for key in RECORD_MARKS.intersection(self._left)}
+        for key, text in self._list_like.items():
+            if any(text in message["content"] for side in (*sides, system) for message in side):
+                self.remarks.add(f"What looks like a list or a dict in {key!r:.40} stays text")
         conversations = []
         for side, lacks_system in zip(sides, lacking, strict=True):
             targets = [i for i in self._weighted(side, marks) if i >= first and _teaches(side[i])]
@@ -277,29 +343,24 @@ class RecordReader:
 
     def _weighted(self, messages: list[Message], marks: Fields) -> list[int]:
         """Returns the replies that the record's own marks allow: one for all, or a list of them."""
-        replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
-        excluded = set()
+        roles = [message["role"] for message in messages]
+        allowed = [i for i, role in enumerate(roles) if role == "assistant"]
         for key, value in marks.items():
-            value = cells.parsed(value, key) if str(value).startswith("[") else value
-            weights = value if isinstance(value, list) else [value] * len(replies)
-            if len(weights) not in (len(replies), len(messages)):
-                raise RecordError("broken", f"{key} needs one value for each message. Repair it.")
-            turns = replies if len(weights) == len(replies) else range(len(messages))
-            numbers = list(map(cells.as_number, weights))
-            excluded |= {i for i, number in zip(turns, numbers, strict=True) if number == 0}
-            if None in numbers:
+            if (weights := record_weights(key, value, roles)) is None:
                 self._reader.unused.append((repr(key), value))
-            elif not set(numbers) <= {0, 1}:
+                self.remarks.add(unread_remark(key))
+                continue
+            allowed = [i for i in allowed if weights[i]]
+            if 0 in weights.values():
+                self.remarks.add(masked_remark(key))
+            if not set(weights.values()) <= {0, 1}:
                 self.remarks.add("A loss weight other than 0 counts as 1")
-        return [i for i in replies if i not in excluded]
+        return allowed
 
 
 def _ranked(value: Any, parse: bool) -> list[Any]:
     """Returns the replies that one column holds, best first."""
-    items = value
-    if parse:
-        with suppress(RecordError):
-            items = cells.parsed(value, "")
+    items = cells.parsed_or_text(value) if parse else value
     if not (isinstance(items, list) and items):
         return [value]
     if all(isinstance(item, dict) and item.keys() >= {"answer", "rank"} for item in items):

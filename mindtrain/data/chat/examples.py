@@ -20,14 +20,14 @@ from mindtrain.data.chat.template import ChatTemplate
 from mindtrain.data.config import DataConfig
 from mindtrain.data.formats import hdf5
 from mindtrain.data.formats.document import BadRecord, RecordError
-from mindtrain.data.formats.readers import read_records, stop_or_skip
+from mindtrain.data.formats.readers import is_table, read_records, stop_or_skip
 from mindtrain.data.storage.shards import MANIFEST_FILE, SourceRecord, source_record
 from mindtrain.errors import DataError
 from mindtrain.tokenizer.base import Tokenizer, any_token
 
 FORMAT_VERSION = 1
 # This is part of the cache key. Raise it when the same records would give other rows or findings.
-READING_VERSION = 2
+READING_VERSION = 3
 TARGET_BIT = 2**31  # This bit is set in a token that is a target.
 # These are the kinds of finding.
 UNUSED, DROPPED, REMARKS = "unused", "dropped", "remarks"
@@ -39,13 +39,13 @@ def read_examples(
     file: Path, config: DataConfig, pairs: bool, stats: SourceRecord
 ) -> Iterator[tuple[int, tuple[Conversation, ...]]]:
     """Yields each example with its line. What is left out is counted in `stats`."""
-    columns = Columns(config.named_columns())
+    columns, has_cells = Columns(config.named_columns()), is_table(file)
     for record in read_records(file, config, columns.header_names):
         if isinstance(record, BadRecord):
             stats.skip(record.reason, record.line)
             continue
         try:
-            reader = RecordReader(record.fields, columns)
+            reader = RecordReader(record.fields, columns, has_cells)
             if not pairs and reader.is_undesirable():
                 stats.skip("undesirable", record.line)
                 continue

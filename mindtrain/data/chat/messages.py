@@ -6,7 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from mindtrain.data.chat.cells import as_json, as_list, as_text, is_strings, parsed
-from mindtrain.data.chat.loss_marks import Segment, take_segments, take_weight
+from mindtrain.data.chat.loss_marks import Segment, masked_remark, take_segments, take_weight
+from mindtrain.data.chat.transcripts import transcript
 from mindtrain.data.formats.document import RecordError, is_null
 
 # Two keys are ours: `unweighted` if it is not learned, and `segments` if only some of it is.
@@ -29,11 +30,12 @@ _ROLES = {
 _ASKED = ("human", "user", "instruction", "prompt", "question", "query", "input", "q")
 _ANSWERED = ("assistant", "gpt", "bot", "output", "response", "answer", "a")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_MEDIA = re.compile("(input_|output_)?(image|audio|video|file)(_url)?")
 _OPENS_OBJECT = re.compile(r"""\s*\[?\s*\{\s*["']""")
 _OPENS_MESSAGES = re.compile(
     r"""\[\s*\{\s*["'](role|from|content)["']\s*:.*["'](role|from|content|value)["']\s*:""", re.S
 )
-_OPENS_TRANSCRIPT = re.compile(r"\s*(### ?)?(?:system|human|user):", re.I)
+_OPENS_JSON_LIST = re.compile(r'\s*\[\s*\{\s*"')
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.S)
 
 
@@ -58,34 +60,21 @@ def take_reasoning(fields: Fields, keys: Iterable[str] = REASONING) -> str:
     return ""
 
 
-def transcript(text: Any) -> list[Message]:
-    """Splits `Human: ... Assistant: ...` into its turns. Any other value gives none."""
-    if not (isinstance(text, str) and (opening := _OPENS_TRANSCRIPT.match(text))):
-        return []
-    text = text.replace("\r\n", "\n")
-    # Only the transcript's own separator starts a turn, as a reply may quote the others.
-    gap = "### ?" if opening[1] else "\n\n" if "\n\nassistant:" in text.lower() else "\n"
-    asker = "human" if "human:" in opening[0].lower() else "human|user"
-    _, *pieces = re.split(
-        rf"(?i)(?:^(?:### ?)?system|(?:^|{gap})({asker}|assistant)):", text.strip()
-    )
-    turns = [
-        {"role": _ROLES[(name or "system").lower()], "content": content.strip()}
-        for name, content in zip(pieces[::2], pieces[1::2], strict=True)
-    ]
-    return turns if any(turn["role"] == "assistant" for turn in turns) else []
-
-
 def _fields(item: Any) -> Fields:
     pairs = item.items() if isinstance(item, dict) else ()
     return {str(key).strip().lower(): value for key, value in pairs if not is_null(value)}
 
 
-def _is_text_part(part: Any) -> bool:
-    if not isinstance(part, dict):
-        return False
-    is_typed = part.get("type") in (*_TEXT_PARTS, *_RESULTS)
-    return (is_typed and bool(part.keys() & {"text", "value"})) or part.keys() == {"text"}
+def _is_part(part: Any) -> bool:
+    """Other JSON has a `type` and a `text` too, such as a form's fields or a page's blocks."""
+    fields = _fields(part)
+    if (kind := fields.get("type")) in _TEXT_PARTS:
+        return isinstance(take(fields, ("text", "value", "content")), str)
+    return kind in (*_CALLS, *_RESULTS, *REASONING) or bool(_MEDIA.fullmatch(str(kind)))
+
+
+def _is_bare_text(part: Any) -> bool:
+    return isinstance(part, dict) and part.keys() == {"text"} and isinstance(part["text"], str)
 
 
 class MessageReader:
@@ -103,16 +92,16 @@ class MessageReader:
 
     def read(self, value: Any) -> list[Message]:
         """Reads a list of messages, of rounds or of texts in turn, or else a transcript."""
-        if turns := transcript(value):
+        if turns := transcript(value, self.remarks):
             return turns
-        items: list[Any] = []
-        for item in as_list(value, "the list of messages"):
-            inner = self.unpacked(item)  # Each message may be JSON in a string of its own.
-            items += [item] if inner is item else inner
+        items = as_list(value, "the list of messages")
+        inner = [self._structure(item) for item in items]  # Each may be JSON in its own string.
+        if all(map(self.holds_messages, inner)):
+            items = [m for item in inner for m in (item if isinstance(item, list) else [item])]
         if is_strings(items):
             roles = ("user", "assistant") * len(items)
             in_turn = [{"role": r, "content": t} for r, t in zip(roles, items, strict=False)]
-            items = transcript("\n\n".join(items)) or in_turn
+            items = transcript("\n\n".join(items), self.remarks) or in_turn
         messages: list[Message] = []
         for item in items:
             if isinstance(item, list) and len(item) == 2:
@@ -130,16 +119,39 @@ class MessageReader:
         return self.read(value if self.holds_messages(value) else {"role": role, "content": value})
 
     def unpacked(self, value: Any) -> Any:
-        """Parses a string that is messages or parts of text. Any other JSON is the user's text."""
+        """Parses a string that is a JSON list of messages. Any other JSON is the user's text."""
+        if isinstance(value, str) and _OPENS_JSON_LIST.match(value):
+            items = self._structure(value)
+            roles, contents = self._role_keys[:3], {*self._content_keys[:3], *_CALLS}
+            keys = [_fields(item).keys() for item in items] if self.holds_messages(items) else []
+            if any(k & roles and k & contents for k in keys):
+                return items
+        return value
+
+    def from_cell(self, value: Any, key: str) -> Any:
+        """A table has only strings, so a cell can also stand for one message, or for parts."""
+        if (found := self._structure(value)) is value:
+            return value
+        items = found if isinstance(found, list) else [found]
+        is_python = '"' not in value.partition(":")[0]
+        if self.holds_messages(items):
+            is_clear = is_python or found is items
+        elif all(_is_part(part) or (is_python and _is_bare_text(part)) for part in items):
+            is_clear = is_python
+        else:
+            return value
+        if not is_clear:
+            self.remarks.add(f"JSON in {key!r:.40} is read as a message or its parts, not as text")
+        return found
+
+    def _structure(self, value: Any) -> Any:
+        """Parses a string that is an object or a list of them. Messages must not be broken."""
         if isinstance(value, str) and _OPENS_OBJECT.match(value):
             try:
-                items = as_list(value, "the list of messages")
+                return parsed(value, "the list of messages")
             except RecordError:
                 if _OPENS_MESSAGES.match(value):
                     raise
-                return value
-            if self.holds_messages(items) or all(_is_text_part(p) and "type" in p for p in items):
-                return items
         return value
 
     def holds_messages(self, value: Any) -> bool:
@@ -164,6 +176,8 @@ class MessageReader:
             asked = {"role": "user", "content": take(fields, self._asked)}
             answer = {"role": "assistant", "content": take(fields, self._answered)}
             turns = [asked] if answer["content"] is None else [asked, fields | answer]
+            if answer["content"] is None:
+                self._leave(fields, "a round")
             return [system, *turns] if system["content"] else turns
         elif str(role).strip().lower() in self._roles:
             # A null content is an empty one, unless the text may be under a key that we lack.
@@ -181,7 +195,7 @@ class MessageReader:
     def _add(self, messages: list[Message], fields: Fields) -> None:
         name = str(take(fields, self._role_keys)).strip().lower()
         role, content = self._roles[name], take(fields, self._content_keys)
-        if role == "tool" and _are_parts(parts := _if_json(content)):
+        if role == "tool" and isinstance(content, str) and _are_texts(parts := _if_json(content)):
             content = parts
         if isinstance(content, str) and not fields and name not in _CALLS:  # Most are this plain.
             messages.append({"role": role, "content": as_text(content)})
@@ -205,28 +219,32 @@ class MessageReader:
             message["tool_calls"] += self._calls(fields.pop(key, None) or None)
         message |= {key: as_text(fields.pop(key, None)) for key in ("name", "tool_call_id")}
         message["tools"] = take(fields, ("tools", "functions"))
-        self._mark(
-            message, take_weight(fields), take_segments(fields, message["content"]) or segments
-        )
-        self.unused += [(f"{key!r:.40} in a message", value) for key, value in fields.items()]
+        remarks = self.remarks if role == "assistant" else set()
+        details = take_segments(fields, message["content"])
+        if any(text.strip() and not is_learned for text, is_learned in details):
+            remarks.add(masked_remark("train_detail"))
+        self._mark(message, take_weight(fields, remarks), details or segments)
+        self._leave(fields, "a message")
         message = {key: value for key, value in message.items() if value or key == "content"}
         if not (name in _CALLS and messages and _join_call(messages[-1], message)):
             messages.append(message)
+
+    def _leave(self, fields: Fields, place: str) -> None:
+        self.unused += [(f"{key!r:.40} in {place}", value) for key, value in fields.items()]
 
     def _read_parts(
         self, parts: list[Any], message: Message, before: list[Message]
     ) -> list[Segment]:
         """Tool results inside a user's turn become turns of their own, at the end of `before`."""
-        segments = []
+        segments, remarks = [], self.remarks if message["role"] == "assistant" else None
         for part in parts:
             fields = {"text": part} if isinstance(part, str) else _fields(part)
-            kind, is_learned = (
-                fields.pop("type", "text" in fields and "text"),
-                take_weight(fields) != 0,
-            )
+            kind = fields.pop("type", "text" in fields and "text")
             value = take(fields, ("text", "value", "content", "thinking", "reasoning"))
+            is_learned = take_weight(fields, remarks) != 0
             if kind in _CALLS:
                 message["tool_calls"] += self._calls(fields if value is None else value)
+                self._leave({} if value is None else fields, "a part")
                 message["unweighted"] = message.get("unweighted") or not is_learned
             elif kind in _RESULTS and message["role"] != "tool":
                 number = take(fields, ("tool_use_id", "tool_call_id"))
@@ -237,7 +255,7 @@ class MessageReader:
                 message["reasoning_content" if kind in REASONING else "content"] += as_text(value)
                 segments.append((as_text(value), is_learned))
                 fields.pop("signature", None)
-                self.unused += [(f"{key!r:.40} in a part", rest) for key, rest in fields.items()]
+                self._leave(fields, "a part")
             else:
                 problem = f"a message's content is not text, but {part!r:.80}."
                 raise RecordError("textless", f"{problem} Remove the record.")
@@ -261,16 +279,19 @@ class MessageReader:
         calls = []
         for item in as_list(value, "a tool call"):
             call = _fields(parsed(item, "a tool call"))
-            function = _fields(parsed(call.get("function", call), "a tool call"))
+            number = {"id": as_text(given)} if (given := call.pop("id", None)) else {}
+            inner = call.pop("function", None)
+            function = call if inner is None else _fields(parsed(inner, "a tool call"))
             if not isinstance(function.get("name"), str):
                 raise RecordError("broken", "a tool call needs a name and arguments. Repair it.")
-            arguments = take(function, ("arguments", "parameters", "args", "input")) or {}
+            arguments = take(function, ("arguments", "parameters", "args", "input", "kwargs")) or {}
             arguments = _if_json(arguments)  # A tool may also take plain text.
             as_json(arguments, "a tool call")
             if isinstance(arguments, dict) and any(map(is_null, arguments.values())):
                 self.remarks.add("A tool's argument that the file gives as null is learned as null")
-            number = {"id": as_text(call["id"])} if call.get("id") else {}
-            function = {"name": as_text(function["name"]), "arguments": arguments}
+            name, rest = as_text(function.pop("name")), call | function
+            self._leave({key: rest[key] for key in rest if key != "type"}, "a tool call")
+            function = {"name": name, "arguments": arguments}
             calls.append(number | {"type": "function", "function": function})
         return calls
 
@@ -286,7 +307,17 @@ def _if_json(value: Any) -> Any:
 def _are_parts(content: Any) -> bool:
     """A tool's result may also be any JSON, such as hits that each have a text and a score."""
     parts = content if isinstance(content, list) else [content]
-    return any(_is_text_part(part) and (parts is content or "type" in part) for part in parts)
+    if parts is content and len(parts) == 1 and _is_bare_text(parts[0]):
+        return True
+    return all(map(_is_part, parts)) and any(_fields(p).keys() & {"text", "value"} for p in parts)
+
+
+def _are_texts(parts: Any) -> bool:
+    """A string is more likely to be the tool's own JSON, so only this strict form is parts."""
+    return isinstance(parts, list) and all(
+        _fields(part).get("type") in _TEXT_PARTS and isinstance(part.get("text"), str)
+        for part in parts
+    )
 
 
 def _split_tagged_calls(content: Any) -> tuple[str, Any]:

@@ -70,6 +70,11 @@ def holds_records(path: Path) -> bool:
     return reader is not None and reader.records is not None
 
 
+def is_table(path: Path) -> bool:
+    """All its values are strings, also those that stand for lists."""
+    return format_ending(path) in (".csv", ".tsv")
+
+
 def holds_tokens(path: Path) -> bool:
     return READERS[format_ending(path)].holds_tokens
 
