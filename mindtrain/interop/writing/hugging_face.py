@@ -56,7 +56,10 @@ def write_model(model: Model, dtype: torch.dtype, folder: Path, more: dict[str, 
 def write_tokenizer(job: ExportJob, folder: Path) -> None:
     write_json(folder / JSON_FILE, describe_tokenizer(job.tokenizer))
     write_json(folder / CONFIG_FILE, _tokenizer_settings(job))
-    ids = {"bos_token_id": job.tokenizer.bos_id, "eos_token_id": job.chat.stop_ids}
+    # A model that names no ends of its own also stops where the template that it is given does.
+    turn_end = [] if "eos_token_id" in job.tokenizer.model_ids else [job.chat.end_id]
+    ends = list(dict.fromkeys([*job.chat.stop_ids, *turn_end]))
+    ids = {"bos_token_id": job.tokenizer.bos_id, "eos_token_id": ends}
     padding = job.tokenizer.model_ids.get("pad_token_id", job.tokenizer.eos_id)
     write_json(folder / "generation_config.json", ids | {"pad_token_id": padding})
 
