@@ -8,6 +8,7 @@ import shutil
 import pytest
 
 from docs import make_settings
+from tests.data.forms import saved_dataset
 from tests.support import ROOT, command, flags, write_records
 
 PAGES = [ROOT / "README.md", ROOT / "README.zh.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -54,6 +55,14 @@ def workspace(tmp_path, monkeypatch, corpus, capsys):
     (tmp_path / "other.txt").write_text("the cat sees a dog. " * 20)
     write_records(tmp_path / "chats.jsonl", [{"prompt": "a", "response": "the cat"}] * 6)
     write_records(tmp_path / "pairs.jsonl", [{"prompt": "a", "chosen": "a", "rejected": "the"}] * 6)
+    (tmp_path / "long.txt").write_text("the cat sees a dog. " * 200)
+    (tmp_path / "faq.csv").write_text("title,body\n" + "a,the cat\n" * 6)
+    saved = {"saved/dataset_dict.json": b"{}"}
+    for split in ("train", "test"):
+        saved |= saved_dataset([{"text": f"the {split} cat sees a dog."}] * 9, f"saved/{split}/")
+    for name, content in saved.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(content)
     for split in ("val", "dev"):
         (tmp_path / "exams/ceval" / split).mkdir(parents=True)
         (tmp_path / f"exams/ceval/{split}/logic_{split}.csv").write_text(EXAM)
