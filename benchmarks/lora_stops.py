@@ -1,7 +1,7 @@
 """Whether LoRA teaches a base model to end its replies: python -m benchmarks.lora_stops [FLAG...]
 
-It trains SmolLM2-135M on short answers, and counts the greedy replies to ten new questions that
-end by themselves, here and in PEFT. Any flags go to `fit`.
+It trains SmolLM2-135M on short answers, and counts the replies to ten new questions that end by
+themselves: greedy and sampled here, and greedy in PEFT. Any flags go to `fit`.
 """
 
 import json
@@ -49,11 +49,14 @@ def short_answers() -> list[dict]:
     return [{"prompt": prompt, "response": response} for prompt, response in pairs]
 
 
-def ours(run: str) -> list[tuple[str, bool]]:
+def ours(run: str, temperature: float) -> list[tuple[str, bool]]:
     model, tokenizer = mindtrain.load(run)
-    template, greedy = ChatTemplate(tokenizer), SamplingConfig(max_new_tokens=ROOM, temperature=0)
+    template = ChatTemplate(tokenizer)
     prompts = [template.prompt([{"role": "user", "content": text}]) for text in QUESTIONS]
-    replies = Generation(model, tokenizer, prompts, greedy, template.stop_ids).run()
+    replies = []
+    for seed, prompt in enumerate(prompts):
+        sampling = SamplingConfig(max_new_tokens=ROOM, temperature=temperature, seed=seed)
+        replies += Generation(model, tokenizer, [prompt], sampling, template.stop_ids).run()
     return [(reply.text, reply.stopped) for reply in replies]
 
 
@@ -81,7 +84,9 @@ def main(flags: list[str]) -> None:
         export = ["export", "--checkpoint", run, "--format", "peft", "--out", adapter]
         if command([*fit, *RECIPE.split(), *flags]) or command(export):
             sys.exit(1)
-        for name, replies in (("mindtrain", ours(run)), ("PEFT", in_peft(adapter))):
+        # Greedy decoding can pick the end token by a hair from among its untrained twins.
+        results = {"mindtrain": ours(run, 0), "sampled": ours(run, 1), "PEFT": in_peft(adapter)}
+        for name, replies in results.items():
             print(f"{name}: {sum(ended for _, ended in replies)} of {len(replies)} replies end")
             for question, (text, _) in zip(QUESTIONS, replies, strict=True):
                 print(f"  {question} {text!r:.100}")

@@ -1,7 +1,7 @@
 """Training a few tokens' rows of a frozen embedding and head, beside LoRA's adapters.
 
-A base model has never seen a chat's control tokens, and no adapter inside the blocks can make it
-write one whose row is like those of all other unused tokens. The changes to these rows are the
+A base model has never seen a chat's control tokens, and no adapter inside the blocks can single
+out one whose row is like those of all other unused tokens. The changes to these rows are the
 parameters `embedding_rows` and, with an untied head, `head_rows`. They start at zero. Neither
 table gets a gradient of its own, which would be larger than all adapters together.
 """
