@@ -85,7 +85,7 @@ class Tokenizer(ABC):
         """Encodes the text that follows a control token."""
         return self
 
-    @property
+    @cached_property
     def data_tokens(self) -> dict[str, int]:
         """Maps the spellings of the control tokens that a text may contain to their ids."""
         ids = {s: self.token_id(s) for s in map(str, self.settings.get(DATA_TOKENS) or ())}
@@ -120,6 +120,7 @@ class Tokenizer(ABC):
         """For the settings that do not change the vocabulary or how text is split."""
         changed = copy.copy(self)
         changed.settings = self.settings | changes
+        vars(changed).pop("data_tokens", None)  # It is cached from the settings.
         return changed
 
     def with_ids_of(self, own: "Tokenizer") -> "Tokenizer":

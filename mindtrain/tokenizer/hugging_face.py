@@ -84,14 +84,13 @@ class JsonTokenizer(Tokenizer):
 
     def _model_with_tokens(self, spellings: list[str]) -> bytes | None:
         description, size = json.loads(self.model_bytes), self.vocab_size
-        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
         entries = []
         for spelling in spellings:
             if (token := self.token_id(spelling)) is None:
-                entries.append({"id": size, "content": spelling, **flags, "special": True})
+                entries.append(added_token(size, spelling, special=True))
                 size += 1
             elif token not in self._added:
-                entries.append({"id": token, "content": spelling, **flags, "special": False})
+                entries.append(added_token(token, spelling, special=False))
         description["added_tokens"] = [*description.get("added_tokens", ()), *entries]
         return json.dumps(description, ensure_ascii=False).encode() if entries else None
 
@@ -126,6 +125,12 @@ class JsonTokenizer(Tokenizer):
         # Decoders treat the first token specially, so measure a second one.
         once, twice = self._decode([token_id]), self._decode([token_id, token_id])
         return len(twice.encode()) - len(once.encode())
+
+
+def added_token(token_id: int, spelling: str, special: bool) -> dict[str, Any]:
+    """Returns an entry for a tokenizer.json's `added_tokens`, which matches just its spelling."""
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {"id": token_id, "content": spelling, **flags, "special": special}
 
 
 def _compile(description: dict[str, Any]) -> tuple[Any, Callable[..., list[Any]]]:

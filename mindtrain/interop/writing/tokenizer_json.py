@@ -8,6 +8,7 @@ import json
 from typing import Any
 
 from mindtrain.tokenizer.base import JSON_FILE, SPACE_MARK, Tokenizer
+from mindtrain.tokenizer.hugging_face import added_token
 from mindtrain.tokenizer.sentencepiece import parse_model
 
 
@@ -70,9 +71,8 @@ def _model(proto: Any, pieces: list[str]) -> dict[str, Any] | None:
 
 def _added_tokens(proto: Any, pieces: list[str]) -> list[dict[str, Any]]:
     # The unknown token is not added: corpora use its spelling as a word.
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     return [
-        {"id": index, "content": pieces[index], **flags, "special": piece.type == piece.CONTROL}
+        added_token(index, pieces[index], special=piece.type == piece.CONTROL)
         for index, piece in enumerate(proto.pieces)
         if piece.type in (piece.CONTROL, piece.USER_DEFINED)
     ]
