@@ -3,8 +3,10 @@
 From `setup` on, all calls are collective: every rank must make them, in the same order.
 """
 
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,8 +19,10 @@ from mindtrain.backends.config import SHARDING_SWITCHES, BackendConfig
 from mindtrain.backends.devices import DTYPES
 from mindtrain.backends.loss_scale import LossScale
 from mindtrain.backends.world import World
+from mindtrain.checkpoint.tensors import SavedState
 from mindtrain.errors import ConfigError, require_extra
 from mindtrain.kernels.choice import FP8_TILE, Kernels, Workload, choose_kernels
+from mindtrain.model.layout import Piece, assemble
 from mindtrain.model.spec import ModelSpec, WeightSource, set_tensor
 from mindtrain.objectives.language_model import Forward
 from mindtrain.optim.base import OptimizerSpec
@@ -215,15 +219,31 @@ class Backend(ABC):
         """Yields the model without gradients or dropout."""
 
     @abstractmethod
-    def export_state(self) -> Iterator[tuple[str, Tensor]]:
-        """Yields whole tensors on the CPU, one at a time, under the keys of `checkpoint.tensors`.
+    def _whole_state(self) -> Iterator[tuple[str, Tensor]]: ...
 
-        Every rank must exhaust it, but only the first is sure to be given them.
+    def export_state(self) -> Iterator[tuple[str, Piece]]:
+        """Yields this rank's share of the state, under the keys of `checkpoint.tensors`.
+
+        Over all ranks each element comes once, and a key may come with several pieces. They may be
+        views on the device, of any dtype, and are good only until the next step.
         """
+        for key, tensor in self._whole_state():
+            if self.world.rank == 0:
+                yield key, Piece.whole(tensor)
+
+    def gather_state(self, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+        """Yields whole tensors on the CPU, one at a time, to compare runs by."""
+        own = defaultdict(list)
+        for key, piece in self.export_state():
+            if key.startswith(prefix):
+                own[key].append(piece)
+        for key in sorted(set().union(*self.world.gather(set(own)))):
+            copies = [p._replace(values=p.values.to("cpu", copy=True)) for p in own.pop(key, ())]
+            yield key, assemble(itertools.chain(*self.world.gather(copies)))
 
     @abstractmethod
-    def import_state(self, state: Mapping[str, Tensor]) -> None:
-        """Restores all but the weights, which `setup` was given."""
+    def import_state(self, state: SavedState) -> None:
+        """Restores all but the weights, which `setup` was given. It reads only its own share."""
 
     def close(self) -> None:  # noqa: B027
         """Lets the model's memory be freed, once the run is over."""

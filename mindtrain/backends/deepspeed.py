@@ -214,7 +214,7 @@ class DeepSpeedBackend(Backend):
     def close(self) -> None:
         self.engine.destroy()  # its hooks would keep the model alive
 
-    def export_state(self) -> Iterator[tuple[str, Tensor]]:
+    def _whole_state(self) -> Iterator[tuple[str, Tensor]]:
         yield from self._state.export()
         if self._loss_scale:
             yield LOSS_SCALE, self._loss_scale.state()

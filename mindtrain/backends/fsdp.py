@@ -19,7 +19,8 @@ from mindtrain.backends.base import Footprint, Sizes
 from mindtrain.backends.process_group import norm_over_ranks, require_process_group
 from mindtrain.backends.torch_backend import TorchBackend
 from mindtrain.errors import ConfigError
-from mindtrain.model.spec import WeightSource
+from mindtrain.model.layout import Layout
+from mindtrain.model.spec import WeightSource, load_share
 from mindtrain.objectives.language_model import Forward
 
 
@@ -85,7 +86,18 @@ class FSDPBackend(TorchBackend):
             fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload)
         self.model.to_empty(device="cpu" if offloading else device)
         for name, parameter in self.model.named_parameters():
-            self._fill(parameter.detach(), weights(name, parameter.shape))
+            layout = self._layout(name, self.world.rank)
+            load_share(weights, name, layout, _local(parameter.detach()))
+
+    def _layout(self, name: str, rank: int) -> Layout:
+        shape = self.job.model.parameters[name].shape
+        each, shard = -(-shape[0] // self._shards) * shape[1:].numel(), rank % self._shards
+        return Layout.whole(shape).part(shard * each, (shard + 1) * each)
+
+    @property
+    def _shard_ranks(self) -> range:
+        first = self.world.rank - self.world.rank % self._shards
+        return range(first, first + self._shards)
 
     def _micro_step(self, last: bool) -> AbstractContextManager[Any]:
         # Turning off the reduce-scatter too would leave whole gradients on every rank.

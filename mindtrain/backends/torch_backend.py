@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from mindtrain.backends.base import Backend, Footprint, Update, evaluating
 from mindtrain.checkpoint.tensors import LOSS_SCALE, optimizer_key, slot_reader, weight_key
+from mindtrain.model.layout import Layout
 from mindtrain.model.spec import WeightSource, materialize
 from mindtrain.objectives.language_model import Forward
 from mindtrain.optim.base import Groups, fill_missing_gradients, parameters_of, update_unless
@@ -64,6 +65,15 @@ class TorchBackend(Backend):
 
     def _load_weights(self, weights: WeightSource) -> None:
         materialize(self.model, weights, self.world.device)
+
+    def _layout(self, name: str, rank: int) -> Layout:
+        """The part of this parameter that that rank holds."""
+        return Layout.whole(self.job.model.parameters[name].shape)
+
+    @property
+    def _shard_ranks(self) -> range:
+        """The ranks, this one among them, that hold each parameter exactly once between them."""
+        return range(self.world.rank, self.world.rank + 1)
 
     def _build_optimizer(self, groups: Groups) -> torch.optim.Optimizer:
         return self.job.optimizer.build(groups, self.kernels, self.config.compile, self.dtype)
@@ -125,7 +135,7 @@ class TorchBackend(Backend):
         with evaluating(self.model), self._eagerly(), self._precision():
             yield self.model
 
-    def export_state(self) -> Iterator[tuple[str, Tensor]]:
+    def _whole_state(self) -> Iterator[tuple[str, Tensor]]:
         for name, parameter in self.parameters.items():
             yield weight_key(name), self._whole(parameter.detach())
             for slot, value in self._optimizer_state(parameter) if parameter.requires_grad else ():

@@ -10,8 +10,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import torch
 from safetensors import safe_open
 from torch import Tensor
+
+from mindtrain.model.layout import Box
 
 LOSS_SCALE = "optimizer/loss_scale"
 _HEADER_BYTES_PER_TENSOR = 160  # for its type, shape and offsets
@@ -59,7 +62,17 @@ def write_tensors(
             file.write(struct.pack("<Q", room) + encoded.ljust(room))
 
 
-class StoredTensors(Mapping[str, Tensor]):
+class SavedState(Mapping[str, Tensor]):
+    """Whole tensors by key, of which a rank can read just the boxes that it holds."""
+
+    def shape(self, key: str) -> torch.Size:
+        return self[key].shape
+
+    def read(self, key: str, box: Box) -> Tensor:
+        return self[key][box.slices]
+
+
+class StoredTensors(SavedState):
     """Reads on access and keeps nothing, not even mapped pages."""
 
     def __init__(self, paths: Iterable[Path]) -> None:

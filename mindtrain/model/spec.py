@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from types import MappingProxyType
@@ -16,6 +17,7 @@ from mindtrain.errors import ConfigError, did_you_mean
 from mindtrain.kernels.attention import Documents
 from mindtrain.kernels.choice import Kernels, Workload
 from mindtrain.kernels.loss import Head, HeadInputs
+from mindtrain.model.layout import Box, Layout
 from mindtrain.seeds import derive_seed
 
 # "hidden" is a matrix inside a block, and "vector" is a bias or the weight of a norm.
@@ -248,6 +250,25 @@ class ModelSpec:
             return (forward_to_head if "head" in options else plain_forward)(*inputs, **options)
 
         model.forward = forward
+
+
+class StoredWeights(ABC):
+    """A WeightSource that can read a part of a weight without the rest."""
+
+    @abstractmethod
+    def read(self, name: str, shape: torch.Size, box: Box) -> Tensor: ...
+
+    def __call__(self, name: str, shape: torch.Size) -> Tensor:
+        return self.read(name, shape, Layout.whole(shape).boxes[0])
+
+
+def load_share(weights: WeightSource, name: str, layout: Layout, local: Tensor) -> None:
+    """Fills this rank's share of a parameter."""
+    if isinstance(weights, StoredWeights):
+        layout.fill(local, functools.partial(weights.read, name, layout.shape))
+    elif layout.boxes:
+        whole = weights(name, layout.shape)
+        layout.fill(local, lambda box: whole[box.slices])
 
 
 def weight_generator(seed: int, name: str) -> torch.Generator:

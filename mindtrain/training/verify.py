@@ -145,7 +145,7 @@ def _train(run: Run, rates: list[float]) -> Tensor:
 def _weight_differences(run: Run, expected: dict[str, Tensor]) -> dict[str, float]:
     names, first = {weight_key(name): name for name in expected}, run.first_weights()
     error = moved = largest = 0.0
-    for key, actual in run.backend.export_state():
+    for key, actual in run.backend.gather_state(weight_key("")):
         if name := names.get(key):
             error += (actual - expected[name]).square().sum().item()
             moved += (expected[name] - first(name, actual.shape)).square().sum().item()

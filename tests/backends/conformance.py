@@ -15,6 +15,7 @@ from mindtrain.backends.base import Job
 from mindtrain.backends.config import BackendConfig
 from mindtrain.backends.devices import DTYPES
 from mindtrain.backends.registry import make_backend, open_world
+from mindtrain.checkpoint.tensors import SavedState
 from mindtrain.data.loading.batch import Batch
 from mindtrain.errors import ConfigError
 from mindtrain.model.gpt_spec import gpt_spec
@@ -183,8 +184,12 @@ def train(backend, objective, steps, kind="pretrain"):
     return [outcome.metrics(objective, world) for outcome in outcomes]
 
 
+class State(dict, SavedState):
+    pass
+
+
 def export(backend):
-    return {key: tensor.clone() for key, tensor in backend.export_state()}
+    return State(backend.gather_state())
 
 
 def poisoned(objective):
@@ -215,7 +220,7 @@ def run_case(settings, case):
             batch = global_batch(half, kind)
             held_out = objective.objective.held_out_sums
             nats = objective.sums(forward, batch.to(backend.world.device), held_out)["loss"].item()
-        halfway = backend.world.gather(export(backend))[0]
+        halfway = export(backend)
         result = {"inference": nats / objective.counts(batch)["loss"]}
         if case.precision != "fp16":  # where it would halve the scale, and so change the rounding
             culprit = (
@@ -238,7 +243,7 @@ def run_case(settings, case):
         same_state = all(value.equal(final[key]) for key, value in export(backend).items())
     return result | {
         "records": records,
-        "state": final,
+        "state": dict(final),
         "resume_identical": same_state and resumed == records[half:],
         "graph_breaks": list(counters["graph_break"]),
     }

@@ -78,7 +78,8 @@ class Checkpointer(Callback):
             components=run.components,
             init_args=run.init_args,
         )
-        other_states, state = self._other_states(trainer), run.backend.export_state()
+        other_states = self._other_states(trainer)
+        state = ((key, piece.values) for key, piece in run.backend.export_state())
 
         def write(tensors: Any) -> None:
             files = manifest, run.config_yaml, run.tokenizer, run.plan.model.parameters
