@@ -83,7 +83,8 @@ class Sizes:
 class Backend(ABC):
     def __init__(self, config: BackendConfig, world: World, job: Job) -> None:
         """This is cheap and needs no other rank, since the planner makes many backends."""
-        self.config, self.world, self.job = config, world, job
+        self.config, self.job = config, job
+        self.world = replace(world, row_ranks=config.row_ranks)
         self.dtype = DTYPES[config.precision]
         self.compiler = Compiler()
         self.can_redo_step = False
@@ -101,7 +102,7 @@ class Backend(ABC):
                 f"{spec.num_blocks} layers. Leave it out for all of them."
             )
         if self.config.precision == "fp8":
-            _validate_fp8(spec)
+            validate_fp8(spec)
         self.job.optimizer.validate(spec)
 
     def _validate_distributed(self, *switches: str, cuts_matrices: bool = False) -> None:
@@ -129,6 +130,11 @@ class Backend(ABC):
             if name not in but and getattr(self.config, name) != getattr(BackendConfig, name):
                 flag = "--" + name.replace("_", "-")
                 raise ConfigError(f"--backend {self.config.name} has no {flag}. Use {cure}.")
+
+    @property
+    def local_model(self) -> ModelSpec:
+        """The model as this rank runs it, which on a mesh is a part of the job's."""
+        return self.job.model
 
     @property
     def workload(self) -> Workload:
@@ -165,9 +171,9 @@ class Backend(ABC):
     def setup(self, weights: WeightSource) -> None:
         """Builds the model and the optimizer, in the order recompute, compile, shard."""
         job, device = self.job, self.world.device
-        self.model: Any = job.model.empty_model(self.kernels)
+        self.model: Any = self.local_model.empty_model(self.kernels)
         self.blocks = job.model.blocks_of(self.model)
-        apply_recomputation(self.model, job.model, self.recomputation, self._checkpointer())
+        apply_recomputation(self.model, self.local_model, self.recomputation, self._checkpointer())
         if self.config.compile:
             self.compiler.compile_model(self.model, self.blocks, self.config.cuda_graphs)
         if (
@@ -264,7 +270,7 @@ def evaluating(model: torch.nn.Module) -> Iterator[Forward]:
         model.train(was_training)
 
 
-def _validate_fp8(spec: ModelSpec) -> None:
+def validate_fp8(spec: ModelSpec) -> None:
     if spec.fp8_sizes is None:
         raise ConfigError(f"fp8 is only for the built-in GPT, not {spec.name}. Use bf16.")
     require_extra("torchao", "--precision fp8", extra="fp8")

@@ -47,6 +47,11 @@ class BackendConfig:
         "none", "keep the optimizer, or the parameters too, in host memory"
     )
     hybrid_shard: bool = setting(False, "FSDP: shard within each node, replicate across nodes")
+    context_parallel: int = setting(1, "FSDP: ranks that divide each row's tokens", at_least=1)
+    tensor_parallel: int = setting(
+        1, "FSDP: ranks that divide each row's heads, MLP width and vocabulary", at_least=1
+    )
+    expert_parallel: int = setting(1, "FSDP: ranks that divide the experts", at_least=1)
     deepspeed_config: str | None = setting(
         None, "keys to merge into DeepSpeed's config: a JSON file, JSON text or a YAML mapping"
     )
@@ -60,11 +65,23 @@ class BackendConfig:
         if self.recompute_segments and self.grad_checkpointing != "segments":
             raise ConfigError("--recompute-segments needs --grad-checkpointing segments.")
 
+    @property
+    def row_ranks(self) -> int:
+        """How many ranks work on the same rows."""
+        return self.context_parallel * self.tensor_parallel
 
+    @property
+    def mesh(self) -> dict[str, int]:
+        """The mesh's switches that are on."""
+        return {name: size for name in MESH_SWITCHES if (size := getattr(self, name)) > 1}
+
+
+MESH_SWITCHES = ("context_parallel", "tensor_parallel", "expert_parallel")
 # What each sharding switch needs, as flags, for the backends that refuse it.
 SHARDING_SWITCHES = {
     "zero_stage": "--backend deepspeed",
     "offload": "--backend deepspeed (or, for --offload all, fsdp)",
     "hybrid_shard": "--backend fsdp",
     "deepspeed_config": "--backend deepspeed",
+    **dict.fromkeys(MESH_SWITCHES, "--backend fsdp"),
 }

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
     MixedPrecisionPolicy,
@@ -15,19 +14,25 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.tensor import DTensor
 
-from mindtrain.backends.base import Footprint, Sizes
+from mindtrain.backends.base import Footprint, Sizes, Update, validate_fp8
+from mindtrain.backends.config import MESH_SWITCHES
+from mindtrain.backends.mesh import Mesh, MeshShape
 from mindtrain.backends.process_group import norm_over_ranks, require_process_group
 from mindtrain.backends.torch_backend import TorchBackend
 from mindtrain.errors import ConfigError
 from mindtrain.model.layout import Layout
-from mindtrain.model.spec import WeightSource, load_share
+from mindtrain.model.spec import ModelSpec, WeightSource, load_share
 from mindtrain.objectives.language_model import Forward
+from mindtrain.transforms.mesh.axes import split_of
+from mindtrain.transforms.mesh.plan import on_mesh
 
 
 class FSDPBackend(TorchBackend):
+    _mesh: Mesh | None = None  # until `setup`
+
     def validate(self) -> None:
         super().validate()
-        self._validate_distributed("offload", "hybrid_shard", cuts_matrices=True)
+        self._validate_distributed("offload", "hybrid_shard", *MESH_SWITCHES, cuts_matrices=True)
         if self.config.offload == "optimizer":
             raise ConfigError(
                 "FSDP offloads parameters and optimizer together. Use --offload all, or "
@@ -35,6 +40,18 @@ class FSDPBackend(TorchBackend):
             )
         if self.world.size % self._shards or len(set(self.world.gather(self._shards))) > 1:
             raise ConfigError("--hybrid-shard needs as many ranks on every node. Leave it out.")
+        self._shape.validate(self.job.model, self.job.length)
+        if self.config.precision == "fp8":
+            validate_fp8(self.local_model)
+
+    @property
+    def _shape(self) -> MeshShape:
+        sizes = (getattr(self.config, name) for name in MESH_SWITCHES)
+        return MeshShape(self.world.size // self._shards, self._shards, *sizes)
+
+    @property
+    def local_model(self) -> ModelSpec:
+        return on_mesh(self.job.model, self._mesh.axes if self._mesh else self._shape.planned_axes)
 
     @property
     def _shards(self) -> int:
@@ -43,12 +60,14 @@ class FSDPBackend(TorchBackend):
     def native_options(self) -> dict[str, Any]:
         replicas, count = self.world.size // self._shards, self.job.accumulation
         across = ", set_requires_all_reduce on the last" if replicas > 1 else ""
+        axes = " × ".join(f"{axis} {size}" for axis, size in self._shape.axis_sizes.items())
         return super().native_options() | {
             "accumulation": f"{count} × reduce-scatter into the sharded .grad{across}",
             "precision": f"MixedPrecisionPolicy(param_dtype={self.dtype}, "
             "reduce_dtype=torch.float32)",
             "sharding": f"fully_shard per block, {replicas} replica(s) × {self._shards} shard(s)",
             "offload": "CPUOffloadPolicy" if self.config.offload == "all" else "off",
+            **({"mesh": f"DeviceMesh with {axes}"} if axes else {}),
         }
 
     def footprint(self) -> Footprint:
@@ -68,13 +87,16 @@ class FSDPBackend(TorchBackend):
             casts_weights=True,
         )
 
-    def _load_weights(self, weights: WeightSource) -> None:
+    def setup(self, weights: WeightSource) -> None:
         require_process_group(self.world)
-        device, replicas = self.world.device, self.world.size // self._shards
-        shape = {"replicate": replicas} if replicas > 1 else {}
-        shape["shard"] = self._shards
-        mesh = init_device_mesh(device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
-        self._shard_mesh = mesh["shard"]
+        self._mesh = Mesh(self._shape, self.world.device.type)
+        super().setup(weights)
+
+    def _load_weights(self, weights: WeightSource) -> None:
+        assert self._mesh
+        device, mesh = self.world.device, self._mesh
+        self._shard_mesh = mesh.whole["shard"]
+        self._splits = {n: s for n, p in self.model.named_parameters() if (s := split_of(p))}
         offloading = self.config.offload == "all"
         offload = (
             CPUOffloadPolicy(pin_memory=device.type == "cuda") if offloading else OffloadPolicy()
@@ -83,7 +105,13 @@ class FSDPBackend(TorchBackend):
         precision = MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False)
 
         for module in (*self.blocks, self.model):
-            fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload)
+            fully_shard(
+                module,
+                mesh=mesh.whole,
+                shard_placement_fn=mesh.placement if self._splits else None,
+                mp_policy=precision,
+                offload_policy=offload,
+            )
         self.model.to_empty(device="cpu" if offloading else device)
         for name, parameter in self.model.named_parameters():
             layout = self._layout(name, self.world.rank)
@@ -91,8 +119,7 @@ class FSDPBackend(TorchBackend):
 
     def _layout(self, name: str, rank: int) -> Layout:
         shape = self.job.model.parameters[name].shape
-        each, shard = -(-shape[0] // self._shards) * shape[1:].numel(), rank % self._shards
-        return Layout.whole(shape).part(shard * each, (shard + 1) * each)
+        return self._shape.layout(shape, self._splits.get(name), rank)
 
     @property
     def _shard_ranks(self) -> range:
@@ -104,6 +131,15 @@ class FSDPBackend(TorchBackend):
         if self._shards < self.world.size:
             self.wrapped.set_requires_all_reduce(last)
         return nullcontext()
+
+    def step(self, lr: float) -> Update:
+        # FSDP has averaged a split parameter's gradient over fewer ranks than the others'.
+        for axis, size in self._shape.axis_sizes.items():
+            names = (name for name, split in self._splits.items() if split.axis == axis)
+            gradients = (self.parameters[name].grad for name in names)
+            if local := [_local(gradient) for gradient in gradients if gradient is not None]:
+                torch._foreach_div_(local, size)
+        return super().step(lr)
 
     def _copied_weights(self) -> list[str]:
         return []  # it gathers them in 16 bits

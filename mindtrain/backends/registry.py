@@ -45,7 +45,7 @@ def _backend_name(config: BackendConfig, world: World, by_deepspeed: bool = Fals
     needs_deepspeed = config.zero_stage is not None or config.deepspeed_config
     if by_deepspeed or needs_deepspeed or config.offload == "optimizer":
         return "deepspeed"
-    if config.hybrid_shard or config.offload == "all":
+    if config.hybrid_shard or config.mesh or config.offload == "all":
         return "fsdp"
     return "ddp" if world.size > 1 else "single"
 

@@ -84,7 +84,8 @@ class TorchBackend(Backend):
     def accumulate(self, loss_fn: Callable[[Forward], Tensor], last: bool) -> None:
         with self._micro_step(last):
             with self._precision():
-                loss = loss_fn(self.wrapped) * self.world.size  # the libraries average over ranks
+                # The libraries average over the ranks, and on a mesh several have the same loss.
+                loss = loss_fn(self.wrapped) * self.world.data_size
             (loss * self._loss_scale.scale if self._loss_scale else loss).backward()
 
     def _micro_step(self, last: bool) -> AbstractContextManager[Any]:

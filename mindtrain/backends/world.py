@@ -24,9 +24,26 @@ class World:
     node_size: int = 1
     hosts: Any = None  # a gloo group; None for a process that is alone
     hardware: Hardware = None  # type: ignore[assignment]  # by default, the device's own
+    row_ranks: int = 1  # on a mesh, so many neighbours get the same rows and the same results
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "hardware", self.hardware or detect_hardware(self.device))
+
+    @property
+    def data_rank(self) -> int:
+        return self.rank // self.row_ranks
+
+    @property
+    def data_size(self) -> int:
+        """Among how many the rows of a batch are divided."""
+        return max(1, self.size // self.row_ranks)
+
+    def data_sum(self, values: Tensor) -> Tensor:
+        """Sums what was computed from rows, so that each row counts once."""
+        return self.sum(torch.zeros_like(values) if self.rank % self.row_ranks else values)
+
+    def data_counts(self, counts: Mapping[str, int]) -> dict[str, int]:
+        return self.sum_counts(dict.fromkeys(counts, 0) if self.rank % self.row_ranks else counts)
 
     def sum(self, values: Tensor) -> Tensor:
         if self.hosts is not None:

@@ -18,7 +18,7 @@ _WITHOUT_SECTION = {
     "optim": "lr min_lr warmup_steps schedule weight_decay grad_clip",
     "backend": "zero_stage offload hybrid_shard deepspeed_config device precision amp "
     "force_precision compile cuda_graphs deterministic grad_checkpointing recompute_layers "
-    "recompute_segments",
+    "recompute_segments context_parallel tensor_parallel expert_parallel",
     "checkpoint": "out_dir keep_last resume init_from",
     "tracking": "log_every tracker use_wandb",
 }
@@ -74,6 +74,9 @@ _NAMES_ELSEWHERE = {
     "schedule": "lr_scheduler lr_scheduler_type",
     "grad_clip": "max_grad_norm",
     "grad_checkpointing": "gradient_checkpointing",
+    "context_parallel": "cp context_parallel_size context_parallel_degree sequence_parallel_size",
+    "tensor_parallel": "tp tensor_parallel_size tensor_parallel_degree tensor_model_parallel_size",
+    "expert_parallel": "ep expert_parallel_size expert_parallel_degree expert_model_parallel_size",
     "out_dir": "output_dir",
     "checkpoint_every": "save_steps",
     "keep_last": "save_total_limit",

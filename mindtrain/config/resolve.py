@@ -8,7 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mindtrain.backends.config import SHARDING_SWITCHES
+from mindtrain.backends.config import MESH_SWITCHES, SHARDING_SWITCHES
+from mindtrain.backends.launcher import Launch
 from mindtrain.checkpoint.config import LATEST, CheckpointConfig
 from mindtrain.checkpoint.folders import (
     CONFIG,
@@ -202,6 +203,7 @@ def _with_inherited(
         resumed.pop("backend.device", None)  # This may be another machine.
         if resumed.get("backend.name") == "single":  # Under torchrun it then becomes ddp.
             del resumed["backend.name"]
+        resumed = _with_usable_sharding(resumed, given)
         return _merge_sources(resumed, _without_other_model(file, flags), flags)
     if source := given.get("checkpoint.init_from"):
         from mindtrain.interop.sources import open_source
@@ -216,6 +218,26 @@ def _with_inherited(
         inherited = {"model.balance_weight": model["balance_weight"]}
         return _merge_sources(inherited, implied, file, architecture, flags)
     return given
+
+
+def _with_usable_sharding(saved: Settings, given: Settings) -> Settings:
+    """A saved mesh gives way to other devices and to DeepSpeed, and DeepSpeed to a given mesh."""
+    keys, launch = [f"backend.{name}" for name in MESH_SWITCHES], Launch.detect()
+    zero_keys = ("backend.zero_stage", "backend.deepspeed_config")
+    if any(given.get(key, 1) > 1 for key in keys) and saved.get("backend.name") != "fsdp":
+        offload = ("backend.offload",) if saved.get("backend.offload") == "optimizer" else ()
+        saved = _without(saved, ("backend.name", *zero_keys, *offload))
+    context, tensor, expert = ((saved | given).get(key, 1) for key in keys)
+    wants_zero = launch.by_deepspeed or given.get("backend.offload") == "optimizer"
+    wants_zero |= any(given.get(key) is not None for key in zero_keys)
+    divides = launch.size % (context * tensor) == launch.size % expert == 0
+    inherited = [key for key in keys if saved.get(key, 1) > 1 and key not in given]
+    if not inherited or (divides and not wants_zero):
+        return saved
+    flags = " ".join(f"--{key.split('.')[1].replace('_', '-')} {saved[key]}" for key in inherited)
+    say(f"Going on without the saved {flags}, which changes only the cost.")
+    name = "fsdp" if launch.size > 1 and not wants_zero else "auto"
+    return _without(saved, inherited) | {"backend.name": name}
 
 
 def _merge_sources(*sources: Settings) -> Settings:

@@ -28,9 +28,9 @@ def held_out_scores(
     """Call without gradients. An end-of-document token adds to the loss, but has no bytes."""
     token_bytes = tokenizer.token_bytes()
     count = min(len(rows), limit or len(rows))
-    micro_batch = min(micro_batch, math.ceil(count / world.size))
+    micro_batch = min(micro_batch, math.ceil(count / world.data_size))
     batches = evaluation_batches(
-        rows, micro_batch=micro_batch, rank=world.rank, world_size=world.size, limit=limit
+        rows, micro_batch=micro_batch, rank=world.data_rank, world_size=world.data_size, limit=limit
     )
     local_counts: Counter[str] = Counter()
     sums: dict[str, Tensor] = {}
@@ -44,9 +44,9 @@ def held_out_scores(
                 results["nats"] = LanguageModel(model).cross_entropy(batch)
             for name, value in results.items():
                 sums[name] = sums.get(name, 0) + value.cpu().double()
-            report(index * micro_batch * world.size)
-    counts = world.sum_counts(local_counts)
-    sums = {name: world.sum(value) for name, value in sums.items()}
+            report(index * micro_batch * world.data_size)
+    counts = world.data_counts(local_counts)
+    sums = {name: world.data_sum(value) for name, value in sums.items()}
     return loss.metrics(sums, counts) | {
         "perplexity": (sums["nats"] / counts["targets"]).exp().item(),
         "bpb": (sums["nats"] / counts["bytes"]).item() / math.log(2),

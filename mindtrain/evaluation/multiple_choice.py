@@ -31,10 +31,10 @@ def log_likelihoods(
     batches = list(_batches(sorted(requests, key=len, reverse=True), batch_tokens))
     totals = torch.zeros(sum(len(q.choices) for q in questions), dtype=torch.float64)
     with progress("scoring", len(batches)) as report:
-        for start in range(0, len(batches), world.size):
+        for start in range(0, len(batches), world.data_size):
             # Each pass is collective, so a rank with nothing left runs one token.
-            is_idle = start + world.rank >= len(batches)
-            rows: list[Ids] = [(0,)] if is_idle else batches[start + world.rank]
+            is_idle = start + world.data_rank >= len(batches)
+            rows: list[Ids] = [(0,)] if is_idle else batches[start + world.data_rank]
             # Each target token has a row, a position, its id and its choice's number.
             wanted = [
                 (row, len(ids) - len(targets) + offset, target, choice)
@@ -48,8 +48,8 @@ def log_likelihoods(
             losses = model(padded.to(world.device), head=head)["losses"]
             if not is_idle:
                 totals.index_add_(0, table[3], -losses.cpu().double())
-            report(start + world.size)
-    scores = iter(world.sum(totals).tolist())
+            report(start + world.data_size)
+    scores = iter(world.data_sum(totals).tolist())
     return [list(itertools.islice(scores, len(question.choices))) for question in questions]
 
 

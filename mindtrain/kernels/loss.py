@@ -1,6 +1,7 @@
 """Losses straight from hidden states, without ever holding all the logits."""
 
 from collections.abc import Callable
+from functools import singledispatch
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +38,7 @@ def loss_head(targets: Tensor) -> Head:
     return lambda inputs: {"loss": cross_entropy_sum(inputs, targets)}
 
 
+@singledispatch  # sharded_loss.py has the version for a mesh
 def cross_entropy_sum(
     inputs: HeadInputs, targets: Tensor, token_weights: Tensor | float = 1.0
 ) -> Tensor:
@@ -63,13 +65,14 @@ def _plain_losses(
     return losses.view(targets.shape)
 
 
+@singledispatch
 @torch.no_grad()
 def token_losses(inputs: HeadInputs, targets: Tensor) -> Tensor:
     """In fp32 and the targets' shape; zero where one is ignored."""
     hidden, flat = inputs.hidden.flatten(0, -2), targets.flatten()
     weight = None if inputs.weight is None else inputs.weight.to(compute_dtype(hidden))
     losses = flat.float()
-    for rows in _chunks(hidden, weight, inputs.kernels.scoring_chunk_logits):
+    for rows in chunks(hidden, weight, inputs.kernels.scoring_chunk_logits):
         losses[rows] = _plain_losses(hidden[rows], weight, inputs.bias, flat[rows])
     return losses.view(targets.shape)
 
@@ -98,7 +101,7 @@ def chunked_loss(inputs: HeadInputs, of_chunk: ChunkLoss) -> Tensor:
     return _ChunkedLoss.apply(inputs.hidden.flatten(0, -2), *inputs[1:], of_chunk)
 
 
-def _chunks(hidden: Tensor, weight: Tensor | None, logits: int) -> list[slice]:
+def chunks(hidden: Tensor, weight: Tensor | None, logits: int) -> list[slice]:
     """Their size is a power of two, so usual batches have one shape and one compiled graph."""
     size = max(MIN_CHUNK_TOKENS, logits // (hidden.shape[1] if weight is None else len(weight)))
     size = 1 << size.bit_length() - 1
@@ -124,7 +127,7 @@ class _ChunkedLoss(torch.autograd.Function):
         ]
         weight, bias = (None if tensor is None else tensor.to(dtype) for tensor in (weight, bias))
         total = hidden.new_zeros((), dtype=torch.float32)
-        for rows in _chunks(hidden, weight, kernels.chunk_logits):
+        for rows in chunks(hidden, weight, kernels.chunk_logits):
             x = hidden[rows].to(dtype)
             loss, grad = of_chunk(_project(x, weight, bias), rows)
             total += loss

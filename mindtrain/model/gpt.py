@@ -74,9 +74,7 @@ class GPT(nn.Module):
         context = make_context(input_ids, documents, kv_cache, kernels)
         if config.use_moe and not kv_cache:  # generation needs no balance loss
             context = context._replace(balance_mask=_balance_mask(input_ids, lengths, documents))
-        if self.positions is not None:
-            x = x + F.embedding(context.positions, self.positions)
-        x = F.dropout(x, config.dropout, self.training)
+        x = self.block_inputs(x, context.positions)
         contexts = _layer_contexts(context, config, end)
         x, router_stats = self.run_blocks(range(len(self.blocks)), x, contexts, kernels)
         if kv_cache:
@@ -93,6 +91,11 @@ class GPT(nn.Module):
 
     def embed(self, input_ids: Tensor) -> Tensor:
         return F.embedding(input_ids, self.embedding)
+
+    def block_inputs(self, x: Tensor, positions: Tensor) -> Tensor:
+        if self.positions is not None:
+            x = x + F.embedding(positions, self.positions)
+        return F.dropout(x, self.config.dropout, self.training)
 
     def head_inputs(self, x: Tensor, kernels: Kernels) -> HeadInputs:
         output_weight = self.embedding if self.config.tie_head else self.head

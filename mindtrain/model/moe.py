@@ -46,19 +46,23 @@ class MixtureOfExperts(nn.Module):
             mixed = mixed + self.shared(x, kernels)
         if context.balance_mask is None:
             return mixed, None
-        return mixed, self._router_stats(probabilities, visits, context.balance_mask, kernels)
+        return mixed, self.router_stats(probabilities, visits, context.balance_mask, kernels)
 
     def _run_experts(self, x: Tensor, chosen: Tensor, load: Tensor, kernels: Kernels) -> Tensor:
         """Each chosen expert's output for each token: [rows, length, k, hidden]."""
         order = chosen.flatten().argsort(stable=True)
-        ends = group_ends(load, kernels)
         tokens = x.flatten(0, 1).index_select(0, order // chosen.shape[-1])
-        inner = grouped_linear(tokens, working_weight(self, "up"), ends, kernels)
-        inner = activate(inner, self.config.activation)
-        outputs = grouped_linear(inner, working_weight(self, "down"), ends, kernels)
+        outputs = self.apply_experts(tokens, load, kernels)
         return outputs.index_select(0, order.argsort()).unflatten(0, chosen.shape)
 
-    def _router_stats(
+    def apply_experts(self, tokens: Tensor, load: Tensor, kernels: Kernels) -> Tensor:
+        """The tokens are sorted by expert, and `load` says how many each expert has."""
+        ends = group_ends(load, kernels)
+        inner = grouped_linear(tokens, working_weight(self, "up"), ends, kernels)
+        inner = activate(inner, self.config.activation)
+        return grouped_linear(inner, working_weight(self, "down"), ends, kernels)
+
+    def router_stats(
         self, probabilities: Tensor, visits: Tensor, balance_mask: Tensor, kernels: Kernels
     ) -> Tensor:
         # The loss is per document and ignores padding, so batching and packing do not change it.

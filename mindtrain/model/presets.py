@@ -26,6 +26,14 @@ _GPT = {
     "attention_bias": True,
     "ffn_bias": True,
 }
+_LLAMA3 = {
+    "vocab_size": 128256,
+    "num_kv_heads": 8,
+    "ffn_ratio": 3.5,
+    "rope_base": 5e5,
+    "max_positions": 131072,
+    "tie_head": False,
+}
 
 IMPORTED = "imported"  # stands for a preset where a foreign config gives every setting
 PRESETS: dict[str, dict[str, Any]] = {
@@ -65,6 +73,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "rope_base": 1e4,
         "tie_head": False,
     },
+    "llama-8b": {**_LLAMA3, "hidden_size": 4096, "num_layers": 32, "num_heads": 32},
+    "llama-70b": {**_LLAMA3, "hidden_size": 8192, "num_layers": 80, "num_heads": 64},
 }
 
 

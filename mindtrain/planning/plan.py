@@ -49,8 +49,12 @@ class Plan:
         return dataclasses.replace(self, micro_batch=rows)
 
     @property
+    def rows_per_rank(self) -> int:
+        return math.ceil(self.global_batch / max(1, self.world.size // self.settings.row_ranks))
+
+    @property
     def accumulation(self) -> int:
-        return math.ceil(self.global_batch / (self.micro_batch * self.world.size))
+        return math.ceil(self.rows_per_rank / self.micro_batch)
 
     @property
     def job(self) -> Job:
@@ -81,7 +85,7 @@ class Plan:
     @property
     def traced(self) -> Trace:
         step = MicroStep(
-            model=self.model,
+            model=self.backend.local_model,
             rows=self.micro_batch,
             length=self.length,
             dtype=self.backend.dtype,
@@ -132,7 +136,7 @@ class Plan:
     def runtime_bytes(self) -> int:
         kind = self.world.device.type
         if kind == "cuda":
-            return _RUNTIME[kind] + _NCCL * (self.world.size > 1)
+            return _RUNTIME[kind] + _NCCL * ((self.world.size > 1) + len(self.settings.mesh))
         return _RUNTIME[kind] + _CPU_COMPILER * self.settings.compile + self.footprint.runtime
 
     @property
@@ -156,5 +160,5 @@ class Plan:
         # 16-bit copies of the residual stream.
         copies = {"none": 8, "segments": 0}.get(self.settings.grad_checkpointing, 1)
         stream = 2 * self.micro_batch * self.length * self.model.embedding_shape[-1]
-        least = copies * stream * self.model.num_blocks
+        least = copies * stream * self.model.num_blocks // self.settings.row_ranks
         return max(self.floor_bytes, least) <= budget and self.peak_bytes <= budget

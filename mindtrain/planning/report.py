@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from mindtrain.backends.config import MESH_SWITCHES
 from mindtrain.console import format_bytes, format_duration
 from mindtrain.planning.cards import CARDS, Card
 from mindtrain.planning.plan import Plan
@@ -44,6 +45,7 @@ def chosen_flags(plan: Plan) -> str:
         flags += f" --recompute-layers {settings.recompute_layers}"
     if settings.name != "single":
         flags += f" --backend {settings.name}"
+    flags += "".join(f" --{name.replace('_', '-')} {size}" for name, size in settings.mesh.items())
     return flags + (f" --zero-stage {settings.zero_stage}" if settings.zero_stage else "")
 
 
@@ -69,6 +71,8 @@ def itemised(plan: Plan) -> str:
     lines += [
         f"  {k:<22}{format_bytes(v):>11}  {notes.get(k, '')}".rstrip() for k, v in sizes.items()
     ]
+    if plan.settings.expert_parallel > 1:
+        lines.append("  if the router spreads the tokens evenly over the expert ranks")
     if plan.footprint.host and cuda:
         lines.append(f"  and {format_bytes(plan.footprint.host)} of host memory for each device")
     return "\n".join(lines)
@@ -167,6 +171,7 @@ def as_record(plan: Plan) -> dict[str, Any]:
         "grad_accum": plan.accumulation,
         "grad_checkpointing": settings.grad_checkpointing,
         "recompute_layers": settings.recompute_layers,
+        **{name: getattr(settings, name) for name in MESH_SWITCHES},
         "kernels": plan.backend.kernels.names(),
         "native_options": plan.backend.native_options(),
     }

@@ -2,10 +2,11 @@
 
 import bisect
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from mindtrain.backends.config import SHARDING_SWITCHES, BackendConfig
+from mindtrain.backends.config import MESH_SWITCHES, SHARDING_SWITCHES, BackendConfig
 from mindtrain.console import format_bytes, say
 from mindtrain.errors import ConfigError
 from mindtrain.kernels.hardware import Hardware
@@ -63,6 +64,23 @@ def _shardings(asked: Plan, may_shard: bool) -> Iterator[Plan]:
         whole = asked.optimizer.needs_whole_matrices
         choices = _SHARDINGS_OF_WHOLE_MATRICES if whole else _SHARDINGS
         yield from (plan for s in choices if (plan := asked.with_settings(**s)).is_possible)
+    sharded = asked.with_settings(name="fsdp") if may_shard and not chosen else asked
+    if sharded.backend.config.name == "fsdp" and not asked.settings.mesh:
+        yield from _meshes(sharded)
+
+
+def _meshes(plan: Plan) -> list[Plan]:
+    """The smallest first. Tensor and expert ranks talk most, so they stay within a node."""
+    size, node_size = plan.world.size, plan.world.node_size
+    in_node = [count for count in range(1, node_size + 1) if node_size % count == 0]
+    anywhere = [count for count in range(1, size + 1) if size % count == 0]
+    shapes = sorted(itertools.product(anywhere, in_node, in_node), key=_ranks_then_tensor)
+    plans = (plan.with_settings(**dict(zip(MESH_SWITCHES, s, strict=True))) for s in shapes[1:])
+    return [plan for plan in plans if plan.is_possible]
+
+
+def _ranks_then_tensor(shape: tuple[int, int, int]) -> tuple[int, int]:
+    return math.prod(shape), shape[1]
 
 
 def _leanest(plan: Plan) -> Plan:
@@ -82,7 +100,7 @@ def _least_recomputation(plan: Plan, budget: int) -> Plan:
 
 def _micro_batches(asked: Plan) -> list[int]:
     """Largest first, and only those that divide a rank's rows about evenly."""
-    rows = math.ceil(asked.global_batch / asked.world.size)
+    rows = asked.rows_per_rank
     sizes = range(asked.micro_batch, 0, -1)
     return [
         size
@@ -100,7 +118,10 @@ def _first_that_fits(plans: Sequence[Plan], budget: int) -> Plan:
 
 
 def _refusal(asked: Plan, budget: int, may_shard: bool) -> str:
-    best = min(map(_leanest, _shardings(asked, may_shard)), key=lambda plan: plan.floor_bytes)
+    leanest = [_leanest(plan) for plan in _shardings(asked, may_shard)]
+    # Tracing them all would be slow. The last has the largest mesh, and so the least activations.
+    lightest = min(leanest, key=lambda plan: plan.floor_bytes)
+    best = min(lightest, leanest[-1], key=lambda plan: plan.peak_bytes)
     cures = [
         f"--memory-budget {math.ceil(best.peak_bytes / 2**30 * 10) / 10}GiB, if the device has it"
     ]

@@ -31,7 +31,7 @@ class StepResult:
 
     def metrics(self, loss: Loss, world: World) -> Record:
         """This is collective, and waits for the device."""
-        sums = {name: world.sum(value.cpu()) for name, value in self.sums.items()}
+        sums = {name: world.data_sum(value.cpu()) for name, value in self.sums.items()}
         return loss.metrics(sums, self.counts) | {"grad_norm": self.grad_norm.item(), "lr": self.lr}
 
 

@@ -83,8 +83,8 @@ class Run:
             cursor=self.start.cursor,
             global_batch=self.plan.global_batch,
             micro_batch=micro_batch or self.plan.micro_batch,
-            rank=world.rank,
-            world_size=world.size,
+            rank=world.data_rank,
+            world_size=world.data_size,
             pin_memory=world.device.type == "cuda",
         )
 
@@ -146,12 +146,12 @@ class Run:
             size = self.plan.micro_batch
             for rows in (self.data.train, self.data.val):
                 batches = evaluation_batches(
-                    rows, micro_batch=size, rank=world.rank, world_size=world.size
+                    rows, micro_batch=size, rank=world.data_rank, world_size=world.data_size
                 )
                 with progress("scoring", len(rows)) as show:
                     for done, batch in enumerate(batches, 1):
                         yield batch.to(world.device)
-                        show(done * size * world.size)
+                        show(done * size * world.data_size)
 
         def frozen(source: ModelSource) -> LanguageModel:
             spec = source.spec
@@ -162,13 +162,16 @@ class Run:
 
         extras = {name: frozen(source) for name, source in self.extra_models.items()}
         data = all_batches, self.data.sequences
-        return Context(world.device, self.tokenizer, language_model, extras, *data, world.sum)
+        return Context(world.device, self.tokenizer, language_model, extras, *data, world.data_sum)
 
     def summary(self, folder: Path | None = None) -> str:
         plan, world, train = self.plan, self.world, self.data.train
         settings, optim, rows = self.backend.config, plan.optimizer.config, plan.global_batch
-        filler_rows = plan.micro_batch * plan.accumulation * world.size - rows
+        filler_rows = plan.micro_batch * plan.accumulation * world.data_size - rows
         filler = f" - {filler_rows} filler row(s)" if filler_rows else ""
+        devices = f"devices {world.size}"
+        if world.row_ranks > 1:
+            devices = f"{world.data_size} group(s) of {world.row_ranks} devices"
         warmup = warmup_steps(optim, self.total_steps)
         unreached = ", so it never reaches that rate" if warmup > self.total_steps else ""
         flags = {
@@ -185,7 +188,7 @@ class Run:
             "data": f"{train.tokens:,} tokens to train on, {self.data.val.tokens:,} held out"
             + self._describe_objective(),
             "batch": f"batch {plan.micro_batch} × length {plan.length} × accumulation "
-            f"{plan.accumulation} × devices {world.size}{filler} = "
+            f"{plan.accumulation} × {devices}{filler} = "
             f"{rows * plan.length:,} tokens a step",
             "schedule": f"{self.total_steps:,} steps ({self._total_rows / len(train):.2f} epochs), "
             f"{plan.optimizer.name} at {optim.lr:g}, {optim.schedule} after {warmup} warm-up "

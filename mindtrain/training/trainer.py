@@ -58,8 +58,8 @@ def accumulate_and_update(
     local_counts = Counter(micro_batches=len(batches))
     for batch in batches:
         local_counts.update(loss.counts(batch))
-    global_counts = world.sum_counts(local_counts)
-    if not batches or global_counts["micro_batches"] != len(batches) * world.size:
+    global_counts = world.data_counts(local_counts)
+    if not batches or global_counts["micro_batches"] != len(batches) * world.data_size:
         raise ConfigError("Every rank needs the same number of micro-batches, and at least one.")
 
     # 2. Backpropagate each micro-batch's summed loss, divided by the global count. The backend
@@ -191,7 +191,8 @@ class Trainer:
 
     def _seed_step(self) -> None:
         """Dropout depends on the step and the rank alone, so a resume needs no saved RNG state."""
-        torch.manual_seed(derive_seed(self.run.seed, "dropout", self.step + 1, self.rank))
+        rank = self.run.world.data_rank
+        torch.manual_seed(derive_seed(self.run.seed, "dropout", self.step + 1, rank))
 
     def _advance(self, result: StepResult) -> None:
         self.position = replace(

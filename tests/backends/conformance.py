@@ -53,6 +53,25 @@ BACKENDS = {
     "zero2-offload": {"name": "deepspeed", "zero_stage": 2, "offload": "optimizer"},
     "zero3-offload": {"name": "deepspeed", "zero_stage": 3, "offload": "all"},
 }
+# Each has its number of ranks. With `hybrid_shard`, two of them make a node.
+MESHES = {
+    "context": (2, {"context_parallel": 2}),
+    "tensor": (2, {"tensor_parallel": 2}),
+    "expert": (2, {"expert_parallel": 2}),
+    "context4": (4, {"context_parallel": 4}),
+    "data+context": (4, {"context_parallel": 2}),
+    "data+tensor": (4, {"tensor_parallel": 2}),
+    "data+expert": (4, {"expert_parallel": 2}),
+    "context+tensor": (4, {"context_parallel": 2, "tensor_parallel": 2}),
+    "context+expert": (4, {"context_parallel": 2, "expert_parallel": 2}),
+    "tensor+expert4": (4, {"tensor_parallel": 2, "expert_parallel": 4}),
+    "all": (4, {"context_parallel": 2, "tensor_parallel": 2, "expert_parallel": 2}),
+    "replicas": (4, {"hybrid_shard": True}),
+    "replicas+context": (4, {"hybrid_shard": True, "context_parallel": 2}),
+    "replicas+tensor": (4, {"hybrid_shard": True, "tensor_parallel": 2}),
+    "replicas+expert": (4, {"hybrid_shard": True, "expert_parallel": 2}),
+    "tensor+offload": (2, {"tensor_parallel": 2, "offload": "all"}),
+}
 
 
 @dataclass(frozen=True)
@@ -155,19 +174,20 @@ def started_objective(case, inference, world, saved=None):
     if saved:
         objective.load_state_dict(saved)
     objective.start(
-        Context(world.device, None, model, extras, batches, 4 * ROWS * STEPS, world.sum)
+        Context(world.device, None, model, extras, batches, 4 * ROWS * STEPS, world.data_sum)
     )
     return Loss(objective, MODELS[case.model])
 
 
 def share(batch, world):
-    return batch.split(ROWS // world.size)[world.rank].split(MICRO_BATCH)
+    return batch.split(ROWS // world.data_size)[world.data_rank].split(MICRO_BATCH)
 
 
 @contextmanager
 def built(config, model, source, optimizer):
     with open_world(config) as (config, world):
-        accumulation = ROWS // MICRO_BATCH // world.size
+        world = replace(world, node_size=2) if config.hybrid_shard else world
+        accumulation = ROWS // MICRO_BATCH // world.size * config.row_ranks
         optim = optimizer_spec(replace(OPTIM, name=optimizer))
         backend = make_backend(config, world, Job(model, optim, MICRO_BATCH, LENGTH, accumulation))
         backend.validate()
@@ -255,7 +275,7 @@ def main(folder, names):
         print(backend, name, file=sys.stderr)
         torch.compiler.reset()
         try:
-            result = run_case(BACKENDS[backend], cases[name])
+            result = run_case(BACKENDS.get(backend) or MESHES[backend][1], cases[name])
         except ConfigError as error:
             result = {"refused": str(error)}
         if torch.distributed.get_rank() == 0:

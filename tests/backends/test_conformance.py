@@ -1,6 +1,7 @@
 """Two ranks, accumulation and active clipping, against plain torch in one process."""
 
 import functools
+import itertools
 import json
 from dataclasses import replace
 
@@ -12,7 +13,16 @@ from mindtrain.backends.base import evaluating
 from mindtrain.backends.world import World
 from mindtrain.optim.base import optimizer_spec
 from tests.backends import conformance
-from tests.backends.conformance import BACKENDS, MODELS, OPTIM, STEPS, SUITES, Case, global_batch
+from tests.backends.conformance import (
+    BACKENDS,
+    MESHES,
+    MODELS,
+    OPTIM,
+    STEPS,
+    SUITES,
+    Case,
+    global_batch,
+)
 from tests.launching import torchrun
 from tests.support import make_optimizer, random_gpt
 
@@ -28,6 +38,22 @@ QUICK = [
 # between them it sees every case. Each offload gets fp32, bf16 and fp16, dense and MoE.
 TURNS = {"zero1": 0, "zero2": 1, "zero1-offload": 0, "zero2-offload": 1}
 TURNS |= {"zero3-offload": 0, "fsdp-offload": 1}
+MESH_MARKS = {
+    ("context", Case("moe", objective="sft")): [],
+    ("tensor", Case("untied")): [],
+    ("expert", Case("moe", mode="block")): [],
+} | dict.fromkeys(
+    [
+        ("context", Case("dense", mode="ffn", objective="distill")),
+        ("tensor", Case("lora", "bf16", "block", objective="dpo")),
+        ("tensor", Case("moe", optimizer="muon")),
+        ("context4", Case("dense")),
+        ("data+tensor", Case("lora", objective="sft")),
+        ("all", Case("moe", mode="segments")),
+        ("replicas+expert", Case("moe")),
+    ],
+    (pytest.mark.slow,),
+)
 
 
 @functools.cache
@@ -73,7 +99,10 @@ def plain_training(name, optimizer_name="adamw", kind="pretrain"):
 
 
 def family_of(backend):
-    return BACKENDS[backend]["name"], "offload" in backend, backend == "zero3"
+    """Starts with the number of ranks."""
+    if backend in MESHES:
+        return MESHES[backend][0], "fsdp", False, False
+    return 2, BACKENDS[backend]["name"], "offload" in backend, backend == "zero3"
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +117,7 @@ def results(request, tmp_path_factory):
         names = [
             (p["backend"], str(p["case"])) for p in selected if family_of(p["backend"]) == family
         ]
-        job = torchrun(2, "tests.backends.conformance", json.dumps([str(folder), names]))
+        job = torchrun(family[0], "tests.backends.conformance", json.dumps([str(folder), names]))
         try:
             job.finish(timeout=1400)
         except AssertionError as error:
@@ -118,6 +147,13 @@ def cases():
             for number, case in enumerate(suite_cases):
                 marks = marks_of(backend, suite, number)
                 yield pytest.param(backend, case, id=f"{backend}-{case}", marks=marks)
+    for mesh, (_, settings) in MESHES.items():
+        for case in itertools.chain(*SUITES.values()):
+            has_experts = case.model == "moe" or "expert_parallel" not in settings
+            fits_fp8 = case.precision != "fp8" or "tensor_parallel" not in settings
+            if has_experts and fits_fp8:
+                marks = MESH_MARKS.get((mesh, case), [pytest.mark.soak])
+                yield pytest.param(mesh, case, id=f"mesh:{mesh}-{case}", marks=marks)
 
 
 @pytest.mark.parametrize(("backend", "case"), list(cases()))

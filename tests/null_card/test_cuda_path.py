@@ -88,6 +88,14 @@ ON_TWO_RANKS = [
     for card in BOTH
     for flags in BACKENDS.values()
 ]
+ON_A_MESH = [
+    small("H100", flags, 2, to_the_end=True)
+    for flags in (
+        f"{CHATS} --objective sft --context-parallel 2",
+        "--tensor-parallel 2 --grad-checkpointing selective",
+        "--model minimind2-moe --expert-parallel 2",
+    )
+]
 LORA_1B = "--config rtx3090-lora.yaml --model llama-1b --data {chats} --tokenizer {v32000}"
 BUDGETS = [
     Case("3090", f"fit {LORA_1B} --batch-size 12"),
@@ -135,7 +143,7 @@ OWN_MODEL = [
     *(Case("3090", f"{LLAMA} {BACKENDS[name]}", 2) for name in ("fsdp", "zero3")),
 ]
 ALL = [*SHIPPED, *SWITCHES, *ON_TWO_RANKS, *BUDGETS, *COMPILED_AND_RECOMPUTED]
-ALL += [*ON_THE_OLDEST_TORCH, *OWN_MODEL]
+ALL += [*ON_THE_OLDEST_TORCH, *OWN_MODEL, *ON_A_MESH]
 
 
 def each(cases):
@@ -150,8 +158,11 @@ def launches(events, pattern=""):
 
 
 def waits(case):
-    """DeepSpeed's engine reads the gradient's norm, and an offloaded update is the host's work."""
-    return "zero" in case.line or "offload" in case.line
+    """DeepSpeed's engine reads the gradient's norm, and an offloaded update is the host's work.
+
+    Expert ranks read how many tokens they are to exchange.
+    """
+    return any(word in case.line for word in ("zero", "offload", "expert-parallel"))
 
 
 def test_no_shipped_config_is_left_out():

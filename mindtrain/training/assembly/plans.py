@@ -37,10 +37,11 @@ def with_global_batch(config: Config, devices: int, resumed: Manifest | None = N
     """Fixes the global batch. A resumed run keeps its own, unless --global-batch is given."""
     train = config.train
     asked = train.batch_size or _DEFAULT_BATCH_SIZE
-    implied = asked * (train.grad_accum or 1) * devices
+    groups = max(1, devices // config.backend.row_ranks)  # each has rows of its own
+    implied = asked * (train.grad_accum or 1) * groups
     saved = resumed.settings["train"]["global_batch"] if resumed else None
     rows = train.global_batch or saved or implied
-    batch_size = min(asked, math.ceil(rows / devices))
+    batch_size = min(asked, math.ceil(rows / groups))
     has_other_devices = resumed is not None and resumed.devices != devices and rows == saved
     overrides_accumulation = train.grad_accum and rows != implied
     if (
@@ -50,7 +51,7 @@ def with_global_batch(config: Config, devices: int, resumed: Manifest | None = N
     ):
         say(
             f"Keeping the global batch of {rows} rows: batch size {batch_size}, accumulation "
-            f"{math.ceil(rows / (batch_size * devices))}, on {devices} device(s). "
+            f"{math.ceil(rows / (batch_size * groups))}, on {devices} device(s). "
             "--global-batch changes it."
         )
     return config.changed("train", batch_size=batch_size, grad_accum=None, global_batch=rows)
@@ -107,7 +108,7 @@ def fit_to_budget(asked: Config, plan: Plan, free: int) -> tuple[Plan, int | Non
     if leaves_batch_size_open(asked) or (
         memory.is_auto and memory.raise_batch_size and hardware.is_cuda
     ):
-        plan = plan.with_micro_batch(math.ceil(plan.global_batch / plan.world.size))
+        plan = plan.with_micro_batch(plan.rows_per_rank)
     plan = fit_budget(plan, budget, may_shard=asked.backend.name == "auto")
     say(
         f"To fit {format_bytes(budget)}: {report.chosen_flags(plan)}. "
