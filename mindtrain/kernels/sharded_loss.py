@@ -68,12 +68,12 @@ class ShardedHeadInputs:
         return targets.flatten() - self.tensor.rank * self.most_rows
 
 
-@cross_entropy_sum.register
+@cross_entropy_sum.register  # type: ignore[misc]
 def _cross_entropy_sum(
     inputs: ShardedHeadInputs, targets: Tensor, token_weights: Tensor | float = 1.0
 ) -> Tensor:
     if not torch.is_grad_enabled():
-        return (token_losses(inputs, targets) * token_weights).sum()
+        return (_token_losses(inputs, targets) * token_weights).sum()
     scales = inputs.own_tokens((targets != IGNORED) * token_weights, 0)
     targets, local, tensor = inputs.own_tokens(targets, IGNORED), inputs.local, inputs.tensor
     if tensor.size == 1:
@@ -93,7 +93,7 @@ def _cross_entropy_sum(
     return inputs.context.sum(tensor.sum(chunked_loss(local, of_chunk)))
 
 
-@token_losses.register
+@token_losses.register  # type: ignore[misc]
 @torch.no_grad()
 def _token_losses(inputs: ShardedHeadInputs, targets: Tensor) -> Tensor:
     targets = inputs.own_tokens(targets, IGNORED)
