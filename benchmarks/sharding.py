@@ -38,9 +38,9 @@ def census(backend) -> list[int]:
     everything = storages([*alive, *(t.grad for t in alive if t.is_leaf)])
     if hasattr(backend, "engine"):
         weights = storages(getattr(p, "ds_tensor", p) for p in backend.engine.parameters())
-        state = backend.engine.optimizer.optimizer.state
     else:
-        weights, state = storages(backend.parameters.values()), backend.optimizer.state
+        weights = storages(backend.parameters.values())
+    state = backend.optimizer.state
     optimizer = storages([*state, *(t for slots in state.values() for t in slots.values())])
     optimizer = {key: size for key, size in optimizer.items() if key not in weights}
     rest = {key: size for key, size in everything.items() if key not in weights | optimizer}

@@ -225,17 +225,12 @@ class Backend(ABC):
         """Yields the model without gradients or dropout."""
 
     @abstractmethod
-    def _whole_state(self) -> Iterator[tuple[str, Tensor]]: ...
-
     def export_state(self) -> Iterator[tuple[str, Piece]]:
         """Yields this rank's share of the state, under the keys of `checkpoint.tensors`.
 
         Over all ranks each element comes once, and a key may come with several pieces. They may be
         views on the device, of any dtype, and are good only until the next step.
         """
-        for key, tensor in self._whole_state():
-            if self.world.rank == 0:
-                yield key, Piece.whole(tensor)
 
     def gather_state(self, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
         """Yields whole tensors on the CPU, one at a time, to compare runs by."""

@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from functools import partial
 from typing import Any
@@ -14,14 +14,16 @@ from torch import Tensor, nn
 
 from mindtrain.backends.base import Backend, Footprint, Sizes, Update, evaluating
 from mindtrain.backends.deepspeed_config import engine_config, zero_stage
-from mindtrain.backends.deepspeed_state import ZeroState
+from mindtrain.backends.deepspeed_state import Partitions
 from mindtrain.backends.process_group import require_process_group
+from mindtrain.backends.state import RankState
 from mindtrain.backends.zero3 import WeightViews, checkpoint_segment
-from mindtrain.checkpoint.tensors import LOSS_SCALE
+from mindtrain.checkpoint.tensors import SavedState
 from mindtrain.errors import ConfigError, require_extra
+from mindtrain.model.layout import Piece
 from mindtrain.model.spec import WeightSource, materialize
 from mindtrain.objectives.language_model import Forward
-from mindtrain.optim.base import set_learning_rate
+from mindtrain.optim.base import parameters_of, set_learning_rate
 from mindtrain.transforms.recompute import Checkpointer
 
 
@@ -129,19 +131,24 @@ class DeepSpeedBackend(Backend):
             self._saved_tensors = WeightViews(self.blocks)
         else:
             materialize(model, weights, self.world.device)
-        groups = self.job.optimizer.groups(spec, model)
-        optimizer = self.job.optimizer.build(groups, self.kernels, False, self.dtype)
+        optimizer = Partitions(self.job.optimizer.groups(spec, model))
         with self._allowing_emulated_fp16(deepspeed):
             self.engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
         self._is_step_new = True
-        self._state = ZeroState(self.engine, self.world, self.job.optimizer)
-        for name, parameter in model.named_parameters():
-            shape = spec.parameters[name].shape
-            if not parameter.requires_grad:
-                if self.world.rank == 0:  # the engine keeps no master copy of these
-                    self._state.frozen[name] = weights(name, shape)
-            elif self.config.precision != "fp32":  # its master weights are copies of rounded ones
-                self._state.set_master_weight(parameter, weights(name, shape))
+        self._build_optimizer(optimizer, weights)
+
+    def _build_optimizer(self, partitions: Partitions, weights: WeightSource) -> None:
+        job, world = self.job, self.world
+        partitions.split(self.engine, job.model, world)
+        partitions.load(weights, is_rounded=self.config.precision != "fp32")
+        shares = {name: tensor for name, (tensor, _) in partitions.weights.items()}
+        groups = job.optimizer.groups_of(job.model, shares)
+        self.optimizer = job.optimizer.build(groups, self.kernels, self.config.compile, self.dtype)
+        job.optimizer.allocate_state(self.optimizer, parameters_of(self.optimizer))
+        partitions.inner = self.optimizer
+        self._state = RankState(
+            world, partitions.weights, job.optimizer, self.optimizer, self._loss_scale, world.size
+        )
 
     def _start_deepspeed(self, config: dict[str, Any]) -> Any:
         require_process_group(self.world)
@@ -198,7 +205,7 @@ class DeepSpeedBackend(Backend):
         self.engine.backward(loss * self.world.size, scale_wrt_gas=False)
 
     def step(self, lr: float) -> Update:
-        set_learning_rate(self.engine.optimizer, lr)
+        set_learning_rate(self.optimizer, lr)
         self.engine.step()
         norm = torch.as_tensor(self.engine.get_global_grad_norm()).float()
         applied = torch.full((), self.engine.was_step_applied(), device=self.world.device)
@@ -214,15 +221,11 @@ class DeepSpeedBackend(Backend):
     def close(self) -> None:
         self.engine.destroy()  # its hooks would keep the model alive
 
-    def _whole_state(self) -> Iterator[tuple[str, Tensor]]:
-        yield from self._state.export()
-        if self._loss_scale:
-            yield LOSS_SCALE, self._loss_scale.state()
+    def export_state(self) -> Iterator[tuple[str, Piece]]:
+        return self._state.export()
 
-    def import_state(self, state: Mapping[str, Tensor]) -> None:
+    def import_state(self, state: SavedState) -> None:
         self._state.restore(state)
-        if self._loss_scale and LOSS_SCALE in state:
-            self._loss_scale.restore(state[LOSS_SCALE])
 
 
 def _own_checkpoint(function: Callable[..., Any], x: Tensor, *rest: Any, **options: Any) -> Any:

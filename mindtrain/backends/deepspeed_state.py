@@ -1,89 +1,112 @@
-"""Reading and writing ZeRO's partitioned state by parameter.
+"""ZeRO's flat partitions, seen as this rank's share of each parameter.
 
 DeepSpeed's own checkpoints are tied to a stage and a rank count, and its universal ones lose
 weight decay groups. Every private name of DeepSpeed's that mindtrain uses is in PRIVATE_NAMES.
 """
 
-import itertools
-from collections.abc import Iterator, Mapping
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mindtrain.backends.world import World
-from mindtrain.checkpoint.tensors import optimizer_key, weight_key
-from mindtrain.optim.base import OptimizerSpec, parameters_of
+from mindtrain.model.layout import Layout
+from mindtrain.model.spec import ModelSpec, WeightSource, load_share
+from mindtrain.optim.base import Groups, parameters_of
 
 PRIVATE_NAMES = (
     "deepspeed.ops:__compatible_ops__",
-    "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer._relink_hp_params_optimizer_state",
-    "deepspeed.runtime.bf16_optimizer:BF16_Optimizer._relink_hp_params_optimizer_state",
+    "deepspeed.utils.mixed_precision_linkage:_hp_mapping",  # on parameters
     "deepspeed.runtime.zero.partition_parameters:Init.ds_active_sub_modules",  # on parameters
+    "deepspeed.runtime.zero.partition_parameters:Init.partition_numel",  # on parameters
+    "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3.fp16_groups",
     "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3.fp32_partitioned_groups_flat",
 )
 
 
-class ZeroState:
-    """The optimizer sees only flat partitions. Its scalars, such as `step`, are alike in all."""
+class _Fragment(NamedTuple):
+    """`count` flat elements of a parameter from `start`, which are in `flat` from `offset`."""
 
-    def __init__(self, engine: Any, world: World, spec: OptimizerSpec) -> None:
-        self._world, self._spec, self._stage3 = world, spec, engine.zero_optimization_stage() == 3
-        self._parameters = {n: p for n, p in engine.module.named_parameters() if p.requires_grad}
-        self.frozen: dict[str, Tensor] = {}  # on the first rank's host
-        self._zero, self._optimizer = engine.optimizer, engine.optimizer.optimizer
-        if self._stage3:
-            self._flats = self._zero.fp32_partitioned_groups_flat
-        else:
-            self._flats = parameters_of(self._optimizer)
-        spec.allocate_state(self._optimizer, self._flats)
+    flat: Tensor
+    offset: int
+    start: int
+    count: int
 
-    def _linked_slots(self) -> Mapping[str, Tensor]:
-        """Lets DeepSpeed find each parameter's state. Returns the first partition's."""
-        if not self._stage3:  # else, with two groups, reading raises on one rank and hangs another
-            self._zero._relink_hp_params_optimizer_state()
-        return self._spec.export(self._optimizer, self._flats[0])
+    def of(self, like_flat: Tensor) -> Tensor:
+        return like_flat.detach()[self.offset : self.offset + self.count]
 
-    def export(self) -> Iterator[tuple[str, Tensor]]:
-        from deepspeed import utils
 
-        slots = self._linked_slots()
-        yield from ((weight_key(name), weight) for name, weight in self.frozen.items())
-        for name, parameter in self._parameters.items():
-            yield weight_key(name), utils.safe_get_full_fp32_param(parameter).detach().cpu()
-            for slot, value in slots.items():
-                if value.dim():
-                    value = utils.safe_get_full_optimizer_state(parameter, slot)
-                yield optimizer_key(name, slot), value.cpu()
+class Partitions(torch.optim.Optimizer):
+    """What DeepSpeed takes for the optimizer, and fills with its flat fp32 partitions.
 
-    def set_master_weight(self, parameter: nn.Parameter, whole: Tensor) -> None:
-        from deepspeed import utils
+    The real one, `inner`, has a view of them for each parameter, which may be empty.
+    """
 
-        if self._stage3:
-            utils.safe_set_local_fp32_param(parameter, self._partition(whole))
-        else:
-            utils.safe_set_full_fp32_param(parameter, whole)
+    inner: torch.optim.Optimizer
 
-    def restore(self, state: Mapping[str, Tensor]) -> None:
-        from deepspeed import utils
+    def __init__(self, groups: Groups) -> None:
+        self._members = [list(group["params"]) for group in groups]
+        super().__init__([{"params": members} for members in self._members], {"lr": 0.0})
+        self.weights: dict[str, tuple[Tensor, Layout]] = {}
+        self._views: dict[Tensor, dict[Tensor, _Fragment]] = {}  # by partition
 
-        def scalar_or_zeros(flat: Tensor, slot: str) -> Tensor | None:
-            saved = state.get(optimizer_key(next(iter(self._parameters)), slot))
-            return torch.zeros(()).expand_as(flat) if saved is not None and saved.dim() else saved
+    def split(self, engine: Any, spec: ModelSpec, world: World) -> None:
+        """Makes `weights`, once the engine has made its partitions."""
+        fragments = dict(self._fragments(engine, world.rank))
+        for name, parameter in engine.module.named_parameters():
+            whole = Layout.whole(spec.parameters[name].shape)
+            if fragment := fragments.get(parameter):
+                layout = whole.part(fragment.start, fragment.start + fragment.count)
+                view = nn.Parameter(fragment.of(fragment.flat))
+                self._views.setdefault(fragment.flat, {})[view] = fragment
+                self.weights[name] = view, layout
+            else:  # The engine keeps no master copy of a frozen weight, so the hosts share one.
+                each = -(-whole.numel // world.size)
+                layout = whole.part(world.rank * each, (world.rank + 1) * each)
+                self.weights[name] = torch.empty(layout.numel), layout
 
-        for flat in self._flats:  # this makes any state that is missing, and sets the scalars
-            self._spec.restore(self._optimizer, flat, partial(scalar_or_zeros, flat), Tensor.copy_)
-        slots = [slot for slot, value in self._linked_slots().items() if value.dim()]
-        for (name, parameter), slot in itertools.product(self._parameters.items(), slots):
-            moment = state[optimizer_key(name, slot)]
-            if self._stage3:
-                utils.safe_set_local_optimizer_state(parameter, self._partition(moment), slot)
-            else:
-                utils.safe_set_full_optimizer_state(parameter, moment, slot)
+    def load(self, weights: WeightSource, is_rounded: bool) -> None:
+        """The engine's master weights are copies of the model's, which may have been rounded."""
+        for name, (tensor, layout) in self.weights.items():
+            if is_rounded or not tensor.requires_grad:
+                load_share(weights, name, layout, tensor.detach())
 
-    def _partition(self, whole: Tensor) -> Tensor:
-        """Stage 3's own `safe_set_full_*` fail on a size that the ranks do not divide."""
-        padded = F.pad(whole.flatten(), (0, -whole.numel() % self._world.size))
-        return padded.chunk(self._world.size)[self._world.rank]
+    def _fragments(self, engine: Any, rank: int) -> Iterator[tuple[Tensor, _Fragment]]:
+        if engine.zero_optimization_stage() == 3:  # each parameter is cut, and padded at its end
+            zero = engine.optimizer
+            for flat, members in zip(
+                zero.fp32_partitioned_groups_flat, zero.fp16_groups, strict=True
+            ):
+                offset = 0
+                for parameter in members:
+                    each = parameter.partition_numel()
+                    count = max(0, min(each, parameter.ds_numel - rank * each))
+                    yield parameter, _Fragment(flat, offset, rank * each, count)
+                    offset += each
+            return
+        for flat, members in zip(parameters_of(self), self._members, strict=True):
+            for parameter in members:  # these are laid end to end, and then cut
+                if mapping := parameter._hp_mapping:
+                    held, offset = mapping.lp_fragment_address, mapping.hp_fragment_address.start
+                    yield parameter, _Fragment(flat, offset, held.start, held.numel)
+                else:
+                    yield parameter, _Fragment(flat, 0, 0, 0)
+
+    def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
+        """DeepSpeed calls this for one partition at a time, and on all ranks in the same order."""
+        due = {view: at for flat in parameters_of(self) for view, at in self._views[flat].items()}
+        for view, fragment in due.items():
+            assert fragment.flat.grad is not None
+            view.grad = fragment.of(fragment.flat.grad)
+        groups = self.inner.param_groups
+        members = [group["params"] for group in groups]
+        for group in groups:
+            group["params"] = [view for view in group["params"] if view in due]
+        self.inner.param_groups = [group for group in groups if group["params"]]
+        self.inner.step()
+        self.inner.param_groups = groups
+        for group, views in zip(groups, members, strict=True):
+            group["params"] = views
+        for view in due:
+            view.grad = None

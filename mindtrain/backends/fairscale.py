@@ -1,6 +1,5 @@
 """fairscale: each parameter's optimizer state and reduced gradient live on one rank."""
 
-from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from mindtrain.backends.base import Footprint, Sizes
 from mindtrain.backends.process_group import norm_over_ranks, require_process_group
+from mindtrain.backends.state import RankState
 from mindtrain.backends.torch_backend import TorchBackend
 from mindtrain.errors import require_extra
 from mindtrain.optim.base import Groups
@@ -102,15 +102,5 @@ class FairscaleBackend(TorchBackend):
     def _clear_gradients(self) -> None:
         self._oss.zero_grad()
 
-    def _optimizer_state(self, parameter: Tensor) -> Iterator[tuple[str, Tensor]]:
-        owner, device = self._owners[parameter], self.world.device
-        state = dict(super()._optimizer_state(parameter))  # empty on all ranks but the owner
-        shapes = self.world.gather({slot: value.shape for slot, value in state.items()})[owner]
-        for slot, shape in shapes.items():
-            value = (
-                state[slot].to(device, torch.float32)
-                if state
-                else torch.empty(shape, device=device)
-            )
-            dist.broadcast(value, owner)
-            yield slot, value
+    def _state(self) -> RankState:
+        return replace(super()._state(), has_sole_optimizer=True)

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
     MixedPrecisionPolicy,
@@ -132,15 +132,6 @@ class FSDPBackend(TorchBackend):
             self.wrapped.set_requires_all_reduce(last)
         return nullcontext()
 
-    def step(self, lr: float) -> Update:
-        # FSDP has averaged a split parameter's gradient over fewer ranks than the others'.
-        for axis, size in self._shape.axis_sizes.items():
-            names = (name for name, split in self._splits.items() if split.axis == axis)
-            gradients = (self.parameters[name].grad for name in names)
-            if local := [_local(gradient) for gradient in gradients if gradient is not None]:
-                torch._foreach_div_(local, size)
-        return super().step(lr)
-
     def _copied_weights(self) -> list[str]:
         return []  # it gathers them in 16 bits
 
@@ -159,16 +150,22 @@ class FSDPBackend(TorchBackend):
             yield model
         self.wrapped.reshard()  # the root stays gathered until a backward pass
 
-    def _whole(self, tensor: Tensor) -> Tensor:
-        if isinstance(tensor, DTensor):
-            tensor = tensor.to(self.world.device).full_tensor()  # type: ignore[attr-defined]
-        return tensor.cpu()
+    def _share_of(self, parameter: nn.Parameter) -> nn.Parameter:
+        return nn.Parameter(_local(parameter.detach()), parameter.requires_grad)
 
-    def _fill(self, tensor: Tensor, whole: Tensor) -> None:
-        if isinstance(tensor, DTensor):
-            rows, shard = -(-len(whole) // self._shards), self._shard_mesh.get_local_rank()
-            whole = whole[shard * rows : (shard + 1) * rows]
-        _local(tensor).copy_(whole)
+    def step(self, lr: float) -> Update:
+        for name, parameter in self.parameters.items():
+            self._shares[name].grad = None if parameter.grad is None else _local(parameter.grad)
+        # FSDP has averaged a split parameter's gradient over fewer ranks than the others'.
+        for axis, size in self._shape.axis_sizes.items():
+            shares = (self._shares[n] for n, split in self._splits.items() if split.axis == axis)
+            if gradients := [share.grad for share in shares if share.grad is not None]:
+                torch._foreach_div_(gradients, size)
+        return super().step(lr)
+
+    def _clear_gradients(self) -> None:
+        for parameter in (*self.parameters.values(), *self._shares.values()):
+            parameter.grad = None
 
 
 def _local(tensor: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """What the backends that step a torch optimizer on .grad have in common."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from mindtrain.backends.base import Backend, Footprint, Update, evaluating
-from mindtrain.checkpoint.tensors import LOSS_SCALE, optimizer_key, slot_reader, weight_key
-from mindtrain.model.layout import Layout
+from mindtrain.backends.state import RankState
+from mindtrain.checkpoint.tensors import SavedState
+from mindtrain.model.layout import Layout, Piece
 from mindtrain.model.spec import WeightSource, materialize
 from mindtrain.objectives.language_model import Forward
 from mindtrain.optim.base import Groups, fill_missing_gradients, parameters_of, update_unless
@@ -56,7 +57,8 @@ class TorchBackend(Backend):
     def _allocate(self, weights: WeightSource) -> None:
         self._load_weights(weights)
         self.parameters = dict(self.model.named_parameters())
-        groups = self.job.optimizer.groups(self.job.model, self.model)
+        self._shares = {name: self._share_of(p) for name, p in self.parameters.items()}
+        groups = self.job.optimizer.groups_of(self.job.model, self._shares)
         self.optimizer = self._build_optimizer(groups)
         copied = self._copied_weights()
         self._copies = WorkingCopies(self.model, copied, self.dtype) if copied else None
@@ -65,6 +67,10 @@ class TorchBackend(Backend):
 
     def _load_weights(self, weights: WeightSource) -> None:
         materialize(self.model, weights, self.world.device)
+
+    def _share_of(self, parameter: nn.Parameter) -> nn.Parameter:
+        """What the optimizer updates: a plain tensor with this rank's elements, and no copy."""
+        return parameter
 
     def _layout(self, name: str, rank: int) -> Layout:
         """The part of this parameter that that rank holds."""
@@ -136,28 +142,14 @@ class TorchBackend(Backend):
         with evaluating(self.model), self._eagerly(), self._precision():
             yield self.model
 
-    def _whole_state(self) -> Iterator[tuple[str, Tensor]]:
-        for name, parameter in self.parameters.items():
-            yield weight_key(name), self._whole(parameter.detach())
-            for slot, value in self._optimizer_state(parameter) if parameter.requires_grad else ():
-                yield optimizer_key(name, slot), self._whole(value)
-        if self._loss_scale:
-            yield LOSS_SCALE, self._loss_scale.state()
+    def export_state(self) -> Iterator[tuple[str, Piece]]:
+        return self._state().export()
 
-    def _optimizer_state(self, parameter: Tensor) -> Iterator[tuple[str, Tensor]]:
-        return iter(self.job.optimizer.export(self.optimizer, parameter).items())
+    def import_state(self, state: SavedState) -> None:
+        self._state().restore(state)
 
-    def _whole(self, tensor: Tensor) -> Tensor:
-        return tensor.cpu()
-
-    def import_state(self, state: Mapping[str, Tensor]) -> None:
-        own = set(parameters_of(self.optimizer))
-        for name, parameter in self.parameters.items():
-            if parameter in own:
-                read = slot_reader(state, name)
-                self.job.optimizer.restore(self.optimizer, parameter, read, self._fill)
-        if self._loss_scale and LOSS_SCALE in state:
-            self._loss_scale.restore(state[LOSS_SCALE])
-
-    def _fill(self, tensor: Tensor, whole: Tensor) -> None:
-        tensor.copy_(whole)
+    def _state(self) -> RankState:
+        world, shards = self.world, len(self._shard_ranks)
+        weights = {name: (p, self._layout(name, world.rank)) for name, p in self._shares.items()}
+        optimizer = self.job.optimizer, self.optimizer
+        return RankState(world, weights, *optimizer, self._loss_scale, shards)

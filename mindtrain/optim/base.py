@@ -1,19 +1,19 @@
 """What the backends and the planner need to know about an optimizer."""
 
 import pkgutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mindtrain.kernels.choice import Kernels
+from mindtrain.model.layout import Piece
 from mindtrain.model.spec import ModelSpec
 from mindtrain.optim.config import OPTIMIZERS, OptimConfig
+from mindtrain.optim.shares import ReadSlot, Share, Slots
 
 Groups = list[dict[str, Any]]
-ReadSlot = Callable[[str], Tensor | None]  # gives a parameter's saved state, such as exp_avg
-Fill = Callable[[Tensor, Tensor], Any]  # copies a whole tensor into one that may be sharded
 
 
 class OptimizerSpec:
@@ -30,9 +30,12 @@ class OptimizerSpec:
         """Raises ConfigError if this optimizer cannot train this model."""
 
     def groups(self, spec: ModelSpec, model: nn.Module) -> Groups:
+        return self.groups_of(spec, dict(model.named_parameters()))
+
+    def groups_of(self, spec: ModelSpec, parameters: Mapping[str, Tensor]) -> Groups:
         """Roles with equal options share a group, since each group costs a kernel launch."""
         groups: dict[tuple[Any, ...], dict[str, Any]] = {}
-        for name, parameter in model.named_parameters():
+        for name, parameter in parameters.items():
             if parameter.requires_grad:
                 options = self._group_options(spec.parameters[name].role)
                 group = groups.setdefault(tuple(options.items()), {"params": [], **options})
@@ -63,17 +66,25 @@ class OptimizerSpec:
                 "exp_avg_sq": torch.zeros_like(p),
             }
 
-    def export(self, optimizer: torch.optim.Optimizer, parameter: Tensor) -> Mapping[str, Tensor]:
-        state = optimizer.state.get(parameter, {})
-        return {slot: torch.as_tensor(value) for slot, value in state.items() if value is not None}
+    def export(self, optimizer: torch.optim.Optimizer, share: Share) -> Slots:
+        """Yields the pieces of one parameter's state that this rank saves."""
+        for slot, value in optimizer.state.get(share.tensor, {}).items():
+            if self._is_per_element(slot) and getattr(value, "shape", None) == share.tensor.shape:
+                yield from ((slot, piece) for piece in share.pieces(value))
+            elif value is not None and share.is_first:
+                yield slot, Piece.whole(torch.as_tensor(value))
 
-    def restore(
-        self, optimizer: torch.optim.Optimizer, parameter: Tensor, read: ReadSlot, fill: Fill
-    ) -> None:
-        for slot, value in optimizer.state[parameter].items():
+    def restore(self, optimizer: torch.optim.Optimizer, share: Share, read: ReadSlot) -> None:
+        for slot, value in optimizer.state[share.tensor].items():
             saved = read(slot)
             assert saved is not None, slot
-            fill(value, saved)
+            if self._is_per_element(slot):
+                saved.fill(value, share.layout)
+            else:
+                value.copy_(saved.whole())
+
+    def _is_per_element(self, slot: str) -> bool:
+        return slot != "step"
 
 
 def optimizer_spec(config: OptimConfig) -> OptimizerSpec:

@@ -11,8 +11,9 @@ from mindtrain.console import say
 from mindtrain.errors import ConfigError
 from mindtrain.kernels.choice import REFERENCES, Kernels
 from mindtrain.model.spec import ModelSpec
-from mindtrain.optim.base import Fill, Groups, OptimizerSpec, ReadSlot, parameters_of
+from mindtrain.optim.base import Groups, OptimizerSpec, parameters_of
 from mindtrain.optim.config import OptimConfig
+from mindtrain.optim.shares import ReadSlot, Share
 
 # Each group has `params`, `role`, `lr` and `weight_decay`.
 OptimizerFactory = Callable[[Groups], torch.optim.Optimizer]
@@ -28,6 +29,12 @@ class CustomOptimizer(OptimizerSpec):
         self._roles = sorted({info.role for info in spec.parameters.values() if info.is_trained})
         self._trial, whole = self._try(torch.device("cpu"))
         self.name = type(self._trial).__name__
+        self._per_element_slots = {
+            slot
+            for p, state in self._trial.state.items()
+            for slot, value in state.items()
+            if getattr(value, "shape", None) == p.shape
+        }
         self.needs_whole_matrices = not self._is_elementwise(whole)
         self._warn_of_overridden_defaults()
 
@@ -37,6 +44,8 @@ class CustomOptimizer(OptimizerSpec):
     def build(
         self, groups: Groups, kernels: Kernels, compiled: bool, dtype: torch.dtype
     ) -> torch.optim.Optimizer:
+        # A rank's share may be empty, which a user's optimizer does not expect.
+        groups = [group | {"params": [p for p in group["params"] if p.numel()]} for group in groups]
         given = {p for group in groups for p in group["params"]}
         optimizer = self._factory(groups)
         if not isinstance(optimizer, torch.optim.Optimizer) or {*parameters_of(optimizer)} != given:
@@ -63,10 +72,9 @@ class CustomOptimizer(OptimizerSpec):
     ) -> None:
         """The optimizer makes its own state in its first step."""
 
-    def restore(
-        self, optimizer: torch.optim.Optimizer, parameter: Tensor, read: ReadSlot, fill: Fill
-    ) -> None:
+    def restore(self, optimizer: torch.optim.Optimizer, share: Share, read: ReadSlot) -> None:
         """The trial's state shows the type and the device of each value."""
+        parameter = share.tensor
         if parameters_of(self._trial)[0].device != parameter.device:
             self._trial = self._try(parameter.device)[0]
         examples = {k: v for state in self._trial.state.values() for k, v in state.items()}
@@ -75,12 +83,15 @@ class CustomOptimizer(OptimizerSpec):
             if (saved := read(slot)) is None:
                 continue
             if not isinstance(example, Tensor):
-                state[slot] = type(example)(saved.item())
-            elif saved.dim() and saved.shape == parameter.shape:
-                state[slot] = torch.zeros_like(parameter, dtype=example.dtype)
-                fill(state[slot], saved)
+                state[slot] = type(example)(saved.whole().item())
+            elif self._is_per_element(slot) and saved.shape == share.layout.shape:
+                zeros = torch.zeros_like(parameter, dtype=example.dtype)
+                state[slot] = saved.fill(zeros, share.layout)
             else:
-                state[slot] = saved.to(example)
+                state[slot] = saved.whole().to(example, copy=True)
+
+    def _is_per_element(self, slot: str) -> bool:
+        return slot in self._per_element_slots
 
     def _try(self, device: torch.device, pieces: int = 0) -> tuple[torch.optim.Optimizer, Tensor]:
         """Steps one parameter of each role, whole or cut into flat pieces, as sharding would."""

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from mindtrain.errors import require_extra
 from mindtrain.kernels.choice import REFERENCE, Kernels
+from mindtrain.model.layout import Piece
 from mindtrain.model.spec import ModelSpec
-from mindtrain.optim.base import Fill, Groups, OptimizerSpec, ReadSlot
+from mindtrain.optim.base import Groups, OptimizerSpec
 from mindtrain.optim.config import OptimConfig
+from mindtrain.optim.shares import ReadSlot, Share, Slots
 
 BLOCK = 256  # values that share a scale
 PIECE = 2**20  # values updated at a time, which bounds the temporaries of an uncompiled update
@@ -46,11 +48,15 @@ class AdamW8bitSpec(OptimizerSpec):
     def allocate_state(self, optimizer: Any, parameters: Iterable[Tensor]) -> None:
         """The optimizer has made its own already."""
 
-    def export(self, optimizer: Any, parameter: Tensor) -> dict[str, Tensor]:
-        return optimizer.export(parameter)
+    def export(self, optimizer: Any, share: Share) -> Slots:
+        for slot, value in optimizer.export(share.tensor, share.span).items():
+            if slot in _MOMENTS:
+                yield from ((slot, piece) for piece in share.pieces_of_span(value))
+            elif share.is_first:
+                yield slot, Piece.whole(value)
 
-    def restore(self, optimizer: Any, parameter: Tensor, read: ReadSlot, fill: Fill) -> None:
-        optimizer.restore(parameter, read)
+    def restore(self, optimizer: Any, share: Share, read: ReadSlot) -> None:
+        optimizer.restore(share.tensor, lambda slot: (saved := read(slot)) and saved.whole())
 
 
 class AdamW8bit(torch.optim.Optimizer):
@@ -119,21 +125,18 @@ class AdamW8bit(torch.optim.Optimizer):
         self._inner.zero_grad()
         _keep_second_moments_above_zero(self._inner.state.values())
 
-    def export(self, parameter: Tensor) -> dict[str, Tensor]:
-        """fp32 moments that any AdamW can take, and the scales that give the same codes back."""
+    def export(self, parameter: Tensor, span: slice = slice(None)) -> dict[str, Tensor]:
+        """Flat fp32 moments that any AdamW can take, and the scales that give the same codes."""
         states = [self._inner.state[piece] for piece in self._pieces[parameter]]
         exported = {"step": states[0]["step"].cpu()}
         for slot in _MOMENTS:
             moments = [state[slot] for state in states]
-            whole = torch.empty(parameter.shape)
-            for part, moment in zip(_split(whole), moments, strict=True):
-                part.copy_(moment.dequantize() if hasattr(moment, "codes") else moment)
-            exported[slot] = whole
+            exported[slot] = _on_the_host(moments, *span.indices(parameter.numel())[:2])
             if scales := [moment.scale.cpu() for moment in moments if hasattr(moment, "codes")]:
                 exported[f"{slot}_scale"] = torch.cat(scales)
         return exported
 
-    def restore(self, parameter: Tensor, read: ReadSlot) -> None:
+    def restore(self, parameter: Tensor, read: Callable[[str], Tensor | None]) -> None:
         from torchao.optim.quant_utils import quantize_8bit_with_qmap
 
         states = [self._inner.state[piece] for piece in self._pieces[parameter]]
@@ -151,6 +154,18 @@ class AdamW8bit(torch.optim.Optimizer):
                 unit = part.view(-1, BLOCK) / moment.scale.clamp(min=1e-12)[:, None]
                 moment.codes.copy_(quantize_8bit_with_qmap(unit.flatten(), moment.qmap))
         _keep_second_moments_above_zero(states)
+
+
+def _on_the_host(moments: list[Any], start: int, stop: int) -> Tensor:
+    """Elements [start, stop) of these pieces in fp32, for which the device may have no room."""
+    values, at = torch.empty(stop - start), 0
+    for moment in moments:
+        first, last = max(start, at), min(stop, at + len(moment))
+        if first < last:
+            plain = moment.dequantize() if hasattr(moment, "codes") else moment
+            values[first - start : last - start] = plain[first - at : last - at]
+        at += len(moment)
+    return values
 
 
 def _keep_second_moments_above_zero(states: Iterable[dict[str, Any]]) -> None:

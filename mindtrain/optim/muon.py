@@ -1,11 +1,11 @@
 """torch's Muon on each hidden matrix, and AdamW on the rest."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from mindtrain.errors import ConfigError
@@ -24,9 +24,9 @@ class MuonSpec(OptimizerSpec):
         if not _matrices(spec):
             raise ConfigError("Muon trains the matrices that LoRA freezes. Use --optimizer adamw.")
 
-    def groups(self, spec: ModelSpec, model: nn.Module) -> Groups:
-        rows = {model.get_parameter(name): rows for name, rows in _matrices(spec).items()}
-        groups = sorted(super().groups(spec, model), key=lambda group: "matrices" in group)
+    def groups_of(self, spec: ModelSpec, parameters: Mapping[str, Tensor]) -> Groups:
+        rows = {parameters[name]: rows for name, rows in _matrices(spec).items()}
+        groups = sorted(super().groups_of(spec, parameters), key=lambda group: "matrices" in group)
         groups[-1]["matrices"] = rows
         return groups
 

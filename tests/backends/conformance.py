@@ -1,6 +1,7 @@
 """The cases that every backend must pass. As a program: runs the named ones, on each rank."""
 
 import gc
+import itertools
 import json
 import random
 import sys
@@ -205,11 +206,32 @@ def train(backend, objective, steps, kind="pretrain"):
 
 
 class State(dict, SavedState):
-    pass
+    elements_read = 0
+
+    def read(self, key, box):
+        self.elements_read += box.numel
+        return super().read(key, box)
 
 
 def export(backend):
     return State(backend.gather_state())
+
+
+def sharing(backend, whole):
+    """How the ranks divide the saving of the state `whole`."""
+    pieces = list(backend.export_state())
+    boxes = backend.world.gather([(key, piece.box) for key, piece in pieces])
+    times = {key: torch.zeros(value.shape) for key, value in whole.items()}
+    for key, box in itertools.chain(*boxes):
+        times[key][box.slices] += 1
+    places = [piece.values.data_ptr() for _, piece in pieces if piece.values.numel() > 2]
+    again = [p.values.data_ptr() for _, p in backend.export_state() if p.values.numel() > 2]
+    total = sum(value.numel() for value in whole.values())
+    return {
+        "saved_once": all(count.eq(1).all() for count in times.values()),
+        "largest_saved": max(sum(box.numel for _, box in own) for own in boxes) / total,
+        "saves_views": all(backend.world.gather(places == again)),
+    }
 
 
 def poisoned(objective):
@@ -242,6 +264,7 @@ def run_case(settings, case):
             nats = objective.sums(forward, batch.to(backend.world.device), held_out)["loss"].item()
         halfway = export(backend)
         result = {"inference": nats / objective.counts(batch)["loss"]}
+        result |= sharing(backend, halfway)
         if case.precision != "fp16":  # where it would halve the scale, and so change the rounding
             culprit = (
                 poisoned(objective) if backend.world.rank == backend.world.size - 1 else objective
@@ -258,6 +281,8 @@ def run_case(settings, case):
     state = objective.objective.state_dict()
     with built(config, model, saved, case.optimizer) as backend:
         backend.import_state(halfway)
+        moments = sum(value.numel() for key, value in halfway.items() if "optimizer/" in key)
+        result["largest_read"] = max(backend.world.gather(halfway.elements_read)) / moments
         objective = started_objective(case, backend.inference, backend.world, state)
         resumed = train(backend, objective, range(half, STEPS), kind)
         same_state = all(value.equal(final[key]) for key, value in export(backend).items())

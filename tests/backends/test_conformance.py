@@ -169,6 +169,10 @@ def test_backend_follows_plain_training(results, backend, case):
     if case.objective != "distill":  # whose held-out loss is the plain one
         assert result["inference"] == pytest.approx(losses[STEPS // 2], abs=tolerance)
     assert result["resume_identical"]
+    assert result["saved_once"]
+    assert result["saves_views"] or case.optimizer == "adamw8bit"  # whose moments go in fp32
+    assert result["largest_saved"] < 0.6
+    assert result["largest_read"] < 0.6 or backend == "ddp"
     assert case.precision == "fp16" or result["nan_skipped"]
     assert result["graph_breaks"] == []
     assert {value.dtype for value in result["state"].values()} == {torch.float32}
