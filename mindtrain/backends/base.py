@@ -86,7 +86,7 @@ class Backend(ABC):
         self.config, self.job = config, job
         self.world = replace(world, row_ranks=config.row_ranks)
         self.dtype = DTYPES[config.precision]
-        self.compiler = Compiler()
+        self.compiler = Compiler(reads_sizes=config.expert_parallel > 1)
         self.can_redo_step = False
 
     def validate(self) -> None:

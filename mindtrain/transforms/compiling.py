@@ -11,7 +11,9 @@ from mindtrain.kernels.fusion import Function, fusing
 
 
 class Compiler:
-    def __init__(self) -> None:
+    def __init__(self, reads_sizes: bool = False) -> None:
+        """`reads_sizes` says that the blocks read the sizes of some tensors from the device."""
+        self._reads_sizes = reads_sizes
         self.failed: set[str] = set()  # the parts that run uncompiled after all
 
     def compile_model(self, model: nn.Module, blocks: nn.ModuleList, cuda_graphs: bool) -> None:
@@ -24,6 +26,8 @@ class Compiler:
 
     def _compiled(self, function: Function, part: str, mode: str | None = None) -> Function:
         compiled = torch.compile(function, dynamic=False, mode=mode)
+        if self._reads_sizes:
+            compiled = torch._dynamo.config.patch(capture_scalar_outputs=True)(compiled)
 
         def call(*inputs: Any, **options: Any) -> Any:
             if part not in self.failed:

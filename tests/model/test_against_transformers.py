@@ -20,6 +20,8 @@ SHAPE = {"vocab_size": 96, "hidden_size": 32, "num_layers": 2, "num_heads": 4}
         ("gpt-406m", 406_359_168),
         ("gpt2-124m", 124_439_808),
         ("llama-1b", 1_100_048_384),
+        ("llama-8b", 8_030_261_248),
+        ("llama-70b", 70_553_706_496),
     ],
 )
 def test_presets_have_the_published_sizes(preset, parameters):
