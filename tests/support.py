@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 from mindtrain.cli.main import main
@@ -106,9 +107,22 @@ def last_checkpoint(run):
 
 
 def tensors(run):
-    """Read by the safetensors library, not by our own reader."""
-    files = last_checkpoint(run).glob("*.safetensors")
-    return {f"{f.stem}/{name}": value for f in files for name, value in load_file(f).items()}
+    """Read by the safetensors library and as docs/formats.md says, not by our own reader."""
+    found = {}
+    for path in last_checkpoint(run).glob("*.safetensors"):
+        stem, _, rank = path.stem.partition(".")
+        with safe_open(path, "pt") as file:
+            shapes = file.metadata()
+        for entry, values in load_file(path).items():
+            if not rank:
+                found[f"{stem}/{entry}"] = values
+                continue
+            name, start = entry.rsplit("@", 1)
+            whole = torch.full(json.loads(f"[{shapes[name]}]"), torch.nan)
+            place = zip(json.loads(f"[{start}]"), values.shape, strict=True)
+            whole = found.setdefault(f"{stem}/{name}", whole)
+            whole[tuple(slice(at, at + size) for at, size in place)] = values
+    return found
 
 
 def assert_identical_runs(first, second):

@@ -3,22 +3,38 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Protocol, TypeVar
 
 from mindtrain.checkpoint import manifest
 from mindtrain.checkpoint.config import LATEST, CheckpointConfig
-from mindtrain.checkpoint.manifest import DamagedCheckpointError, Manifest
+from mindtrain.checkpoint.manifest import (
+    DamagedCheckpointError,
+    Manifest,
+    is_optimizer_file,
+    shard_rank,
+)
 from mindtrain.console import say
 from mindtrain.errors import CheckpointError
 from mindtrain.paths import file_hash, suggest_path
 
 CHECKPOINTS = "checkpoints"
 CONFIG = "config.yaml"
-OPTIMIZER = "optimizer.safetensors"
 NATIVE_OPTIONS = "native_options.json"
 SAVED_CONFIG_HEADER = (
     "# Written by mindtrain. `mindtrain fit --config THIS_FILE` repeats the run.\n"
 )
 _DEFAULT_PARENT = Path("runs")
+T = TypeVar("T")
+
+
+class Ranks(Protocol):
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def gather(self, value: T) -> list[T]: ...
 
 
 def step_folder(run: Path, step: int) -> Path:
@@ -63,7 +79,9 @@ def candidates(path: Path) -> list[Path]:
     """Returns the checkpoints that a path can mean, newest first."""
     if not path.exists():
         raise CheckpointError(f"{path} does not exist.{suggest_path(path)}")
-    if (path / manifest.FILE_NAME).exists() or (path / "model.safetensors").exists():
+    if (path / manifest.FILE_NAME).exists() or any(
+        (path / manifest.tensor_file("model", rank)).exists() for rank in (None, 0)
+    ):
         return [path]
     run = path.parent if path.name == CHECKPOINTS else path
     if steps := saved_steps(run):
@@ -73,24 +91,51 @@ def candidates(path: Path) -> list[Path]:
     )
 
 
-def newest_valid(folders: Sequence[Path], *, weights_only: bool) -> Path:
-    """Damaged checkpoints are reported and skipped. If all are damaged, that is an error."""
+def newest_valid(
+    folders: Sequence[Path], *, weights_only: bool, ranks: Ranks | None = None
+) -> Path:
+    """Damaged checkpoints are reported and skipped. If all are damaged, that is an error.
+
+    With `ranks` this is collective, and they divide the files among them.
+    """
     for folder in folders[:-1]:
         try:
-            _verify(folder, weights_only)
+            _verify(folder, weights_only, ranks)
             return folder
         except DamagedCheckpointError as error:
             say(f"{error.summary} Trying the checkpoint before it.")
-    _verify(folders[-1], weights_only)
+    _verify(folders[-1], weights_only, ranks)
     return folders[-1]
 
 
-def _verify(folder: Path, weights_only: bool) -> None:
-    for name, expected in Manifest.read(folder).files.items():
-        path = folder / Path(name).name
-        if name == CONFIG or (weights_only and name == OPTIMIZER):  # not read, so not needed
+def _verify(folder: Path, weights_only: bool, ranks: Ranks | None) -> None:
+    if ranks is None:
+        return _verify_share(folder, weights_only, 0, 1)
+    failure = None
+    try:
+        _verify_share(folder, weights_only, ranks.rank, ranks.size)
+    except CheckpointError as error:
+        failure = error
+    if not all(seen := ranks.gather(folder.is_dir())):
+        failure = CheckpointError(
+            f"Rank {seen.index(False)} cannot see {folder}. To resume, keep the run folder on "
+            "storage that the nodes share, or copy it to the same path on each."
+        )
+    if failure := next(filter(None, ranks.gather(failure)), None):
+        failure.on_every_rank = True
+        raise failure
+
+
+def _verify_share(folder: Path, weights_only: bool, rank: int, size: int) -> None:
+    for index, (name, expected) in enumerate(Manifest.read(folder).files.items()):
+        if name == CONFIG or (weights_only and is_optimizer_file(name)):  # not read, so not needed
             continue
-        if not path.is_file():
+        if not (path := folder / name).is_file():
             raise DamagedCheckpointError(path, "it is missing")
-        if file_hash(path) != expected:
-            raise DamagedCheckpointError(path, "it does not match its hash")
+        # On as many ranks as before, each checks the shards that it is about to read.
+        owner = index if (writer := shard_rank(name)) is None else writer
+        try:
+            if owner % size == rank and file_hash(path) != expected:
+                raise DamagedCheckpointError(path, "it does not match its hash")
+        except OSError as error:
+            raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import re
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +13,22 @@ from mindtrain.errors import CheckpointError
 
 FILE_NAME = "manifest.json"
 FORMAT = "mindtrain-checkpoint"
-VERSION = 1
+VERSION = 2  # which adds shards. A checkpoint without any is written as version 1.
+_MAX_BYTES = 2**24
+_SHARD = re.compile(r"(?:model|optimizer)\.rank-(\d{5,7})\.safetensors")
+
+
+def tensor_file(stem: str, rank: int | None = None) -> str:
+    return f"{stem}.safetensors" if rank is None else f"{stem}.rank-{rank:05d}.safetensors"
+
+
+def shard_rank(name: str) -> int | None:
+    """The rank that wrote this file, if it is a shard."""
+    return int(match[1]) if (match := _SHARD.fullmatch(name)) else None
+
+
+def is_optimizer_file(name: str) -> bool:
+    return name.startswith("optimizer.")
 
 
 class DamagedCheckpointError(CheckpointError):
@@ -45,9 +61,11 @@ class Manifest:
     # The names of the user's own model, objective and optimizer. They are never imported.
     components: dict[str, str] = field(default_factory=dict)
     init_args: dict[str, dict[str, Any]] = field(default_factory=dict)  # only to be compared
+    is_temporary: bool = False  # a later checkpoint replaces it, whatever --keep-last says
 
     def write(self, folder: Path) -> None:
-        content = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
+        version = VERSION if any(shard_rank(name) is not None for name in self.files) else 1
+        content = {"format": FORMAT, "version": version, **dataclasses.asdict(self)}
         content["sha256"] = _content_hash(content)
         (folder / FILE_NAME).write_text(json.dumps(content, indent=1), encoding="utf-8")
 
@@ -55,6 +73,8 @@ class Manifest:
     def read(cls, folder: Path) -> "Manifest":
         path = folder / FILE_NAME
         try:
+            if path.stat().st_size > _MAX_BYTES:
+                raise DamagedCheckpointError(path, f"it is larger than {_MAX_BYTES >> 20} MiB")
             content = json.loads(path.read_bytes())
             if content["format"] != FORMAT:
                 raise CheckpointError(f"{folder} is not a mindtrain checkpoint.")
@@ -67,6 +87,8 @@ class Manifest:
                 raise DamagedCheckpointError(path, "it has changed since it was written")
             values = {f.name: content[f.name] for f in dataclasses.fields(cls) if f.name in content}
             values["position"] = Position(**content["position"])
+            if any(Path(name).name != name for name in {**content["files"]}):
+                raise DamagedCheckpointError(path, "it names a file outside its folder")
             return cls(**values)
         except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError) as error:
             cause = "it is missing" if isinstance(error, OSError) else "it cannot be parsed"

@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from mindtrain.checkpoint.folders import candidates, newest_valid
-from mindtrain.checkpoint.manifest import Manifest, refuse_unknown_settings
+from mindtrain.checkpoint.manifest import Manifest, is_optimizer_file, refuse_unknown_settings
 from mindtrain.checkpoint.tensors import StoredTensors, weight_key
 from mindtrain.errors import CheckpointError
 from mindtrain.kernels.choice import Kernels
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.gpt_spec import gpt_spec
-from mindtrain.model.spec import ModelSpec
+from mindtrain.model.layout import Box
+from mindtrain.model.spec import ModelSpec, StoredWeights, WeightSource
 from mindtrain.tokenizer.base import Tokenizer
 from mindtrain.tokenizer.loading import load_tokenizer
 from mindtrain.transforms.config import LoraConfig
@@ -36,6 +37,11 @@ class ModelSource(ABC):
     @abstractmethod
     def weight(self, name: str, shape: torch.Size) -> Tensor:
         """Returns a fresh fp32 tensor on the CPU, by our name for it."""
+
+    @property
+    def weights(self) -> WeightSource:
+        """As `weight`, but where the source allows it, a rank reads only its share."""
+        return self.weight
 
     @abstractmethod
     def tokenizer(self, given: str | None = None) -> Tokenizer:
@@ -73,6 +79,19 @@ def _learned_only_text(manifest: Manifest) -> bool:
     settings, is_built_in = manifest.settings, "objective" not in manifest.components
     is_pretraining = is_built_in and settings["objective"]["name"] == "pretrain"
     return is_pretraining and not settings["data"].get("chat_template")
+
+
+class _CheckpointWeights(StoredWeights):
+    def __init__(self, folder: Path, tensors: StoredTensors) -> None:
+        self._folder, self._tensors = folder, tensors
+
+    def read(self, name: str, shape: torch.Size, box: Box) -> Tensor:
+        if (key := weight_key(name)) not in self._tensors or self._tensors.shape(key) != shape:
+            raise CheckpointError(
+                f"{self._folder} has no {name} of shape {list(shape)}. Use the model that it was "
+                "trained with, and leave out other model settings."
+            )
+        return self._tensors.read(key, box)
 
 
 class Checkpoint(ModelSource):
@@ -123,14 +142,23 @@ class Checkpoint(ModelSource):
 
     @cached_property
     def state(self) -> StoredTensors:
-        return StoredTensors(self.folder.glob("*.safetensors"))
+        """All that a resume needs."""
+        return self._open(self.manifest.files)
+
+    @cached_property
+    def _tensors(self) -> StoredTensors:
+        """All but the optimizer's, whose files may have been deleted."""
+        return self._open(name for name in self.manifest.files if not is_optimizer_file(name))
+
+    def _open(self, names: Iterable[str]) -> StoredTensors:
+        return StoredTensors(self.folder / name for name in names if name.endswith(".safetensors"))
 
     def state_of(self, owner: str) -> dict[str, Any]:
         """Returns the `state_dict` that the objective or a callback was saved with."""
-        keys = (key for key in self.state if key.startswith(f"{owner}/"))
+        keys = (key for key in self._tensors if key.startswith(f"{owner}/"))
         path = self.folder / f"{owner}.json"
         values = json.loads(path.read_bytes()) if path.name in self.manifest.files else {}
-        return values | {key.split("/", 1)[1]: self.state[key] for key in keys}
+        return values | {key.split("/", 1)[1]: self._tensors[key] for key in keys}
 
     def load_buffers(self, model: torch.nn.Module) -> None:
         for name, value in self.state_of("buffers").items():
@@ -143,16 +171,16 @@ class Checkpoint(ModelSource):
         return {f"{path}.weight": projections for path, projections in layers.items()}
 
     def factors_of(self, name: str) -> Callable[[str], Tensor | None]:
-        return lambda factor: self.state.get(weight_key(f"{name.rpartition('.')[0]}.{factor}"))
+        return lambda factor: self._tensors.get(weight_key(f"{name.rpartition('.')[0]}.{factor}"))
 
-    def stored_weight(self, name: str, shape: torch.Size) -> Tensor:
-        tensor = self.state.get(weight_key(name))
-        if tensor is None or tensor.shape != shape:
-            raise CheckpointError(
-                f"{self.folder} has no {name} of shape {list(shape)}. Use the model that it was "
-                "trained with, and leave out other model settings."
-            )
-        return tensor
+    @property
+    def stored_weight(self) -> StoredWeights:
+        """The weights as they were saved, with no adapter merged."""
+        return _CheckpointWeights(self.folder, self._tensors)
+
+    @property
+    def weights(self) -> WeightSource:
+        return self.weight if self.lora.is_enabled else self.stored_weight
 
     def weight(self, name: str, shape: torch.Size) -> Tensor:
         projections, tensor = self.adapted.get(name), self.stored_weight(name, shape)
@@ -164,7 +192,7 @@ class Checkpoint(ModelSource):
             and (ids := self.lora.lora_token_ids)
             and name in ("embedding", "head")
         ):
-            tensor[list(ids)] += self.state[weight_key(f"{name}_rows")]
+            tensor[list(ids)] += self._tensors[weight_key(f"{name}_rows")]
         return tensor
 
     def tokenizer(self, given: str | None = None) -> Tokenizer:

@@ -1,24 +1,36 @@
-"""A checkpoint's tensors, written and read one at a time.
+"""A checkpoint's tensors, as safetensors files that are written and read a piece at a time.
 
-A key is a file's stem, a slash, and the name inside that file.
+A key is a file's stem, a slash, and the tensor's name. One rank writes whole tensors. Several
+write a shard each, in which a piece is named NAME@START, and the metadata has NAME's whole shape.
+
+torch's distributed checkpoint would save no code here. Its own storage keeps the metadata in a
+pickle. Its safetensors storage holds a whole file's bytes in memory, one piece of a tensor for
+each rank, and hashes nothing. Its planners want DTensors, and ZeRO's state is flat partitions.
 """
 
+import itertools
 import json
+import math
+import re
 import struct
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, NamedTuple
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from mindtrain.model.layout import Box
+from mindtrain.checkpoint.manifest import DamagedCheckpointError, shard_rank, tensor_file
+from mindtrain.model.layout import Box, Layout, Piece, assemble
 
 LOSS_SCALE = "optimizer/loss_scale"
-_HEADER_BYTES_PER_TENSOR = 160  # for its type, shape and offsets
-_MAX_TENSORS_PER_PARAMETER = 8  # in one file, such as an optimizer's moments
+State = Callable[[], Iterable[tuple[str, Piece]]]  # each call yields the same pieces, in order
+Chunk = tuple[str, bytes | memoryview]  # a file's name, and its next bytes
+_CHUNK_BYTES = 2**23
+_MAX_DIMENSIONS = 8
+_NUMBERS = re.compile(rf"(\d{{1,12}}(,\d{{1,12}}){{0,{_MAX_DIMENSIONS - 1}}})?")
 
 
 def weight_key(name: str) -> str:
@@ -33,33 +45,65 @@ def slot_reader(state: Mapping[str, Tensor], name: str) -> Callable[[str], Tenso
     return lambda slot: state.get(optimizer_key(name, slot))
 
 
-def write_tensors(
-    folder: Path, tensors: Iterable[tuple[str, Tensor]], names: Iterable[str]
-) -> None:
-    """Writes the state of the parameters with these names in fp32, each tensor as it arrives.
+def encode(state: State, rank: int | None) -> Iterator[Chunk]:
+    """Yields the bytes of a rank's files, in fp32. Without a rank, they hold whole tensors.
 
-    The library's writer needs all of a file's tensors in memory at once, which a sharded run
-    cannot afford. The format lets a header be padded, so room is left for it and filled in last.
+    The library's writer needs all of a file in memory at once. Here the state is gone through
+    twice, so that the headers come first and a file can be hashed as it is written.
     """
-    entries = (len(json.dumps(name)) + _HEADER_BYTES_PER_TENSOR for name in names)
-    room = _MAX_TENSORS_PER_PARAMETER * sum(entries)
-    files: dict[str, tuple[BinaryIO, dict[str, Any]]] = {}
-    with ExitStack() as stack:
-        for key, tensor in tensors:
+
+    def pieces() -> Iterator[tuple[str, str, Piece]]:
+        # An empty piece says something only of an empty tensor.
+        own = ((key, p) for key, p in state() if p.box.numel or not p.shape.numel())
+        for key, piece in _joined(own) if rank is None else own:
             stem, name = key.split("/", 1)
-            if stem not in files:
-                files[stem] = stack.enter_context((folder / f"{stem}.safetensors").open("wb")), {}
-                files[stem][0].seek(8 + room)
-            file, header = files[stem]
-            start = file.tell() - 8 - room
-            size = file.write(tensor.float().contiguous().view(-1).numpy().data)
-            offsets = [start, start + size]
-            header[name] = {"dtype": "F32", "shape": list(tensor.shape), "data_offsets": offsets}
-        for file, header in files.values():
-            encoded = json.dumps(header).encode()
-            assert len(encoded) <= room
-            file.seek(0)
-            file.write(struct.pack("<Q", room) + encoded.ljust(room))
+            yield tensor_file(stem, rank), name, piece
+
+    headers: dict[str, dict[str, Any]] = defaultdict(dict)
+    ends = Counter[str]()
+    for file, name, piece in pieces():
+        if rank is not None:
+            headers[file].setdefault("__metadata__", {})[name] = ",".join(map(str, piece.shape))
+            name = f"{name}@{','.join(map(str, piece.start))}"
+        offsets = [ends[file], ends[file] + 4 * piece.box.numel]
+        headers[file][name] = {"dtype": "F32", "shape": piece.box.size, "data_offsets": offsets}
+        ends[file] = offsets[1]
+    for file, header in headers.items():
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        yield file, struct.pack("<Q", len(text)) + text
+    for file, _, piece in pieces():
+        values = piece.values.detach().to("cpu", torch.float32).contiguous()
+        data = values.view(-1).numpy().data.cast("B") if values.numel() else b""
+        for start in range(0, len(data), _CHUNK_BYTES):
+            yield file, data[start : start + _CHUNK_BYTES]
+
+
+def _joined(state: Iterable[tuple[str, Piece]]) -> Iterator[tuple[str, Piece]]:
+    waiting: dict[str, list[Piece]] = defaultdict(list)
+    for key, piece in state:
+        waiting[key].append(piece)
+        if _covers(piece.shape, [part.box for part in waiting[key]]):
+            parts = waiting.pop(key)
+            yield key, Piece.whole(assemble(parts)) if len(parts) > 1 else piece
+    if waiting:
+        raise ValueError(f"the pieces of {min(waiting)} do not cover it exactly once")
+
+
+def _covers(shape: torch.Size, boxes: list[Box]) -> bool:
+    """Boxes cover a tensor exactly once if their corners, with signs, add up to its own."""
+    whole = Layout.whole(shape).boxes[0]
+    if boxes == [whole]:
+        return True
+    if sum(box.numel for box in boxes) != whole.numel:
+        return False
+    corners = Counter[tuple[int, ...]]()
+    signs = [math.prod(each) for each in itertools.product((1, -1), repeat=len(shape))]
+    for weight, box in [(-1, whole), *((1, box) for box in boxes)]:
+        points = itertools.product(*((edge.start, edge.stop) for edge in box.slices))
+        for point, sign in zip(points, signs, strict=True):
+            corners[point] += weight * sign
+    return not any(corners.values())
 
 
 class SavedState(Mapping[str, Tensor]):
@@ -72,24 +116,90 @@ class SavedState(Mapping[str, Tensor]):
         return self[key][box.slices]
 
 
+class _StoredPiece(NamedTuple):
+    path: Path
+    entry: str
+    shape: torch.Size  # of the whole
+    box: Box
+
+
 class StoredTensors(SavedState):
-    """Reads on access and keeps nothing, not even mapped pages."""
+    """Reads on access and keeps nothing, not even mapped pages. Opening checks the headers."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
-        self._paths: dict[str, Path] = {}
+        self._pieces: dict[str, list[_StoredPiece]] = {}
         for path in paths:
-            with safe_open(path, framework="pt") as file:
-                self._paths |= {f"{path.stem}/{name}": path for name in file.keys()}  # noqa: SIM118
+            try:
+                for key, piece in _read_header(path):
+                    self._pieces.setdefault(key, []).append(piece)
+            except (SafetensorError, ValueError, KeyError) as error:
+                raise DamagedCheckpointError(path, "its header cannot be parsed") from error
+        for key, pieces in self._pieces.items():
+            shape, *others = {piece.shape for piece in pieces}
+            if others or not _covers(shape, [piece.box for piece in pieces]):
+                cause = f"the pieces of {key} do not cover it exactly once"
+                raise DamagedCheckpointError(pieces[0].path.parent, cause)
+
+    def shape(self, key: str) -> torch.Size:
+        return self._pieces[key][0].shape
+
+    def read(self, key: str, box: Box) -> Tensor:
+        shape = self.shape(key)
+        if any(edge.stop > size for edge, size in zip(box.slices, shape, strict=True)):
+            raise IndexError(f"{key} has the shape {list(shape)}, and no {box}.")
+        result = None
+        for piece in self._pieces[key]:
+            # An empty tensor is read too, for its dtype.
+            if shared := box if piece.box == box else _overlap(piece.box, box):
+                with safe_open(piece.path, framework="pt") as file:
+                    values = file.get_tensor(piece.entry)  # mapped, so only the slice is read
+                    result = values.new_empty(box.size) if result is None else result
+                    result[_within(shared, box)] = values[_within(shared, piece.box)]
+        return torch.empty(box.size) if result is None else result
 
     def __getitem__(self, key: str) -> Tensor:
-        with safe_open(self._paths[key], framework="pt") as file:
-            return file.get_tensor(key.split("/", 1)[1]).clone()
+        return self.read(key, Layout.whole(self.shape(key)).boxes[0])
 
     def __contains__(self, key: object) -> bool:
-        return key in self._paths
+        return key in self._pieces
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._paths)
+        return iter(self._pieces)
 
     def __len__(self) -> int:
-        return len(self._paths)
+        return len(self._pieces)
+
+
+def _read_header(path: Path) -> Iterator[tuple[str, _StoredPiece]]:
+    """The library limits a header's size, and checks that its entries fill the file."""
+    is_shard, stem = shard_rank(path.name) is not None, path.name.split(".")[0]
+    with safe_open(path, framework="pt") as file:
+        shapes = file.metadata() or {}
+        for entry in file.keys():  # noqa: SIM118
+            stored = file.get_slice(entry)
+            size = tuple(stored.get_shape())
+            name, start, shape = entry, (0,) * len(size), size
+            if is_shard:
+                name, _, position = entry.rpartition("@")
+                start, shape = _numbers(position), _numbers(shapes[name])
+                if not len(start) == len(shape) == len(size) or stored.get_dtype() != "F32":
+                    raise ValueError(entry)
+            yield f"{stem}/{name}", _StoredPiece(path, entry, torch.Size(shape), Box(start, size))
+
+
+def _numbers(text: str) -> tuple[int, ...]:
+    if not _NUMBERS.fullmatch(text):
+        raise ValueError(text)
+    return tuple(map(int, text.split(","))) if text else ()
+
+
+def _overlap(first: Box, second: Box) -> Box | None:
+    pairs = list(zip(first.slices, second.slices, strict=True))
+    start = tuple(max(a.start, b.start) for a, b in pairs)
+    size = tuple(min(a.stop, b.stop) - at for (a, b), at in zip(pairs, start, strict=True))
+    return Box(start, size) if all(count > 0 for count in size) else None
+
+
+def _within(part: Box, box: Box) -> tuple[slice, ...]:
+    start = tuple(at - origin for at, origin in zip(part.start, box.start, strict=True))
+    return Box(start, part.size).slices

@@ -1,21 +1,37 @@
-"""Saving a checkpoint so that it either exists whole or does not exist."""
+"""Saving a checkpoint, from all ranks at once, so that it either exists whole or does not exist."""
 
 import dataclasses
+import hashlib
 import json
+import os
 import shutil
-from collections.abc import Iterable, Mapping
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, Protocol, TypeVar
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
-from mindtrain.checkpoint.folders import CHECKPOINTS, CONFIG, saved_steps, step_folder
-from mindtrain.checkpoint.manifest import Manifest
-from mindtrain.checkpoint.tensors import write_tensors
+from mindtrain.checkpoint.folders import CONFIG, Ranks, step_folder
+from mindtrain.checkpoint.manifest import FILE_NAME, DamagedCheckpointError, Manifest, tensor_file
+from mindtrain.checkpoint.tensors import Chunk, State, StoredTensors, encode, weight_key
 from mindtrain.errors import CheckpointError
 from mindtrain.paths import file_hash, fsync
 from mindtrain.tokenizer.base import Tokenizer
+
+T = TypeVar("T")
+
+
+class Channel(Ranks, Protocol):
+    def send_to_first(self, value: Any) -> None: ...
+
+    def receive(self, rank: int) -> Any: ...
 
 
 def copy_state(owner: str, state: Mapping[str, Any]) -> dict[str, Any]:
@@ -37,48 +53,131 @@ def copy_state(owner: str, state: Mapping[str, Any]) -> dict[str, Any]:
     return copied
 
 
-def save_checkpoint(
-    run: Path,
-    manifest: Manifest,
-    config_yaml: str,
-    tokenizer: Tokenizer,
-    parameter_names: Iterable[str],
-    state: Iterable[tuple[str, Tensor]],
-    other_states: Mapping[str, Mapping[str, Any]],
-) -> Path:
-    final = step_folder(run, manifest.position.step)
-    partial = final.with_name(f".{final.name}.partial")
-    try:
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
-        write_tensors(partial, state, parameter_names)
+class CheckpointWriter:
+    """Each rank writes its own pieces, and the first commits them. All calls are collective.
+
+    The ranks talk only through `channel`, so a save may run in any thread.
+    """
+
+    def __init__(
+        self,
+        run: Path,
+        channel: Channel,
+        config_yaml: str,
+        tokenizer: Tokenizer,
+        parameters: Mapping[str, torch.Size],
+    ) -> None:
+        self._run, self._channel, self._parameters = run, channel, parameters
+        self._config_yaml, self._tokenizer = config_yaml, tokenizer
+        with self._new_folder(run / ".probe", run) as probe:
+            seen = channel.gather(probe.is_dir())
+        # These do not see the first rank's run folder, and send it their files.
+        self.remote_ranks = [rank for rank, is_seen in enumerate(seen) if not is_seen]
+
+    def save(
+        self, manifest: Manifest, state: State, other_states: Mapping[str, Mapping[str, Any]]
+    ) -> Path:
+        final = step_folder(self._run, manifest.position.step)
+        with self._new_folder(final.with_name(f".{final.name}"), final) as folder:
+            written = self._together(final, lambda: self._write_share(folder, state))
+            hashes = {name: digest for share in written for name, digest in share.items()}
+
+            def commit() -> None:
+                self._check(folder, hashes)
+                self._write_rest(folder, dataclasses.replace(manifest, files=hashes), other_states)
+                folder.rename(final)
+                fsync(final.parent)
+
+            self._together(final, commit if self._channel.rank == 0 else lambda: None)
+        return final
+
+    @contextmanager
+    def _new_folder(self, prefix: Path, final: Path) -> Iterator[Path]:
+        """Its name has never been used, so no earlier attempt can have written to it, or still."""
+        is_first = self._channel.rank == 0
+        own = prefix.with_name(f"{prefix.name}.{uuid.uuid4().hex[:12]}.partial")
+        try:
+            self._together(final, lambda: own.mkdir(parents=True) if is_first else None)
+            yield self._channel.gather(own)[0]
+        finally:
+            if is_first:
+                shutil.rmtree(own, ignore_errors=True)
+
+    def _together(self, final: Path, work: Callable[[], T]) -> list[T]:
+        """Returns every rank's result. If one fails, all raise its cause."""
+        result, cause, own_error = None, "", None
+        try:
+            result = work()
+        except Exception as error:
+            own_error, cause = error, getattr(error, "strerror", None) or str(error) or repr(error)
+        outcomes: list[tuple[Any, str]] = self._channel.gather((result, cause))
+        for rank, (_, cause) in enumerate(outcomes):
+            if cause:
+                where = f" on rank {rank}" if self._channel.size > 1 else ""
+                failure = CheckpointError(
+                    f"Could not save {final}{where}: {cause}. Earlier checkpoints are intact: "
+                    "put that right, then run again with --resume."
+                )
+                failure.on_every_rank = True
+                raise failure from own_error
+        return [result for result, _ in outcomes]
+
+    def _write_share(self, folder: Path, state: State) -> dict[str, str]:
+        channel = self._channel
+        chunks = encode(state, channel.rank if channel.size > 1 else None)
+        if channel.rank in self.remote_ranks:
+            try:
+                for name, data in chunks:
+                    channel.send_to_first((name, bytes(data)))
+            finally:
+                channel.send_to_first(None)
+            return {}
+        senders = self.remote_ranks if channel.rank == 0 else []
+        with ThreadPoolExecutor(len(senders) or 1) as threads:
+            streams = (iter(partial(channel.receive, rank), None) for rank in senders)
+            received = threads.map(partial(_write_files, folder), streams)
+            hashes = _write_files(folder, chunks)
+            return hashes | {name: digest for share in received for name, digest in share.items()}
+
+    def _check(self, folder: Path, hashes: Mapping[str, str]) -> None:
+        """Opens the headers as a resume will, which checks that the pieces cover each tensor."""
+        try:
+            stored = StoredTensors(folder / name for name in hashes)
+        except DamagedCheckpointError as error:
+            raise ValueError(error.args[1]) from error
+        for name, shape in self._parameters.items():
+            if weight_key(name) not in stored or stored.shape(weight_key(name)) != shape:
+                raise ValueError(f"no rank has written {name} of shape {list(shape)}")
+
+    def _write_rest(
+        self, folder: Path, manifest: Manifest, other_states: Mapping[str, Mapping[str, Any]]
+    ) -> None:
+        """Adds the small files, and then the manifest."""
         for owner, values in other_states.items():
             if tensors := {k: v for k, v in values.items() if isinstance(v, Tensor)}:
-                (partial / f"{owner}.safetensors").write_bytes(safetensors.torch.save(tensors))
+                (folder / tensor_file(owner)).write_bytes(safetensors.torch.save(tensors))
             if rest := {k: v for k, v in values.items() if k not in tensors}:
-                (partial / f"{owner}.json").write_text(json.dumps(rest), encoding="utf-8")
-        tokenizer.save(partial)
-        (partial / CONFIG).write_text(config_yaml, encoding="utf-8")
-        hashes = {path.name: file_hash(path) for path in sorted(partial.iterdir())}
-        dataclasses.replace(manifest, files=hashes).write(partial)
-        for path in (*partial.iterdir(), partial):
+                (folder / f"{owner}.json").write_text(json.dumps(rest), encoding="utf-8")
+        self._tokenizer.save(folder)
+        (folder / CONFIG).write_text(self._config_yaml, encoding="utf-8")
+        small = [path for path in folder.iterdir() if path.name not in manifest.files]
+        hashes = manifest.files | {path.name: file_hash(path) for path in small}
+        dataclasses.replace(manifest, files=dict(sorted(hashes.items()))).write(folder)
+        for path in (*small, folder / FILE_NAME, folder):
             fsync(path)
-        partial.rename(final)
-        fsync(final.parent)
-    except OSError as error:
-        raise CheckpointError(
-            f"Could not save {final}: {error.strerror or error}. Earlier checkpoints are intact: "
-            "put that right, then run again with --resume."
-        ) from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-    return final
 
 
-def remove_old_checkpoints(run: Path, keep_last: int) -> None:
-    for step in saved_steps(run)[:-keep_last] if keep_last else []:
-        folder = step_folder(run, step)
-        # Renamed first, so that a kill leaves no half of a checkpoint under a real name.
-        folder.rename(folder.with_name(f".{folder.name}.old.partial"))
-    for leftover in (run / CHECKPOINTS).glob(".step-*.partial"):
-        shutil.rmtree(leftover)
+def _write_files(folder: Path, chunks: Iterator[Chunk]) -> dict[str, str]:
+    """Writes and syncs the files, and returns their hashes."""
+    files: dict[str, tuple[BinaryIO, Any]] = {}
+    with ExitStack() as stack:
+        stack.callback(deque, chunks, maxlen=0)  # even after a failure, other ranks wait on it
+        for name, data in chunks:
+            if name not in files:
+                files[name] = stack.enter_context((folder / name).open("xb")), hashlib.sha256()
+            files[name][0].write(data)
+            files[name][1].update(data)
+        for file, _ in files.values():
+            file.flush()
+            os.fsync(file.fileno())
+    return {name: digest.hexdigest() for name, (_, digest) in files.items()}

@@ -46,6 +46,7 @@ _OTHER_NAMES = {
     "memory.report": "report_memory",
     "checkpoint.out_dir": "checkpoint_dir",
     "checkpoint.every": "checkpoint_every save_every save_interval",
+    "checkpoint.interval": "checkpoint_interval",
     "checkpoint.resume": "from_resume",
     "tracking.log_every": "log_interval",
     "tracking.experiment": "wandb_project",
@@ -86,7 +87,7 @@ _NAMES_ELSEWHERE = {
     "max_new_tokens": "max_tokens",
 }
 # Without their section, these could mean anything.
-_VAGUE = ("name", "every", "weights", "paths", "report", "background")
+_VAGUE = ("name", "every", "interval", "weights", "paths", "report", "background")
 # The flags of MiniMind's and train-llm-from-scratch's scripts for PPO and GRPO.
 _REINFORCEMENT_LEARNING = (
     "adv_norm clip clip_epsilon clip_high cliprange_value critic_learning_rate "

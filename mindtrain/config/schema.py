@@ -2,14 +2,13 @@
 
 import dataclasses
 import functools
-import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from jsonargparse import Namespace
 
 from mindtrain.backends.config import BackendConfig
-from mindtrain.checkpoint.config import CheckpointConfig
+from mindtrain.checkpoint.config import CheckpointConfig, duration_seconds
 from mindtrain.checkpoint.folders import SAVED_CONFIG_HEADER
 from mindtrain.config.components import Component, Components
 from mindtrain.config.parser import SettingsParser
@@ -27,8 +26,6 @@ from mindtrain.tracking.config import TrackingConfig
 from mindtrain.transforms.config import LoraConfig
 
 CONFIG_VERSION = 1
-_DURATION = r"(\d+(?:\.\d+)?) ?(d|h|min|m|s) ?"
-_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 # These sections can name a class of the user's, which this field of Components then holds.
 COMPONENT_SECTIONS = {
     "model": "model",
@@ -80,10 +77,7 @@ class TrainConfig:
 
     @property
     def time_limit_seconds(self) -> float | None:
-        text = re.sub(r"^(\d+):(\d\d):(\d\d)$", r"\1h\2m\3s", (self.time_limit or "").lower())
-        if not re.fullmatch(f"(?:{_DURATION})+", text):
-            return None
-        return sum(float(count) * _SECONDS[unit[0]] for count, unit in re.findall(_DURATION, text))
+        return duration_seconds(self.time_limit or "")
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from mindtrain.interop.reading.state_files import read_state_file
 from mindtrain.paths import expand_home, suggest_path
 
 _PART_OF_A_FOLDER = re.compile(
-    r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)|.*\.json"
+    r"(pytorch_|adapter_)?model(-\d+-of-\d+|\.rank-\d+)?\.(safetensors|bin)|.*\.json"
 )
 _MOST_ADAPTERS = 8
 

@@ -27,6 +27,15 @@ _CUDA_PAGES, _CUDA_RECOMPUTING_HOLES = 60 * MIB, 0.12
 
 
 @dataclass(frozen=True)
+class StateCopy:
+    """A rank's copy of its share of the state in host memory, for saving in the background."""
+
+    size: int = 0  # 0 if training waits for each save
+    from_start: bool = False  # a save by steps will come. Else it is made at a save by time.
+    why_not: str = ""
+
+
+@dataclass(frozen=True)
 class Plan:
     model: ModelSpec
     optimizer: OptimizerSpec
@@ -36,6 +45,7 @@ class Plan:
     global_batch: int
     micro_batch: int
     task: Task = Task()  # noqa: RUF009
+    state_copy: StateCopy = StateCopy()
 
     def with_settings(self, **changes: Any) -> "Plan":
         return dataclasses.replace(self, settings=dataclasses.replace(self.settings, **changes))
@@ -144,7 +154,16 @@ class Plan:
         recomputes = self.world.hardware.is_cuda and self.settings.grad_checkpointing != "none"
         traced = max(moment.activations + moment.loss_head for moment in self.traced.moments)
         holes = round(_CUDA_RECOMPUTING_HOLES * traced) if recomputes else 0
-        return self._with_allowance(self.tensor_bytes) + holes
+        return self._with_allowance(self.tensor_bytes) + holes + self.copy_in_peak
+
+    @property
+    def copy_in_peak(self) -> int:
+        is_held = self.state_copy.from_start and not self.world.hardware.is_cuda
+        return self.state_copy.size if is_held else 0
+
+    @property
+    def host_bytes(self) -> int:
+        return round(self.footprint.host) + self.state_copy.size
 
     @property
     def floor_bytes(self) -> int:

@@ -53,7 +53,8 @@ def itemised(plan: Plan) -> str:
     cuda = plan.world.device.type == "cuda"
     runtime = "CUDA's context and libraries" if cuda else "Python and libraries"
     sizes = {_LABELS.get(k, k): v for k, v in plan.items.items() if v or k not in _IF_ANY}
-    sizes |= {"allowance": plan.peak_bytes - plan.tensor_bytes, "peak": plan.peak_bytes}
+    sizes |= {"copy for saving": plan.copy_in_peak} if plan.copy_in_peak else {}
+    sizes |= {"allowance": _allowance(plan), "peak": plan.peak_bytes}
     notes = {
         "activations": "modelled from the trace, as if pointwise operators fused"
         if plan.settings.compile
@@ -75,7 +76,17 @@ def itemised(plan: Plan) -> str:
         lines.append("  if the router spreads the tokens evenly over the expert ranks")
     if plan.footprint.host and cuda:
         lines.append(f"  and {format_bytes(plan.footprint.host)} of host memory for each device")
+    if (copy := plan.state_copy).why_not:
+        lines.append(f"  Training waits for each save: {copy.why_not}.")
+    elif copy.size and not plan.copy_in_peak:
+        when = "" if copy.from_start else ", if the run lasts until a save by time"
+        size = format_bytes(copy.size)
+        lines.append(f"  and {size} of host memory for each device's copy for saving{when}")
     return "\n".join(lines)
+
+
+def _allowance(plan: Plan) -> int:
+    return plan.peak_bytes - plan.tensor_bytes - plan.copy_in_peak
 
 
 def modes(plan: Plan) -> dict[str, dict[str, float]]:
@@ -161,7 +172,8 @@ def as_record(plan: Plan) -> dict[str, Any]:
         "parameters": plan.model.count_parameters(),
         "peak_bytes": plan.peak_bytes,
         "tensor_bytes": plan.tensor_bytes,
-        "items": plan.items | {"allowance": plan.peak_bytes - plan.tensor_bytes},
+        "host_bytes": plan.host_bytes,
+        "items": plan.items | {"state_copy": plan.copy_in_peak, "allowance": _allowance(plan)},
         "device": plan.world.device.type,
         "world_size": plan.world.size,
         "backend": settings.name,

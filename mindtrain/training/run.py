@@ -93,8 +93,9 @@ class Run:
         if self.resumed:
             return self.resumed.stored_weight
         spec = self.plan.model
-        weights = self.source.weight if self.source else spec.initial_weights(self.seed)
-        return with_new_adapters(weights, spec, self.seed)
+        weights = self.source.weights if self.source else spec.initial_weights(self.seed)
+        has_adapters = bool(spec.names_with_role("adapter"))
+        return with_new_adapters(weights, spec, self.seed) if has_adapters else weights
 
     def allocate(self) -> None:
         backend, weights = self.backend, self.first_weights()

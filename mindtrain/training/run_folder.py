@@ -4,7 +4,7 @@ import itertools
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -14,6 +14,7 @@ from mindtrain.checkpoint.config import LATEST, CheckpointConfig
 from mindtrain.checkpoint.folders import (
     CHECKPOINTS,
     CONFIG,
+    Ranks,
     candidates,
     choose_run_folder,
     has_saved_config,
@@ -21,6 +22,7 @@ from mindtrain.checkpoint.folders import (
     saved_steps,
     step_folder,
 )
+from mindtrain.checkpoint.retention import remove_leftovers
 from mindtrain.console import say
 from mindtrain.errors import CheckpointError
 from mindtrain.tracking.metrics_file import METRICS, restart_records
@@ -31,7 +33,15 @@ _LOCK = ".mindtrain-run"
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
-    resume_from: Path | None
+    choices: list[Path]  # the checkpoints that it may resume from, newest first
+    resume_from: Path | None = None
+
+    def verified(self, ranks: Ranks) -> "RunFolder":
+        """Chooses the newest valid one. This is collective."""
+        if not self.choices:
+            return self
+        source = newest_valid(self.choices, weights_only=False, ranks=ranks)
+        return replace(self, resume_from=source)
 
     @property
     def history(self) -> Path:
@@ -40,6 +50,7 @@ class RunFolder:
 
     def begin(self, config_yaml: str, step: int) -> None:
         """Leaves the folder as if the run had just reached `step`."""
+        remove_leftovers(self.path)
         for later in saved_steps(self.path):
             if later > step:
                 _set_aside(step_folder(self.path, later))
@@ -102,19 +113,18 @@ def _refuse_foreign_files(path: Path) -> None:
 
 
 def _examine(path: Path, resume: str | None) -> RunFolder:
-    source = None
+    choices = []
     if resume == LATEST and not saved_steps(path):
         say(f"There is no checkpoint in {path} to resume: starting from the beginning.")
     elif resume:
         choices = candidates(path if resume == LATEST else Path(resume))
-        source = newest_valid(choices, weights_only=False)
-    continuing = resume == LATEST or (source and _run_of(source) == path.resolve())
+    continuing = resume == LATEST or (choices and _run_of(choices[0]) == path.resolve())
     if not continuing and any((path / name).exists() for name in (CONFIG, METRICS, CHECKPOINTS)):
         raise CheckpointError(
             f"{path} already holds a run. Go on with it by a bare --resume, or choose another "
             "--out-dir."
         )
-    return RunFolder(path, source)
+    return RunFolder(path, choices)
 
 
 def _run_of(checkpoint: Path) -> Path | None:

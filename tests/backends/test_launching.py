@@ -124,7 +124,7 @@ def test_all_ranks_do_without_what_one_of_them_lacks(line, fit, tmp_path):
 
 
 def test_a_killed_rank_is_restarted_to_the_unbroken_result(line, tmp_path):
-    settings = {"dropout": 0.1, "checkpoint_every": 2}
+    settings = {"dropout": 0.1, "checkpoint_every": 2, "checkpoint.background": False}
     fits(2, ["fit", *line("unbroken", **settings)])
     words = ["tests.backends.failing_rank", "fit", *line(**settings), "--resume"]
     _, said = torchrun(2, *words, options=["--max-restarts=1"], env={"FAULT": "kill"}).finish()

@@ -12,8 +12,8 @@ import torch
 import mindtrain
 from mindtrain import MindtrainError
 from mindtrain.checkpoint.folders import saved_steps
+from mindtrain.checkpoint.writing import CheckpointWriter
 from mindtrain.planning.plan import Plan
-from mindtrain.training.callbacks import checkpointing
 from mindtrain.training.callbacks.evaluation import Evaluator
 from tests.launching import Job, torchrun
 from tests.support import (
@@ -163,13 +163,13 @@ def test_a_failed_save_in_the_background_stops_the_run(fit):
 
 
 def test_a_background_save_has_its_own_step_while_training_goes_on(fit, monkeypatch, tmp_path):
-    expected, save = tensors(fit("two", stop_after=2)), checkpointing.save_checkpoint
+    expected, save = tensors(fit("two", stop_after=2)), CheckpointWriter.save
 
     def late(*args):
         wait_for_steps(tmp_path / "run", 3)
         return save(*args)
 
-    monkeypatch.setattr(checkpointing, "save_checkpoint", late)
+    monkeypatch.setattr(CheckpointWriter, "save", late)
     shutil.rmtree(last_checkpoint(run := fit(checkpoint_every=2)))
     torch.testing.assert_close(tensors(run), expected, atol=0, rtol=0)
 

@@ -1,6 +1,7 @@
 """From the inputs to a plan: the batch, the budget, and what `mindtrain plan` prints."""
 
 import math
+import sys
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 
 from mindtrain.backends.config import BackendConfig
 from mindtrain.backends.devices import adapt_to_device, choose_device, describe_device, require_fp8
-from mindtrain.backends.memory import free_memory
+from mindtrain.backends.memory import free_host_memory, free_memory
 from mindtrain.backends.world import World
 from mindtrain.checkpoint.manifest import Manifest
 from mindtrain.config.resume import check_initialisation
@@ -24,10 +25,12 @@ from mindtrain.optim.base import optimizer_spec
 from mindtrain.optim.custom import CustomOptimizer
 from mindtrain.planning import report
 from mindtrain.planning.cards import find_card
-from mindtrain.planning.plan import Plan
+from mindtrain.planning.plan import Plan, StateCopy
+from mindtrain.planning.saving import plan_state_copy
 from mindtrain.planning.search import fit_budget, usable_budget
 from mindtrain.planning.trace import Task
 from mindtrain.training.assembly.inputs import Inputs
+from mindtrain.training.callbacks.base import CallbackList
 from mindtrain.transforms.lora import with_lora
 
 _DEFAULT_BATCH_SIZE = 8
@@ -121,6 +124,13 @@ def leaves_batch_size_open(asked: Config) -> bool:
     return bool(asked.memory.budget) and not (asked.train.batch_size or asked.train.grad_accum)
 
 
+def state_copy(inputs: Inputs, plan: Plan, steps: range, free_host: int) -> StateCopy:
+    config = inputs.config
+    has_listeners = bool(CallbackList(inputs.callbacks).listening_to("on_save"))
+    budget = config.memory.budget_bytes(free_host)
+    return plan_state_copy(plan, config.checkpoint, steps, has_listeners, free_host, budget)
+
+
 def preview(
     inputs: Inputs, devices: int, node_size: int | None, card_name: str | None
 ) -> tuple[dict[str, Any], str]:
@@ -145,6 +155,11 @@ def preview(
     plan.backend.validate()
     free = card.memory if card else free_memory(world)
     plan, budget = fit_to_budget(config, plan, free)
+    lengths = config.train.steps, config.train.stop_after, sys.maxsize
+    # A named card is in another machine, whose host is taken to have room.
+    free_host = sys.maxsize if card else free_host_memory() // world.node_size
+    copy = state_copy(inputs, plan, range(1, min(filter(None, lengths))), free_host)
+    plan = replace(plan, state_copy=copy)
     limit = budget or free
     fits = plan.peak_bytes <= limit
     place = card.name if card else f"this machine's {device.type}"

@@ -11,6 +11,7 @@ from torch import nn
 from mindtrain.backends.config import BackendConfig
 from mindtrain.backends.launcher import expandable_segments
 from mindtrain.backends.memory import (
+    free_host_memory,
     free_memory,
     hold_memory_under,
     is_out_of_memory,
@@ -32,7 +33,7 @@ from mindtrain.evaluation.questions import Question
 from mindtrain.model.spec import ModelSpec
 from mindtrain.objectives.loss import Loss
 from mindtrain.planning import report
-from mindtrain.planning.plan import Plan
+from mindtrain.planning.plan import Plan, StateCopy
 from mindtrain.tracking.metrics_file import read_metrics
 from mindtrain.tracking.trackers import check_tracker
 from mindtrain.training.assembly import plans, vocabulary
@@ -60,7 +61,7 @@ def open_run(inputs: Inputs) -> Iterator[tuple[Run, list[Callback]]]:
     ):
         reset_peak_memory()
         claim = claim_run_folder(config.checkpoint, config.model.preset)
-        folder = world.on_first_rank(lambda: held.enter_context(claim))
+        folder = world.on_first_rank(lambda: held.enter_context(claim)).verified(world)
         inputs.resumed = Checkpoint(folder.resume_from) if folder.resume_from else None
         run = assemble(inputs, settings, world)
         if not run.resumed:
@@ -74,6 +75,7 @@ def open_run(inputs: Inputs) -> Iterator[tuple[Run, list[Callback]]]:
             )
             yield run, []
             return
+        run.plan = replace(run.plan, state_copy=_plan_state_copy(inputs, run))
         say(run.summary(folder.path))
         run.warn_of_repeats()
         if config.memory.report and world.rank == 0:
@@ -106,6 +108,12 @@ def _standard_callbacks(config: Config, began: float) -> list[Callback]:
         Evaluator(train.eval_every, train.eval_rows),
         *([Sampler(logger.log_text, config.data.max_seq_len)] if has_tracker else []),
     ]
+
+
+def _plan_state_copy(inputs: Inputs, run: Run) -> StateCopy:
+    world, steps = run.world, range(run.start.step + 1, run.stop_at_step)
+    free = min(world.gather(free_host_memory() // world.node_size))
+    return world.on_first_rank(lambda: plans.state_copy(inputs, run.plan, steps, free))
 
 
 def _restore_callbacks(callbacks: list[Callback], checkpoint: Checkpoint) -> None:

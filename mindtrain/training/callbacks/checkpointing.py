@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections import deque
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from mindtrain.backends.channel import SideChannel
 from mindtrain.backends.memory import free_host_memory
 from mindtrain.checkpoint.config import CheckpointConfig
 from mindtrain.checkpoint.folders import step_folder
 from mindtrain.checkpoint.manifest import Manifest
-from mindtrain.checkpoint.writing import copy_state, remove_old_checkpoints, save_checkpoint
+from mindtrain.checkpoint.retention import remove_old_checkpoints
+from mindtrain.checkpoint.snapshot import Snapshot
+from mindtrain.checkpoint.tensors import State
+from mindtrain.checkpoint.writing import CheckpointWriter, copy_state
 from mindtrain.console import say
+from mindtrain.planning.saving import no_room
 from mindtrain.training.callbacks.base import Callback, is_due
 from mindtrain.training.metrics import LazyRecord
 
 if TYPE_CHECKING:
     from mindtrain.training.trainer import Trainer
-
-_BYTES_PER_PARAMETER = 12
-_NEGLIGIBLE_BYTES = 32 * 2**20
 
 
 class Checkpointer(Callback):
@@ -31,20 +33,36 @@ class Checkpointer(Callback):
 
     def __init__(self, config: CheckpointConfig) -> None:
         self._config = config
-        self._pending: Future[None] | None = None
+        self._pending: Future[None] | None = None  # all ranks set and clear it in the same step
         self._may_have_old_checkpoints = True
 
     def on_start(self, trainer: Trainer) -> None:
+        run = trainer.run
         self._other_states(trainer)  # state that cannot be saved fails now, and not hours later
-        self._saved_step = trainer.step
+        self._copy, self._snapshot = run.plan.state_copy, Snapshot()
+        trainer.resources.callback(self._snapshot.release)
         trainer.resources.callback(self._finish_pending)
         self._thread = trainer.resources.enter_context(ThreadPoolExecutor(1, "mindtrain-save"))
+        shapes = {name: info.shape for name, info in run.plan.model.parameters.items()}
+        with trainer.meter.pause_timer():
+            self._writer = CheckpointWriter(
+                run.out_dir, SideChannel(run.world), run.config_yaml, run.tokenizer, shapes
+            )
+            if self._copy.from_start:  # so that no save waits for pages, or changes the peak
+                self._take_copy(trainer)
+        if remote := self._writer.remote_ranks:
+            say(
+                f"{len(remote)} rank(s), first rank {remote[0]}, cannot see {run.out_dir}, so they "
+                "save through rank 0, which is slower. To resume, copy that folder to their nodes. "
+                "An --out-dir on shared storage avoids both."
+            )
+        self._saved_step, self._saved_at = trainer.step, time.monotonic()
 
     def on_step(self, trainer: Trainer, record: LazyRecord) -> None:
-        if self._pending and self._pending.done():
-            self._finish_pending()  # this raises if the save has failed
         is_last = trainer.is_last_step
-        should_save = is_last or is_due(trainer.step, self._config.every)
+        by_time = self._poll(trainer)
+        by_steps = is_last or is_due(trainer.step, self._config.every)
+        should_save = by_steps or by_time
         if not (should_save or record.is_read):
             return
         with trainer.meter.pause_timer():
@@ -52,7 +70,8 @@ class Checkpointer(Callback):
             if is_finite:
                 self._remove_old(trainer, wait=should_save)
             if is_last or (should_save and is_finite):
-                self._save(trainer, wait=is_last)
+                is_temporary = self._config.has_auto_interval and not by_steps
+                self._save(trainer, is_last, is_temporary)
 
     def on_evaluate(self, trainer: Trainer, record: dict[str, Any]) -> None:
         is_finite = math.isfinite(record["val_perplexity"]) and not trainer.meter.skipped_in_a_row
@@ -61,13 +80,28 @@ class Checkpointer(Callback):
 
     def on_end(self, trainer: Trainer) -> None:
         if self._saved_step != trainer.step:  # a callback has stopped the run after our on_step
-            self._save(trainer, wait=True)
+            self._save(trainer, is_last=True)
         self._finish_pending()
+        self._finish_removing()
 
-    def _save(self, trainer: Trainer, wait: bool) -> None:
+    def _poll(self, trainer: Trainer) -> bool:
+        """On all ranks alike, raises if a save has failed, and says if one is due by time."""
+        interval = self._config.interval_seconds or math.inf
+        votes = trainer.run.world.sum_counts(
+            {
+                "writing": bool(self._pending and not self._pending.done()),
+                "due": time.monotonic() - self._saved_at >= interval,
+            }
+        )
+        if votes["writing"]:
+            return False
+        self._finish_pending()
+        return votes["due"] > 0
+
+    def _save(self, trainer: Trainer, is_last: bool, is_temporary: bool = False) -> None:
         self._finish_pending()
         self._saved_step, self._may_have_old_checkpoints = trainer.step, True
-        run, has_listeners = trainer.run, bool(trainer.callbacks.listening_to("on_save"))
+        run = trainer.run
         position = replace(trainer.position, skipped_steps=int(trainer.meter.skipped_steps))
         manifest = Manifest(
             position=position,
@@ -77,23 +111,36 @@ class Checkpointer(Callback):
             devices=run.world.size,
             components=run.components,
             init_args=run.init_args,
+            is_temporary=is_temporary,
         )
         other_states = self._other_states(trainer)
-        state = ((key, piece.values) for key, piece in run.backend.export_state())
 
-        def write(tensors: Any) -> None:
-            files = manifest, run.config_yaml, run.tokenizer, run.plan.model.parameters
-            say(f"saved {save_checkpoint(run.out_dir, *files, tensors, other_states)}")
+        def write(state: State) -> None:
+            say(f"saved {self._writer.save(manifest, state, other_states)}")
 
-        if trainer.rank > 0:
-            deque(state, maxlen=0)  # gathering the shards needs every rank
-        elif wait or has_listeners or not self._has_room_for_a_copy(trainer):
-            write(state)
+        if not is_last and self._take_copy(trainer):
+            self._pending = self._thread.submit(write, self._snapshot.pieces.copy)
         else:
-            self._pending = self._thread.submit(write, [(key, t.clone()) for key, t in state])
-        if has_listeners:
-            run.world.barrier()
+            self._finish_removing()
+            write(run.backend.export_state)
             trainer.callbacks.on_save(trainer, step_folder(run.out_dir, trainer.step))
+        self._saved_at = time.monotonic()
+
+    def _take_copy(self, trainer: Trainer) -> bool:
+        """Returns whether all ranks have one. If not, it says why, once."""
+        world, size = trainer.run.world, self._copy.size
+        if size:
+            # Memory that was free at the start may have been taken since.
+            must_check = not (self._snapshot.pieces or self._config.background)
+            is_short = must_check and size * world.node_size > free_host_memory()
+            state = trainer.run.backend.export_state
+            if not (world.any(is_short) or world.any(not self._snapshot.take(state()))):
+                return True
+            self._snapshot.release()
+        if reason := no_room(size) if size else self._copy.why_not:
+            say(f"Training waits for each save: {reason}.")
+        self._copy = replace(self._copy, size=0, why_not="")
+        return False
 
     def _other_states(self, trainer: Trainer) -> dict[str, dict[str, Any]]:
         owners: dict[str, Any] = {"objective": trainer.run.loss.objective}
@@ -109,22 +156,19 @@ class Checkpointer(Callback):
             pending.result()
 
     def _remove_old(self, trainer: Trainer, wait: bool) -> None:
-        if wait:
-            self._finish_pending()
-        if trainer.rank == 0 and self._may_have_old_checkpoints and not self._pending:
+        """Deleting gigabytes takes time too, so the thread does it, ahead of the next save."""
+
+        def remove() -> None:
             try:
                 remove_old_checkpoints(trainer.out_dir, self._config.keep_last)
             except OSError as error:
                 say(f"Could not remove an old checkpoint: {error}.")
+
+        if wait:
+            self._finish_pending()
+        if trainer.rank == 0 and self._may_have_old_checkpoints and not self._pending:
+            self._thread.submit(remove)
             self._may_have_old_checkpoints = False
 
-    def _has_room_for_a_copy(self, trainer: Trainer) -> bool:
-        if self._config.background is not None:
-            return self._config.background
-        plan = trainer.run.plan
-        size = _BYTES_PER_PARAMETER * plan.model.count_parameters()
-        if plan.footprint.sharded and plan.world.size > 1:
-            return False  # no rank is to hold the whole of a sharded state
-        if plan.world.device.type != "cuda" or plan.footprint.host:  # it would add to the peak
-            return size <= _NEGLIGIBLE_BYTES
-        return 2 * size < free_host_memory()
+    def _finish_removing(self) -> None:
+        self._thread.submit(lambda: None).result()
