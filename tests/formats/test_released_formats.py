@@ -14,11 +14,18 @@ from mindtrain.data.storage import shards
 from tests.support import command, series
 
 VERSIONS = sorted(Path(__file__).parent.glob("v*"))
+# A later version's folder has only what is new in it.
+RUNS = [(v.name, run) for v in VERSIONS for run in json.loads((v / "expected.json").read_text())]
 
 
-@pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
-def stored(request, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
+@pytest.fixture
+def version():
+    return "v1"
+
+
+@pytest.fixture
+def stored(version, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(version), tmp_path / "stored"))
     monkeypatch.setenv("MINDTRAIN_CACHE", "cache")
     return json.loads(Path("expected.json").read_text())
 
@@ -28,7 +35,7 @@ def test_the_newest_version_has_its_folder():
     assert len(VERSIONS) >= newest
 
 
-@pytest.mark.parametrize("run", ["pretrain", "dpo"])
+@pytest.mark.parametrize(("version", "run"), RUNS)
 def test_a_stored_run_opens_resumes_and_repeats(stored, run, capsys):
     logits = mindtrain.load(run)[0](torch.arange(6)[None])[0, -1, :8]
     assert logits.tolist() == pytest.approx(stored[run]["logits"], abs=1e-5)
