@@ -113,16 +113,10 @@ class Backend(ABC):
             raise ConfigError("--cuda-graphs needs --backend single, on one device. Leave it out.")
         if self.world.device.type == "mps":
             raise ConfigError(f"--backend {name} cannot use MPS. Use --backend single.")
-        if not optimizer.can_shard_state and self.footprint().sharded:
-            raise ConfigError(
-                f"--backend {name} shards or offloads fp32 optimizer state, and cannot take "
-                f"{optimizer.name}'s. Use --optimizer adamw, or {optimizer.name} on one device or "
-                "with ddp."
-            )
         if optimizer.needs_whole_matrices and cuts_matrices:
             raise ConfigError(
                 f"The optimizer {optimizer.name} needs whole matrices, and --backend {name} cuts "
-                "them up. Use --backend ddp or fairscale, or --optimizer adamw."
+                "them up. Use --backend ddp or fairscale, or a built-in optimizer."
             )
 
     def _refuse_sharding_switches(self, but: tuple[str, ...] = ()) -> None:
@@ -142,7 +136,8 @@ class Backend(ABC):
         return replace(
             self.job.model.workload(self.dtype),
             is_packed=self.job.is_packed,
-            has_8bit_state=self.job.optimizer.has_8bit_state,
+            # Offloaded state is updated on the host, where there is no kernel to choose.
+            has_8bit_state=self.job.optimizer.has_8bit_state and config.offload == "none",
             fp8=config.precision == "fp8",
             tf32=config.tf32,
             compiled=config.compile,

@@ -8,9 +8,11 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from mindtrain.backends.base import Footprint
+from mindtrain.backends.matrices import Replicated
 from mindtrain.backends.process_group import release_sent_tensors, require_process_group
 from mindtrain.backends.torch_backend import TorchBackend
 from mindtrain.kernels.loss import loss_head
+from mindtrain.optim.sharding import Sharding
 
 
 class DDPBackend(TorchBackend):
@@ -28,6 +30,9 @@ class DDPBackend(TorchBackend):
     def footprint(self) -> Footprint:
         whole = super().footprint()
         return replace(whole, persistent_gradients=whole.gradients)
+
+    def _sharding(self) -> Sharding:
+        return Replicated(self.world)
 
     def _wrap(self) -> Any:
         require_process_group(self.world)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from mindtrain.backends.base import Backend, Footprint, Sizes, Update, evaluating
 from mindtrain.backends.deepspeed_config import engine_config, zero_stage
 from mindtrain.backends.deepspeed_state import Partitions
+from mindtrain.backends.matrices import Sharded
 from mindtrain.backends.process_group import require_process_group
 from mindtrain.backends.state import RankState
 from mindtrain.backends.zero3 import WeightViews, checkpoint_segment
@@ -143,7 +144,9 @@ class DeepSpeedBackend(Backend):
         partitions.load(weights, is_rounded=self.config.precision != "fp32")
         shares = {name: tensor for name, (tensor, _) in partitions.weights.items()}
         groups = job.optimizer.groups_of(job.model, shares)
-        self.optimizer = job.optimizer.build(groups, self.kernels, self.config.compile, self.dtype)
+        sharding = Sharded(partitions.layouts, world.device)
+        options = self.kernels, self.config.compile, self.dtype, sharding
+        self.optimizer = job.optimizer.build(groups, *options)
         job.optimizer.allocate_state(self.optimizer, parameters_of(self.optimizer))
         partitions.inner = self.optimizer
         self._state = RankState(

@@ -50,10 +50,13 @@ class Partitions(torch.optim.Optimizer):
         super().__init__([{"params": members} for members in self._members], {"lr": 0.0})
         self.weights: dict[str, tuple[Tensor, Layout]] = {}
         self._views: dict[Tensor, dict[Tensor, _Fragment]] = {}  # by partition
+        self._ranges: dict[Tensor, tuple[Layout, Tensor]] = {}  # each rank's start and stop
 
     def split(self, engine: Any, spec: ModelSpec, world: World) -> None:
         """Makes `weights`, once the engine has made its partitions."""
         fragments = dict(self._fragments(engine, world.rank))
+        own = [(at.start, at.start + at.count) for at in fragments.values()]
+        ranges = dict(zip(fragments, torch.tensor(world.gather(own)).unbind(1), strict=True))
         for name, parameter in engine.module.named_parameters():
             whole = Layout.whole(spec.parameters[name].shape)
             if fragment := fragments.get(parameter):
@@ -61,10 +64,15 @@ class Partitions(torch.optim.Optimizer):
                 view = nn.Parameter(fragment.of(fragment.flat))
                 self._views.setdefault(fragment.flat, {})[view] = fragment
                 self.weights[name] = view, layout
+                self._ranges[view] = whole, ranges[parameter]
             else:  # The engine keeps no master copy of a frozen weight, so the hosts share one.
                 each = -(-whole.numel // world.size)
                 layout = whole.part(world.rank * each, (world.rank + 1) * each)
                 self.weights[name] = torch.empty(layout.numel), layout
+
+    def layouts(self, view: Tensor) -> list[Layout]:
+        whole, ranges = self._ranges[view]
+        return [whole.part(start, stop) for start, stop in ranges.tolist()]
 
     def load(self, weights: WeightSource, is_rounded: bool) -> None:
         """The engine's master weights are copies of the model's, which may have been rounded."""

@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from mindtrain.backends.base import Footprint, Sizes, Update, validate_fp8
 from mindtrain.backends.config import MESH_SWITCHES
 from mindtrain.backends.mesh import Mesh, MeshShape
+from mindtrain.backends.matrices import Sharded
 from mindtrain.backends.process_group import norm_over_ranks, require_process_group
 from mindtrain.backends.torch_backend import TorchBackend
 from mindtrain.errors import ConfigError
@@ -25,6 +26,7 @@ from mindtrain.model.spec import ModelSpec, WeightSource, load_share
 from mindtrain.objectives.language_model import Forward
 from mindtrain.transforms.mesh.axes import split_of
 from mindtrain.transforms.mesh.plan import on_mesh
+from mindtrain.optim.sharding import Sharding
 
 
 class FSDPBackend(TorchBackend):
@@ -75,14 +77,21 @@ class FSDPBackend(TorchBackend):
         weights, trained = (4 * count / self._shards for count in (sizes.total, sizes.trained))
         resident = not (self.config.offload == "all" and self.world.device.type != "cpu")
         share = sizes.trained / sizes.total
+        optimizer = self.job.optimizer
+        state, temporaries = optimizer.state_bytes(self.job.model, self.kernels, self._shards)
+        on_device = temporaries if resident or optimizer.gathers_matrices else 0
         return Footprint(
             weights=weights * resident,
             gradients=trained * resident,
-            optimizer=2 * trained * resident,
+            optimizer=state / self._shards * resident,
             # It holds the root, this block with its gradient, the next, and a reduce-scatter.
             buffers=width * (sizes.root + 2 * sizes.block) + (width + 4) * sizes.block * share,
-            late_buffers=width * sizes.root + 4 * sizes.trained_root + 4 * sizes.block * share,
-            host=0 if resident else weights + 3 * trained,
+            late_buffers=max(
+                width * sizes.root + 4 * sizes.trained_root + 4 * sizes.block * share, on_device
+            ),
+            host=0
+            if resident
+            else weights + trained + state / self._shards + temporaries - on_device,
             sharded=True,
             casts_weights=True,
         )
@@ -152,6 +161,14 @@ class FSDPBackend(TorchBackend):
 
     def _share_of(self, parameter: nn.Parameter) -> nn.Parameter:
         return nn.Parameter(_local(parameter.detach()), parameter.requires_grad)
+
+    def _sharding(self) -> Sharding:
+        names = {share: name for name, share in self._shares.items()}
+
+        def layouts(share: Tensor) -> list[Layout]:
+            return [self._layout(names[share], rank) for rank in self._shard_ranks]  # type: ignore[index]
+
+        return Sharded(layouts, self.world.device, self._shard_mesh.get_group())
 
     def step(self, lr: float) -> Update:
         for name, parameter in self.parameters.items():

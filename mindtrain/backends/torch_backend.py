@@ -14,6 +14,7 @@ from mindtrain.model.layout import Layout, Piece
 from mindtrain.model.spec import WeightSource, materialize
 from mindtrain.objectives.language_model import Forward
 from mindtrain.optim.base import Groups, fill_missing_gradients, parameters_of, update_unless
+from mindtrain.optim.sharding import WHOLE, Sharding
 from mindtrain.transforms.working_copies import WorkingCopies
 
 
@@ -82,7 +83,11 @@ class TorchBackend(Backend):
         return range(self.world.rank, self.world.rank + 1)
 
     def _build_optimizer(self, groups: Groups) -> torch.optim.Optimizer:
-        return self.job.optimizer.build(groups, self.kernels, self.config.compile, self.dtype)
+        options = self.kernels, self.config.compile, self.dtype, self._sharding()
+        return self.job.optimizer.build(groups, *options)
+
+    def _sharding(self) -> Sharding:
+        return WHOLE
 
     def _wrap(self) -> Any:
         return self.model

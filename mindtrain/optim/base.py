@@ -11,6 +11,7 @@ from mindtrain.kernels.choice import Kernels
 from mindtrain.model.layout import Piece
 from mindtrain.model.spec import ModelSpec
 from mindtrain.optim.config import OPTIMIZERS, OptimConfig
+from mindtrain.optim.sharding import WHOLE, Sharding
 from mindtrain.optim.shares import ReadSlot, Share, Slots
 
 Groups = list[dict[str, Any]]
@@ -19,8 +20,8 @@ Groups = list[dict[str, Any]]
 class OptimizerSpec:
     """This describes torch's fused AdamW. A subclass overrides what differs in its optimizer."""
 
-    needs_whole_matrices = False
-    can_shard_state = True
+    needs_whole_matrices = False  # and cannot gather them itself
+    gathers_matrices = False  # so its temporaries are on the device, even with offload
     has_8bit_state = False
 
     def __init__(self, config: OptimConfig) -> None:
@@ -46,13 +47,18 @@ class OptimizerSpec:
         return {"weight_decay": 0.0 if role == "vector" else self.config.weight_decay}
 
     def build(
-        self, groups: Groups, kernels: Kernels, compiled: bool, dtype: torch.dtype
+        self,
+        groups: Groups,
+        kernels: Kernels,
+        compiled: bool,
+        dtype: torch.dtype,
+        sharding: Sharding = WHOLE,
     ) -> torch.optim.Optimizer:
         config, betas = self.config, (self.config.beta1, self.config.beta2)
         return torch.optim.AdamW(groups, lr=config.lr, betas=betas, eps=config.eps, fused=True)
 
-    def state_bytes(self, spec: ModelSpec, kernels: Kernels) -> tuple[int, int]:
-        """Returns the size of the state, and that of the temporaries of an update."""
+    def state_bytes(self, spec: ModelSpec, kernels: Kernels, shards: int = 1) -> tuple[int, int]:
+        """Returns the size of the state on all shards, and of an update's temporaries on each."""
         return 8 * spec.count_parameters(trained_only=True), 0
 
     def allocate_state(

@@ -13,6 +13,7 @@ from mindtrain.kernels.choice import REFERENCES, Kernels
 from mindtrain.model.spec import ModelSpec
 from mindtrain.optim.base import Groups, OptimizerSpec, parameters_of
 from mindtrain.optim.config import OptimConfig
+from mindtrain.optim.sharding import WHOLE, Sharding
 from mindtrain.optim.shares import ReadSlot, Share
 
 # Each group has `params`, `role`, `lr` and `weight_decay`.
@@ -42,7 +43,12 @@ class CustomOptimizer(OptimizerSpec):
         return super()._group_options(role) | {"role": role, "lr": self.config.lr}
 
     def build(
-        self, groups: Groups, kernels: Kernels, compiled: bool, dtype: torch.dtype
+        self,
+        groups: Groups,
+        kernels: Kernels,
+        compiled: bool,
+        dtype: torch.dtype,
+        sharding: Sharding = WHOLE,
     ) -> torch.optim.Optimizer:
         # A rank's share may be empty, which a user's optimizer does not expect.
         groups = [group | {"params": [p for p in group["params"] if p.numel()]} for group in groups]
@@ -57,7 +63,7 @@ class CustomOptimizer(OptimizerSpec):
             group["lr_scale"] = float(group["lr"]) / self.config.lr
         return optimizer
 
-    def state_bytes(self, spec: ModelSpec, kernels: Kernels) -> tuple[int, int]:
+    def state_bytes(self, spec: ModelSpec, kernels: Kernels, shards: int = 1) -> tuple[int, int]:
         """torch's unfused optimizers make about one temporary copy of the parameters."""
         per_value = max(
             sum(v.itemsize for v in state.values() if getattr(v, "shape", None) == p.shape)
@@ -65,7 +71,7 @@ class CustomOptimizer(OptimizerSpec):
             for state in [self._trial.state[p]]
         )
         count = spec.count_parameters(trained_only=True)
-        return per_value * count, 0 if self._trial.defaults.get("fused") else 4 * count
+        return per_value * count, 0 if self._trial.defaults.get("fused") else 4 * count // shards
 
     def allocate_state(
         self, optimizer: torch.optim.Optimizer, parameters: Iterable[Tensor]

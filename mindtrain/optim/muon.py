@@ -1,6 +1,6 @@
 """torch's Muon on each hidden matrix, and AdamW on the rest."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -11,14 +11,15 @@ from torch.overrides import TorchFunctionMode
 from mindtrain.errors import ConfigError
 from mindtrain.kernels.choice import Kernels
 from mindtrain.model.spec import ModelSpec
-from mindtrain.optim.base import Groups, OptimizerSpec
+from mindtrain.optim.base import Groups, OptimizerSpec, parameters_of
 from mindtrain.optim.config import OptimConfig
+from mindtrain.optim.sharding import WHOLE, Sharding, batch_limit
 
 MOMENTUM = "momentum_buffer"
 
 
 class MuonSpec(OptimizerSpec):
-    needs_whole_matrices = True
+    gathers_matrices = True
 
     def validate(self, spec: ModelSpec) -> None:
         if not _matrices(spec):
@@ -33,17 +34,28 @@ class MuonSpec(OptimizerSpec):
     def _group_options(self, role: str) -> dict[str, Any]:
         return super()._group_options(role) | ({"matrices": None} if role == "hidden" else {})
 
-    def build(self, groups: Groups, kernels: Kernels, compiled: bool, dtype: torch.dtype) -> "Muon":
-        return Muon(groups, self.config, in_bf16=dtype == torch.bfloat16)
+    def build(
+        self,
+        groups: Groups,
+        kernels: Kernels,
+        compiled: bool,
+        dtype: torch.dtype,
+        sharding: Sharding = WHOLE,
+    ) -> "Muon":
+        return Muon(groups, self.config, dtype == torch.bfloat16, sharding)
 
-    def state_bytes(self, spec: ModelSpec, kernels: Kernels) -> tuple[int, int]:
+    def state_bytes(self, spec: ModelSpec, kernels: Kernels, shards: int = 1) -> tuple[int, int]:
         """A hidden matrix keeps one moment in place of Adam's two."""
         sizes = [
             rows * spec.parameters[name].shape[-1]
             for name, all_rows in _matrices(spec).items()
             for rows in all_rows
         ]
-        return super().state_bytes(spec, kernels)[0] - 4 * sum(sizes), 16 * max(sizes)
+        temporaries = 16 * max(sizes)
+        if shards > 1:  # a gathered batch, beside either that or the batch that this rank has lent
+            batch = 4 * min(batch_limit(max(sizes)), max(sum(sizes) // shards, *sizes))
+            temporaries = batch + max(temporaries, batch)
+        return super().state_bytes(spec, kernels)[0] - 4 * sum(sizes), temporaries
 
     def allocate_state(
         self, optimizer: torch.optim.Optimizer, parameters: Iterable[Tensor]
@@ -66,10 +78,12 @@ class Muon(torch.optim.Optimizer):
 
     _step_supports_amp_scaling = True  # torch's name for an optimizer that reads `found_inf`
 
-    def __init__(self, groups: list[dict[str, Any]], config: OptimConfig, in_bf16: bool) -> None:
+    def __init__(
+        self, groups: Groups, config: OptimConfig, in_bf16: bool, sharding: Sharding
+    ) -> None:
         super().__init__(groups, {"lr": config.lr})
-        self.found_inf = torch.tensor(0.0)
-        self._config = config
+        self.found_inf = torch.zeros((), device=parameters_of(self)[0].device)
+        self._config, self._sharding = config, sharding
         self._precision: AbstractContextManager[Any] = nullcontext() if in_bf16 else _InFloat32()
         rest = [group for group in self.param_groups if "matrices" not in group]
         self._adam = torch.optim.AdamW(
@@ -81,34 +95,41 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
         self._adam.found_inf = self.found_inf  # type: ignore[attr-defined]
         self._adam.step()
-        skip = self.found_inf.bool()
         for group in self.param_groups:
-            for parameter in group["params"] if "matrices" in group else ():
-                gradient, momentum = parameter.grad, self.state[parameter][MOMENTUM]
-                # To skip a step without reading from the device, the momentum is averaged with
-                # itself, and the rate is zero.
-                torch.where(skip, momentum, gradient, out=gradient)
-                self._orthogonalise(gradient, momentum, group["matrices"][parameter])
-                rate = ~skip * (group["lr"] * self._config.muon_lr_scale)
-                parameter.mul_(1 - rate * group["weight_decay"]).addcmul_(gradient, rate)
+            if "matrices" in group and group["params"]:
+                self._update_matrices(group)
 
-    def _orthogonalise(self, gradient: Tensor, momentum: Tensor, rows: list[int]) -> None:
-        """Turns the gradient into the update, in place.
+    def _update_matrices(self, group: dict[str, Any]) -> None:
+        """The gradient turns into the update, in place. Only one stage needs whole matrices."""
+        skip, beta = self.found_inf.bool(), self._config.muon_momentum
+        for parameter in group["params"]:
+            gradient, momentum = parameter.grad, self.state[parameter][MOMENTUM]
+            # To skip a step without reading from the device, the momentum is averaged with
+            # itself, and the rate is zero.
+            torch.where(skip, momentum, gradient, out=gradient)
+            gradient.lerp_(momentum.lerp_(gradient, 1 - beta), beta)  # Nesterov's
+        matrices = {parameter: group["matrices"][parameter] for parameter in group["params"]}
+        self._sharding.transform_gradients(matrices, self._orthogonalise)
+        rate = ~skip * (group["lr"] * self._config.muon_lr_scale)
+        kept = 1 - rate * group["weight_decay"]
+        for parameter in group["params"]:
+            parameter.mul_(kept).addcmul_(parameter.grad, rate)
 
-        torch's Muon is given it as a weight, with a rate and a weight decay of 1, which replaces
-        that weight by its update.
+    def _orthogonalise(self, matrices: Sequence[Tensor]) -> None:
+        """torch's Muon gets each as a weight, as its gradient and as its momentum.
+
+        With a rate and a weight decay of 1, that replaces the matrix by its update.
         """
-        updates, momenta = (x.flatten(0, -2).split(rows) for x in (gradient, momentum))
         muon = torch.optim.Muon(
-            updates,
+            [{"params": matrices}],
             lr=1.0,
             weight_decay=1.0,
-            momentum=self._config.muon_momentum,
+            momentum=0.0,
+            nesterov=False,
             adjust_lr_fn="match_rms_adamw",
         )
-        for update, buffer in zip(updates, momenta, strict=True):
-            update.grad = update.detach()
-            muon.state[update][MOMENTUM] = buffer
+        for matrix in matrices:
+            matrix.grad = muon.state[matrix][MOMENTUM] = matrix.detach()
         with self._precision:
             muon.step()
         muon.zero_grad()

@@ -158,7 +158,7 @@ def out_of_memory(plan: Plan, error: RuntimeError) -> str:
         "--grad-checkpointing block": not recomputes_all,
         "--amp": settings.precision == "fp32",
         "--backend fsdp": may_shard and sharded.floor_bytes < plan.floor_bytes,
-        "--optimizer adamw8bit": plan.optimizer.name == "adamw" and not plan.footprint.sharded,
+        "--optimizer adamw8bit": plan.optimizer.name == "adamw",
         "--backend auto --offload all": settings.offload != "all",
     }
     cause = ". ".join(str(error).split(". ")[:3])

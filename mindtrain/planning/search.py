@@ -141,11 +141,8 @@ def _alternatives(lean: Plan, asked: BackendConfig, budget: int) -> Iterator[tup
     unsharded = lean.with_settings(name="auto", **plain)
     given = [f"--{s.replace('_', '-')}" for s in plain if getattr(asked, s) != plain[s]]
     instead = f", in place of {' and '.join(given)}" if given else ""
-    backend = "" if asked.name == unsharded.backend.config.name else " --backend auto"
-    eight_bit = replace(
-        unsharded, optimizer=AdamW8bitSpec(replace(lean.optimizer.config, name="adamw8bit"))
-    )
-    smaller = {f"--optimizer adamw8bit{backend}{instead}": eight_bit}
+    eight_bit = AdamW8bitSpec(replace(lean.optimizer.config, name="adamw8bit"))
+    smaller = {"--optimizer adamw8bit": replace(lean, optimizer=eight_bit)}
     if lean.world.device.type == "cuda" and asked.precision == "fp32":
         both = {
             f"--amp {flags}": plan.with_settings(precision="bf16")

@@ -39,6 +39,8 @@ from mindtrain.training.trainer import accumulate_and_update
 _EXACT = {"loss": 1e-4, "grad_norm": 1e-4, "weights": 1e-2}
 _REDUCED = {"loss": 2e-2, "grad_norm": 2e-2, "weights": 0.25}
 _FP8 = {"loss": 5e-2, "grad_norm": 0.1, "weights": 0.5}
+# The first update uses its moments before they are rounded, so it and the next gradient are exact.
+_EIGHT_BIT = {"loss": 1e-3, "grad_norm": 3e-3, "weights": 4e-2, "first_two_steps": 1e-4}
 _ATTEMPTS_PER_STEP = 20
 # Plain attention keeps a length × length matrix for each head, so longer rows recompute it.
 _LONGEST_WITHOUT_RECOMPUTING = 512
@@ -62,19 +64,30 @@ def verify(inputs: Inputs, steps: int) -> dict[str, Any]:
         say(f"Training {steps} steps with your settings.")
         actual = _train(run, rates)
         differences = _weight_differences(run, plain.weights if plain else {})
+        limits = _limits(run.backend.config, run.plan.optimizer)
         if plain:  # torch's max, unlike Python's, does not lose a NaN
-            differences["loss"] = (actual - plain.steps)[:, 0].abs().max().item()
-            differences["grad_norm"] = (actual / plain.steps - 1)[:, 1].abs().max().item()
-        differences, limits = run.world.gather(differences)[0], _limits(run.backend.config)
+            loss, norm = (actual - plain.steps)[:, 0].abs(), (actual / plain.steps - 1)[:, 1].abs()
+            differences |= {"loss": loss.max().item(), "grad_norm": norm.max().item()}
+            if limits is _EIGHT_BIT:
+                differences["first_two_steps"] = early = loss.maximum(norm)[:2].max().item()
+                say(
+                    "The limits are wider for 8-bit AdamW, which rounds its moments by about 1% "
+                    "where the reference keeps fp32. That cannot affect the loss and gradient "
+                    f"norm of the first two steps: found {early:.1e}, limit "
+                    f"{limits['first_two_steps']:.1e}."
+                )
+        differences = run.world.gather(differences)[0]
     ok = all(differences[name] <= limit for name, limit in limits.items())
     named = {f"{name}_difference": value for name, value in differences.items()}
     return {"ok": ok, "steps": steps, **named, "limits": limits}
 
 
-def _limits(config: BackendConfig) -> dict[str, float]:
+def _limits(config: BackendConfig, optimizer: OptimizerSpec) -> dict[str, float]:
     if config.precision == "fp8":
         return _FP8
-    return _EXACT if config.precision == "fp32" and not config.tf32 else _REDUCED
+    if config.precision != "fp32" or config.tf32:
+        return _REDUCED
+    return _EIGHT_BIT if optimizer.has_8bit_state else _EXACT
 
 
 def _reference(run: Run, rates: list[float]) -> Trajectory:

@@ -106,6 +106,10 @@ SUITES = {
         Case("dense", "fp8"),
         Case("moe", optimizer="muon"),
     ],
+    "optimizers": [
+        Case("moe", optimizer="adamw8bit"),
+        Case("untied", "bf16", optimizer="muon"),
+    ],
     "modes": [
         *(Case("moe", mode=mode) for mode in ("selective", "ffn", "attention", "segments")),
         Case("untied", "bf16", "selective"),

@@ -142,8 +142,9 @@ def marks_of(backend, suite, number):
 
 def cases():
     for suite, suite_cases in SUITES.items():
-        # Offload changes where state lives, which the first suite covers.
-        for backend in (name for name in BACKENDS if suite == "eager" or "offload" not in name):
+        # Offload changes where state lives, which these suites cover.
+        with_offload = suite in ("eager", "optimizers")
+        for backend in (name for name in BACKENDS if with_offload or "offload" not in name):
             for number, case in enumerate(suite_cases):
                 marks = marks_of(backend, suite, number)
                 yield pytest.param(backend, case, id=f"{backend}-{case}", marks=marks)
@@ -159,24 +160,27 @@ def cases():
 @pytest.mark.parametrize(("backend", "case"), list(cases()))
 def test_backend_follows_plain_training(results, backend, case):
     result = results(backend, case)
-    if case.optimizer == "muon" and backend.startswith(("zero", "fsdp")):
-        assert "whole matrices" in result["refused"]
-        return
     losses, norms, state = plain_training(case.model, case.optimizer, case.objective)
     tolerance = {"fp32": 1e-4, "fp8": 5e-2}.get(case.precision, 2e-2)
+    if is_8_bit := case.optimizer == "adamw8bit":  # against fp32 AdamW
+        tolerance = 2e-3
     assert [r["loss"] for r in result["records"]] == pytest.approx(losses, abs=tolerance)
     assert [r["grad_norm"] for r in result["records"]] == pytest.approx(norms, rel=tolerance)
     if case.objective != "distill":  # whose held-out loss is the plain one
         assert result["inference"] == pytest.approx(losses[STEPS // 2], abs=tolerance)
     assert result["resume_identical"]
     assert result["saved_once"]
-    assert result["saves_views"] or case.optimizer == "adamw8bit"  # whose moments go in fp32
+    assert result["saves_views"] or is_8_bit  # whose moments go in fp32
     assert result["largest_saved"] < 0.6
     assert result["largest_read"] < 0.6 or backend == "ddp"
     assert case.precision == "fp16" or result["nan_skipped"]
     assert result["graph_breaks"] == []
     assert {value.dtype for value in result["state"].values()} == {torch.float32}
-    if case.precision == "fp32":
+    if is_8_bit:
+        for key, expected in state.items():
+            assert (result["state"][key] - expected).norm() <= 0.05 * expected.norm(), key
+        assert any(key.endswith("_scale") for key in result["state"])
+    elif case.precision == "fp32":
         torch.testing.assert_close(result["state"], state, atol=1e-4, rtol=0)
         for key, expected in state.items():  # second moments are far below any absolute limit
             assert (result["state"][key] - expected).norm() <= 1e-3 * expected.norm(), key

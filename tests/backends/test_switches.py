@@ -22,8 +22,6 @@ from tests.support import ROOT, SMALL, command, flags, series
         ({"backend": "ddp", "zero_stage": 2}, "no --zero-stage. Use --backend deepspeed"),
         ({"backend": "single", "offload": "all"}, "no --offload"),
         ({"backend": "fsdp", "offload": "optimizer"}, "Use --offload all"),
-        ({"backend": "fsdp", "optimizer": "muon"}, "whole matrices.*ddp or fairscale"),
-        ({"zero_stage": 1, "optimizer": "muon"}, "whole matrices"),
         ({"cuda_graphs": True}, "Add --compile"),
         ({"zero_stage": 0}, "Use --backend ddp"),
         ({"zero_stage": 2, "offload": "all"}, "Use --zero-stage 3"),

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from mindtrain import MindtrainError
+import mindtrain
 from mindtrain.optim import eight_bit
 from mindtrain.optim.base import update_unless
 from mindtrain.optim.config import OptimConfig
-from tests.support import assert_identical_runs, make_optimizer, series
+from tests.support import SMALL, assert_identical_runs, make_optimizer, series
 
 RECIPE = {"hidden_size": 64, "vocab_size": 321, "train_steps": 8}
 
@@ -45,7 +45,7 @@ def test_a_small_gradient_beside_a_large_one_makes_no_jump(first_step):
     assert 0 < (weight - before).abs().min() <= (weight - before).abs().max() <= 1
 
 
-@pytest.mark.parametrize("backend", ["single", "ddp"])
+@pytest.mark.parametrize("backend", ["single", "fsdp"])
 def test_its_state_survives_a_checkpoint_bit_for_bit(fit, backend, monkeypatch):
     monkeypatch.setattr(eight_bit, "PIECE", 8192)
     settings = RECIPE | {"optimizer": "adamw8bit", "backend": backend}
@@ -60,6 +60,18 @@ def test_a_run_can_change_optimizer_and_keep_its_moments(fit):
     assert series(run, "loss") == pytest.approx(series(fit("plain", **RECIPE), "loss"), abs=5e-3)
 
 
-def test_sharding_backends_refuse_it(fit):
-    with pytest.raises(MindtrainError, match="one device or with ddp"):
-        fit(optimizer="adamw8bit", backend="fsdp")
+def test_verify_allows_for_its_rounding_but_not_for_a_wrong_update(corpus, capsys, monkeypatch):
+    settings = SMALL | RECIPE | {"data": str(corpus), "optimizer": "adamw8bit"}
+    result = mindtrain.verify(settings)
+    assert result["ok"]
+    assert result["weights_difference"] > result["limits"]["weights"] / 10
+    assert "rounds its moments" in capsys.readouterr().err
+    step = eight_bit.AdamW8bit.step
+
+    def a_little_too_far(optimizer):
+        for group in optimizer.param_groups:
+            group["lr"] *= 1.01
+        step(optimizer)
+
+    monkeypatch.setattr(eight_bit.AdamW8bit, "step", a_little_too_far)
+    assert not mindtrain.verify(settings)["ok"]
