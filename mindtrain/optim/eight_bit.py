@@ -62,6 +62,7 @@ class AdamW8bitSpec(OptimizerSpec):
 
     def allocate_state(self, optimizer: Any, parameters: Iterable[Tensor]) -> None:
         """The optimizer has made its own already."""
+        optimizer.follow_parameters()
 
     def export(self, optimizer: Any, share: Share) -> Slots:
         first, total = optimizer.place_of_scales(share.tensor)
@@ -130,7 +131,20 @@ class AdamW8bit(torch.optim.Optimizer):
         self._inner.state.update(states)
         self._group_pairs = list(zip(self.param_groups, self._inner.param_groups, strict=True))
 
+    def follow_parameters(self) -> None:
+        """The pieces are views, and fairscale moves the parameters into buckets of its own."""
+        for parameter in parameters_of(self):
+            pieces = self._pieces[parameter]
+            if pieces[0].data_ptr() != parameter.data_ptr():
+                views = self._split_alike(parameter, parameter)
+                for piece, view in zip(pieces, views, strict=True):
+                    piece.data = view
+
+    def _split_alike(self, parameter: Tensor, tensor: Tensor | None) -> list[Tensor]:
+        return _split(tensor, [len(piece) for piece in self._pieces[parameter]])
+
     def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
+        self.follow_parameters()
         if self._in_triton:
             self._step_in_triton()
         else:
@@ -138,8 +152,8 @@ class AdamW8bit(torch.optim.Optimizer):
 
     def _with_gradients(self, parameters: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         for parameter in filter(Tensor.numel, parameters):
-            pieces = self._pieces[parameter]
-            yield from zip(pieces, _split(parameter.grad, list(map(len, pieces))), strict=True)
+            gradients = self._split_alike(parameter, parameter.grad)
+            yield from zip(self._pieces[parameter], gradients, strict=True)
 
     def _step_in_triton(self) -> None:
         from mindtrain.kernels.triton.adamw8bit import Step, update
@@ -192,14 +206,16 @@ class AdamW8bit(torch.optim.Optimizer):
     def restore(self, parameter: Tensor, read: Callable[[str], Tensor | None]) -> None:
         """`read` gives this rank's share of each saved slot."""
         states, step = self._states(parameter), read("step")
-        sizes = list(map(len, self._pieces[parameter]))
         for slot in _MOMENTS:
             scales, at = read(f"{slot}_scale"), 0
-            for state, part in zip(states, _split(read(slot), sizes), strict=True):
+            for state, part in zip(states, self._split_alike(parameter, read(slot)), strict=True):
                 moment, part = state[slot], part.to(parameter.device)
                 state["step"].copy_(step)
-                has_scales = scales is not None and hasattr(moment, "codes")
-                if not (has_scales and _recover_codes(moment, part, scales[at:])):  # type: ignore[index]
+                if (
+                    scales is None
+                    or not hasattr(moment, "codes")
+                    or not _recover_codes(moment, part, scales[at:])
+                ):
                     moment.copy_(part)
                 at += len(part) // BLOCK
         _keep_second_moments_above_zero(states)

@@ -96,6 +96,16 @@ ON_A_MESH = [
         "--model minimind2-moe --expert-parallel 2",
     )
 ]
+SHARDED_OPTIMIZERS = [
+    small("H100", f"{BACKENDS[backend]} --optimizer {optimizer}", 2)
+    for backend, optimizer in [
+        ("ddp", "muon"),
+        ("fsdp", "muon"),
+        ("fsdp", "adamw8bit"),
+        ("zero3", "adamw8bit"),
+        ("zero2-offload", "muon"),
+    ]
+]
 LORA_1B = "--config rtx3090-lora.yaml --model llama-1b --data {chats} --tokenizer {v32000}"
 BUDGETS = [
     Case("3090", f"fit {LORA_1B} --batch-size 12"),
@@ -143,7 +153,7 @@ OWN_MODEL = [
     *(Case("3090", f"{LLAMA} {BACKENDS[name]}", 2) for name in ("fsdp", "zero3")),
 ]
 ALL = [*SHIPPED, *SWITCHES, *ON_TWO_RANKS, *BUDGETS, *COMPILED_AND_RECOMPUTED]
-ALL += [*ON_THE_OLDEST_TORCH, *OWN_MODEL, *ON_A_MESH]
+ALL += [*ON_THE_OLDEST_TORCH, *OWN_MODEL, *ON_A_MESH, *SHARDED_OPTIMIZERS]
 
 
 def each(cases):

@@ -45,7 +45,7 @@ def test_a_small_gradient_beside_a_large_one_makes_no_jump(first_step):
     assert 0 < (weight - before).abs().min() <= (weight - before).abs().max() <= 1
 
 
-@pytest.mark.parametrize("backend", ["single", "fsdp"])
+@pytest.mark.parametrize("backend", ["single", "fairscale"])
 def test_its_state_survives_a_checkpoint_bit_for_bit(fit, backend, monkeypatch):
     monkeypatch.setattr(eight_bit, "PIECE", 8192)
     settings = RECIPE | {"optimizer": "adamw8bit", "backend": backend}
@@ -55,7 +55,7 @@ def test_its_state_survives_a_checkpoint_bit_for_bit(fit, backend, monkeypatch):
 
 def test_a_run_can_change_optimizer_and_keep_its_moments(fit):
     fit(**RECIPE, stop_after=3)
-    fit(**RECIPE, resume=True, optimizer="adamw8bit", stop_after=5)
+    fit(**RECIPE, resume=True, optimizer="adamw8bit", backend="fairscale", stop_after=5)
     run = fit(**RECIPE, resume=True, optimizer="adamw")
     assert series(run, "loss") == pytest.approx(series(fit("plain", **RECIPE), "loss"), abs=5e-3)
 
