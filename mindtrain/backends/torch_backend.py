@@ -5,12 +5,13 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mindtrain.backends.base import Backend, Footprint, Update, evaluating
 from mindtrain.backends.state import RankState
 from mindtrain.checkpoint.tensors import SavedState
 from mindtrain.model.layout import Layout, Piece
+from mindtrain.backends.norm import total_norm
 from mindtrain.model.spec import WeightSource, materialize
 from mindtrain.objectives.language_model import Forward
 from mindtrain.optim.base import Groups, fill_missing_gradients, parameters_of, update_unless
@@ -127,7 +128,7 @@ class TorchBackend(Backend):
     def _clip(self) -> Tensor:
         """This is clip_grad_norm_'s formula, on a norm that may span ranks."""
         gradients, limit = self._local_gradients(), self.job.optimizer.config.grad_clip
-        norm = self._global_norm(nn.utils.get_total_norm(gradients))
+        norm = self._global_norm(total_norm(gradients))
         if limit:
             scale = (limit / (norm + 1e-6)).clamp(max=1.0)
             torch._foreach_mul_(gradients, scale.to(gradients[0].device))

@@ -129,14 +129,21 @@ def train_plainly(run: Run, rates: list[float], device: torch.device) -> Traject
                     [w * sums[t] / counts[t] for t, w in loss.weights.items()]
                 ).sum().backward()
                 mean += sums["loss"].item() / counts["loss"]
-            limit = optim.config.grad_clip or torch.inf
-            history.append((mean, torch.nn.utils.clip_grad_norm_(model.parameters(), limit).item()))
+            history.append((mean, _clip(model, optim.config.grad_clip or torch.inf)))
             fill_missing_gradients(optimizer)
             set_learning_rate(optimizer, lr)
             optimizer.step()
             optimizer.zero_grad()
     weights = {name: parameter.detach().cpu() for name, parameter in model.named_parameters()}
     return Trajectory(torch.tensor(history, dtype=torch.float64), weights)
+
+
+def _clip(model: torch.nn.Module, limit: float) -> float:
+    """Returns the norm. On a CPU, torch's own is off by more than the tolerance, and sum is not."""
+    gradients = (p.grad for p in model.parameters() if p.grad is not None)
+    norm = math.sqrt(sum(gradient.square().sum().item() for gradient in gradients))
+    torch.nn.utils.clip_grads_with_norm_(model.parameters(), limit, torch.tensor(norm))
+    return norm
 
 
 def _train(run: Run, rates: list[float]) -> Tensor:
