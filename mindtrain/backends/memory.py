@@ -14,9 +14,9 @@ from pathlib import Path
 import psutil
 import torch
 
+from mindtrain.backends.host_memory import free_host_memory
 from mindtrain.backends.world import World
 
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _SMALLEST_CUDA_CONTEXT = 250 * 2**20
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 KEEP_FREED_PAGES = ((_M_TRIM_THRESHOLD, 2**31 - 1), (_M_MMAP_THRESHOLD, 2**25))
@@ -35,14 +35,6 @@ def free_memory(world: World) -> int:
     if world.device.type == "mps":
         return torch.mps.recommended_max_memory()
     return free_host_memory() // world.node_size
-
-
-def free_host_memory() -> int:
-    free = psutil.virtual_memory().available
-    for path in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):
-            free = min(free, int(Path(path).read_text()))
-    return free
 
 
 def hold_memory_under(device: torch.device, budget: int, predicted: int, runtime: int) -> None:

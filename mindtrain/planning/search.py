@@ -12,6 +12,7 @@ from mindtrain.errors import ConfigError
 from mindtrain.kernels.hardware import Hardware
 from mindtrain.optim.eight_bit import AdamW8bitSpec
 from mindtrain.planning.config import MemoryConfig
+from mindtrain.planning.host import node_bytes
 from mindtrain.planning.plan import Plan
 
 # These are in order of extra compute. The other modes save less for about the same cost.
@@ -125,10 +126,9 @@ def _refusal(asked: Plan, budget: int, may_shard: bool) -> str:
     cures = [
         f"--memory-budget {math.ceil(best.peak_bytes / 2**30 * 10) / 10}GiB, if the device has it"
     ]
-    cures += [
-        f"{flags} ({format_bytes(p.peak_bytes)})"
-        for flags, p in _alternatives(best, asked.backend.config, budget)
-    ]
+    for flags, plan in _alternatives(best, asked.backend.config, budget):
+        host = f", and {format_bytes(node_bytes(plan))} of host memory" if node_bytes(plan) else ""
+        cures.append(f"{flags} ({format_bytes(plan.peak_bytes)}{host})")
     return (
         f"Nothing fits {format_bytes(budget)}: a row at a time with every block recomputed needs "
         f"{format_bytes(best.peak_bytes)}. These would fit:\n  " + "\n  ".join(cures)

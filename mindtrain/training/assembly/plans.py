@@ -25,6 +25,7 @@ from mindtrain.optim.base import optimizer_spec
 from mindtrain.optim.custom import CustomOptimizer
 from mindtrain.planning import report
 from mindtrain.planning.cards import find_card
+from mindtrain.planning.host import host_shortage
 from mindtrain.planning.plan import Plan, StateCopy
 from mindtrain.planning.saving import plan_state_copy
 from mindtrain.planning.search import fit_budget, usable_budget
@@ -102,7 +103,9 @@ def _model_spec(config: Config, inputs: Inputs) -> ModelSpec:
     return spec.configured(gpt.vocab_size)
 
 
-def fit_to_budget(asked: Config, plan: Plan, free: int) -> tuple[Plan, int | None]:
+def fit_to_budget(
+    asked: Config, plan: Plan, free: int, on_this_host: bool = True
+) -> tuple[Plan, int | None]:
     """Returns the plan that fits `asked`'s memory budget, if it has one, and that budget."""
     memory, hardware = asked.memory, plan.world.hardware
     budget = usable_budget(memory, asked.backend.deterministic, free, hardware)
@@ -113,6 +116,8 @@ def fit_to_budget(asked: Config, plan: Plan, free: int) -> tuple[Plan, int | Non
     ):
         plan = plan.with_micro_batch(plan.rows_per_rank)
     plan = fit_budget(plan, budget, may_shard=asked.backend.name == "auto")
+    if on_this_host and (shortage := host_shortage(plan, free_host_memory())):
+        raise ConfigError(shortage)
     say(
         f"To fit {format_bytes(budget)}: {report.chosen_flags(plan)}. "
         f"The predicted peak is {format_bytes(plan.peak_bytes)}."
@@ -154,7 +159,7 @@ def preview(
     plan = make_plan(with_global_batch(config, devices), inputs, settings, world)
     plan.backend.validate()
     free = card.memory if card else free_memory(world)
-    plan, budget = fit_to_budget(config, plan, free)
+    plan, budget = fit_to_budget(config, plan, free, on_this_host=not card)
     lengths = config.train.steps, config.train.stop_after, sys.maxsize
     # A named card is in another machine, whose host is taken to have room.
     free_host = sys.maxsize if card else free_host_memory() // world.node_size
@@ -168,6 +173,9 @@ def preview(
         verdict += " --memory-budget auto looks for settings that do, or lists what to change."
     elif device.type != "cuda":
         verdict += " To plan for a GPU, add --card 3090."
+    if shortage := host_shortage(plan, free_host_memory()):
+        fits = fits and bool(card)  # a named card may be in another machine
+        verdict += f"\n{'If the card is in this machine: ' if card else ''}{shortage}"
 
     asked = {"precision": config.backend.precision, "compile": config.backend.compile}
     on_gpu = plan if device.type == "cuda" else plan.with_settings(**asked)
