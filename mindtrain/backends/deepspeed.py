@@ -14,7 +14,9 @@ from torch import Tensor, nn
 
 from mindtrain.backends.base import Backend, Footprint, Sizes, Update, evaluating
 from mindtrain.backends.deepspeed_config import engine_config, zero_stage
+from mindtrain.backends.deepspeed_footprint import ZeroFootprint
 from mindtrain.backends.deepspeed_state import Partitions
+from mindtrain.backends.host_memory import pinned_copy
 from mindtrain.backends.matrices import Sharded
 from mindtrain.backends.process_group import require_process_group
 from mindtrain.backends.state import RankState
@@ -69,8 +71,12 @@ class DeepSpeedBackend(Backend):
         offloaded = [
             k for k in ("offload_optimizer", "offload_param") if zero[k]["device"] == "cpu"
         ]
+        reduction = f"communication_data_type = {config['communication_data_type']}"
+        if self._stage > 1 and self.job.accumulation > 1 and self.world.size > 1:
+            reduction += ", in every micro-step; --zero-stage 1 reduces once a step"
         return {
             "accumulation": f"gradient_accumulation_steps = {self.job.accumulation}, in fp32",
+            "reduction": reduction,
             "precision": "fp16.enabled = true, with our loss scale"
             if config["fp16"]["enabled"]
             else f"bf16.enabled = {str(config['bf16']['enabled']).lower()}",
@@ -82,37 +88,9 @@ class DeepSpeedBackend(Backend):
         }
 
     def footprint(self) -> Footprint:
-        sizes, width = Sizes(self.job.model), self.dtype.itemsize
-        stage, offload, shard = self._stage, self.config.offload, sizes.trained / self.world.size
-        bucket = self._engine_config()["zero_optimization"]["reduce_bucket_size"]
-        weights = width * sizes.total / (self.world.size if stage == 3 else 1)
-        gradients, persistent = 4 * shard, 4 * shard if stage == 3 else 0
-        if stage == 1 and offload == "none":  # in bf16, beside an fp32 sum
-            gradients = (4 if width == 4 else 6) * sizes.trained
-            persistent = 0 if width == 4 else gradients
-        buffers = 2 * 4 * bucket + (width * (sizes.root + 3 * sizes.block) if stage == 3 else 0)
-        # A tensor above the bucket's size is reduced by itself, through an fp32 copy.
-        late = max(buffers + (width + 4) * sizes.largest, 4 * shard if stage < 3 else 0)
-        state = self.job.optimizer.state_bytes(self.job.model, self.kernels)[0] / self.world.size
-        offloaded = state + 8 * shard  # with the master weights and their gradients
-        on_host = {"none": 0, "optimizer": offloaded, "all": offloaded + weights}[offload]
-        if offload != "none":
-            # Below stage 3, the fp32 sum of bf16 gradients stays on the device.
-            persistent = 4 * shard if stage < 3 and width == 2 else 0
-            gradients = persistent + (width * sizes.trained if stage == 1 else 0)
-            late = buffers + (width + 4) * sizes.largest
-        return Footprint(
-            weights=0 if offload == "all" else weights,
-            gradients=gradients,
-            optimizer=state + 4 * shard if offload == "none" else 0,  # with the master weights
-            persistent_gradients=persistent,
-            buffers=buffers,
-            late_buffers=late,
-            host=on_host + 4 * (sizes.total - sizes.trained),
-            runtime=100 * 2**20,
-            sharded=True,
-            casts_weights=True,
-        )
+        spec, cuda = self.job.model, self.world.device.type == "cuda"
+        zero = ZeroFootprint(Sizes(spec), self._engine_config(), self.dtype, self.world.size, cuda)
+        return zero.footprint(self.job.optimizer.state_bytes(spec, self.kernels))
 
     def _engine_config(self) -> dict[str, Any]:
         cuda = self.world.device.type == "cuda"
@@ -133,8 +111,10 @@ class DeepSpeedBackend(Backend):
         else:
             materialize(model, weights, self.world.device)
         optimizer = Partitions(self.job.optimizer.groups(spec, model))
-        with self._allowing_emulated_fp16(deepspeed):
+        with self._allowing_emulated_fp16(deepspeed), redirect_stdout(None):  # it prints its memory
             self.engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+        # Stage 1 in bf16 would join its flat gradients into one more copy of them all.
+        self.engine.allreduce_gradients = partial(self.engine.allreduce_gradients, bucket_size=0)
         self._is_step_new = True
         self._build_optimizer(optimizer, weights)
 
@@ -164,6 +144,8 @@ class DeepSpeedBackend(Backend):
         deepspeed.utils.logger.setLevel(logging.ERROR)
         # On a CPU it would spend a minute compiling an operator that training does not use.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        if self.world.device.type == "cuda":
+            deepspeed.get_accelerator()._torch_pin_memory = pinned_copy
         deepspeed.init_distributed(torch.distributed.get_backend())
         try:
             deepspeed.DeepSpeedConfig(config)

@@ -1,6 +1,7 @@
 """DeepSpeed's JSON: generated from the switches, with the user's own keys merged in."""
 
 import json
+from collections import Counter
 from difflib import get_close_matches
 from typing import Any
 
@@ -13,6 +14,10 @@ Json = dict[str, Any]
 
 # DeepSpeed's default, 500M elements, is a buffer of 2 GB whatever the model.
 _LARGEST_BUCKET = 25_000_000
+# Stage 3 copies the gradients of one such part of its shard for the update. The default is 4 GB.
+_SUB_GROUP = 100_000_000
+# Each rank rounds a 16-bit sum once more. On this many, that doubles a gradient's own rounding.
+_MOST_RANKS_IN_16_BITS = 8
 
 # The switch that owns each generated key, by the start of its path.
 _OWNERS = {
@@ -48,7 +53,7 @@ def zero_stage(config: BackendConfig) -> int:
 
 def engine_config(config: BackendConfig, job: Job, ranks: int, cuda: bool) -> Json:
     fixed = _flatten(_from_switches(config, job, ranks))
-    merged = _flatten(_tunable(config, job, cuda)) | fixed
+    merged = _flatten(_tunable(config, job, ranks, cuda)) | fixed
     for key, value in _flatten(json.loads(config.deepspeed_config or "{}")).items():
         if value != "auto":  # as in transformers' configs: left to the trainer
             _check(key, value, fixed)
@@ -86,25 +91,42 @@ def _from_switches(config: BackendConfig, job: Job, ranks: int) -> Json:
     }
 
 
-def _tunable(config: BackendConfig, job: Job, cuda: bool) -> Json:
+def _tunable(config: BackendConfig, job: Job, ranks: int, cuda: bool) -> Json:
     sizes = Sizes(job.model)
     bucket = min(_LARGEST_BUCKET, pad_to_tile(sizes.trained // 16))
+    if zero_stage(config) < 3:  # a gradient that does not fit stays until the backward pass ends
+        bucket = max(bucket, pad_to_tile(sizes.largest_in_block))
     zero: Json = {
         "reduce_bucket_size": bucket,
         "allgather_bucket_size": bucket,
         "overlap_comm": cuda,
     }
     if zero_stage(config) == 3:  # by default, a model below 1B parameters is never released
+        small = job.model.embedding_shape[-1]  # such tensors stay gathered
+        gathered: Counter[int | None] = Counter()
+        for info in job.model.parameters.values():
+            gathered[info.block] += info.shape.numel() if info.shape.numel() > small else 0
+        root, block = gathered.pop(None, 0), max(gathered.values(), default=0)
         zero |= {
+            "sub_group_size": _SUB_GROUP,
             "stage3_max_reuse_distance": 0,
-            "stage3_prefetch_bucket_size": sizes.block,
-            "stage3_param_persistence_threshold": job.model.embedding_shape[-1],
+            "stage3_prefetch_bucket_size": block,
+            # Every module that runs prefetches that much again, and so would get further ahead.
+            "stage3_max_live_parameters": root + 2 * block,
+            "stage3_param_persistence_threshold": small,
         }
     for part in {"none": (), "optimizer": ("optimizer",), "all": ("optimizer", "param")}[
         config.offload
     ]:
         zero[f"offload_{part}"] = {"pin_memory": cuda}
-    return {"communication_data_type": "fp32", "zero_optimization": zero}
+    # Stage 2 all-reduces in every micro-step. The sum over micro-steps is in fp32 all the same.
+    narrow = zero_stage(config) == 2 and ranks <= _MOST_RANKS_IN_16_BITS
+    computed = "bf16" if config.precision == "fp8" else config.precision
+    return {
+        "communication_data_type": computed if narrow else "fp32",
+        "bf16": {"immediate_grad_update": True},  # or stage 1 keeps 16-bit gradients as well
+        "zero_optimization": zero,
+    }
 
 
 def _check(key: str, value: Any, fixed: Json) -> None:

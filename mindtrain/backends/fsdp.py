@@ -16,8 +16,9 @@ from torch.distributed.tensor import DTensor
 
 from mindtrain.backends.base import Footprint, Sizes, Update, validate_fp8
 from mindtrain.backends.config import MESH_SWITCHES
-from mindtrain.backends.mesh import Mesh, MeshShape
+from mindtrain.backends.fsdp_footprint import fsdp_footprint
 from mindtrain.backends.matrices import Sharded
+from mindtrain.backends.mesh import Mesh, MeshShape
 from mindtrain.backends.process_group import norm_over_ranks, require_process_group
 from mindtrain.backends.torch_backend import TorchBackend
 from mindtrain.errors import ConfigError
@@ -73,27 +74,15 @@ class FSDPBackend(TorchBackend):
         }
 
     def footprint(self) -> Footprint:
-        sizes, width = Sizes(self.job.model), self.dtype.itemsize
-        weights, trained = (4 * count / self._shards for count in (sizes.total, sizes.trained))
-        resident = not (self.config.offload == "all" and self.world.device.type != "cpu")
-        share = sizes.trained / sizes.total
-        optimizer = self.job.optimizer
-        state, temporaries = optimizer.state_bytes(self.job.model, self.kernels, self._shards)
-        on_device = temporaries if resident or optimizer.gathers_matrices else 0
-        return Footprint(
-            weights=weights * resident,
-            gradients=trained * resident,
-            optimizer=state / self._shards * resident,
-            # It holds the root, this block with its gradient, the next, and a reduce-scatter.
-            buffers=width * (sizes.root + 2 * sizes.block) + (width + 4) * sizes.block * share,
-            late_buffers=max(
-                width * sizes.root + 4 * sizes.trained_root + 4 * sizes.block * share, on_device
-            ),
-            host=0
-            if resident
-            else weights + trained + state / self._shards + temporaries - on_device,
-            sharded=True,
-            casts_weights=True,
+        return fsdp_footprint(
+            Sizes(self.job.model),
+            Sizes(self.local_model),
+            shards=self._shards,
+            width=self.dtype.itemsize,
+            state=self.job.optimizer.state_bytes(self.job.model, self.kernels, self._shards),
+            accumulates=self.job.accumulation > 1,
+            offloads=self.config.offload == "all",
+            is_cuda=self.world.device.type == "cuda",
         )
 
     def setup(self, weights: WeightSource) -> None:

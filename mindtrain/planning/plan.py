@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from mindtrain.backends.base import Backend, Footprint, Job
+from mindtrain.backends.base import Backend, Footprint, Held, Job, Progress
 from mindtrain.backends.config import BackendConfig
 from mindtrain.backends.registry import make_backend
 from mindtrain.backends.world import World
@@ -113,24 +114,38 @@ class Plan:
     @cached_property
     def items(self) -> dict[str, int]:
         """The tensors that are alive at the peak."""
-        moments, buffers = self.traced.moments, self.footprint.buffers
-        during = (self._items_at(m, m.finished / moments[-1].finished, buffers) for m in moments)
-        return max(*during, self._after_backward, key=lambda items: sum(items.values()))
+        return max(*self._during(), self._after_backward, key=lambda items: sum(items.values()))
+
+    def _during(self) -> Iterator[dict[str, int]]:
+        held, traced, earlier = self.footprint, self.traced, 0
+        for start, peak in zip(traced.handovers, traced.moments, strict=True):
+            if held.during:
+                for moment, is_handover in ((start, True), (peak, False)):
+                    at = Progress(moment.finished, moment.latest, earlier, is_handover)
+                    gradients, buffers = held.during(at)
+                    yield self._items_at(moment, Held(gradients, buffers + held.buffers))
+            else:
+                share = (
+                    1.0 if self.accumulation > 1 else peak.finished / traced.moments[-1].finished
+                )
+                gradients = held.persistent_gradients * (1 - share) + held.gradients * share
+                yield self._items_at(peak, Held(gradients, held.buffers))
+            earlier = peak.latest
 
     @property
     def _after_backward(self) -> dict[str, int]:
-        return self._items_at(Moment(0, 0, 0), 1.0, self.footprint.late_buffers)
-
-    def _items_at(self, moment: Moment, finished: float, buffers: float) -> dict[str, int]:
         held = self.footprint
-        share = 1.0 if self.accumulation > 1 else finished
+        return self._items_at(Moment(0, 0, 0), Held(held.gradients, held.late_buffers))
+
+    def _items_at(self, moment: Moment, now: Held) -> dict[str, int]:
+        held = self.footprint
         items = {
             "weights": held.weights,
-            "gradients": held.persistent_gradients * (1 - share) + held.gradients * share,
+            "gradients": now.gradients,
             "optimizer": held.optimizer,
             "activations": moment.activations,
             "loss_head": moment.loss_head,
-            "buffers": buffers,
+            "buffers": now.buffers,
             "workspaces": cublas_workspace(self.world.hardware),
             "offloaded": held.host if self.world.device.type == "cpu" else 0,
         }

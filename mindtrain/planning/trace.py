@@ -71,12 +71,14 @@ class Moment(NamedTuple):
     activations: int
     loss_head: int
     finished: int  # parameters whose gradient is complete
+    latest: int = 0  # those of them in the last tensor to be finished
 
 
 @dataclass(frozen=True)
 class Trace:
     moments: list[Moment]  # the peak between one finished gradient and the next
     flops: float
+    handovers: list[Moment]  # where each of those spans starts, and a backend takes the gradient
 
 
 @functools.lru_cache(maxsize=256)
@@ -84,19 +86,32 @@ def trace(step: MicroStep) -> Trace:
     spec, what, extra = step.model, step.recomputation, step.model.num_blocks - 2
     if extra <= 3 or what.layers or what.mode == "segments" or not spec.has_identical_blocks:
         return _trace_blocks(step, spec.num_blocks)
-    # With all blocks alike, each figure is linear in their number, and the peak is at an end.
+    # With all blocks alike, each figure is linear in their number, and the peak is near an end.
     two, three = _trace_blocks(step, 2), _trace_blocks(step, 3)
     per_block = len(three.moments) - len(two.moments)
     tables = sum(spec.parameters[name].is_trained for name in spec.names_with_role("embedding"))
     tail = 1 + per_block + tables  # from the first block on
     head = len(two.moments) - tail + 1
-    pairs = zip(
-        two.moments[:head] + two.moments[-tail:],
-        three.moments[:head] + three.moments[-tail:],
-        strict=True,
+
+    def extended(short: list[Moment], long: list[Moment]) -> list[Moment]:
+        """Returns the moments of the last two blocks and of the first two."""
+        last = [*zip(short[:head], long[:head], strict=True)]
+        first = [*zip(short[-tail:], long[-tail:], strict=True)]
+        return [
+            *(_grown(b, a, b, extra - 1) for a, b in last),
+            *(_grown(m, *last[-1], extra - 1) for m in long[head : head + per_block]),
+            *(_grown(m, *first[0], extra - 1) for m in long[-tail - per_block : -tail]),
+            *(_grown(b, a, b, extra - 1) for a, b in first),
+        ]
+
+    flops = two.flops + (three.flops - two.flops) * extra
+    return Trace(
+        extended(two.moments, three.moments), flops, extended(two.handovers, three.handovers)
     )
-    moments = [Moment(*(a + (b - a) * extra for a, b in zip(*pair, strict=True))) for pair in pairs]
-    return Trace(moments, two.flops + (three.flops - two.flops) * extra)
+
+
+def _grown(moment: Moment, before: Moment, after: Moment, times: int) -> Moment:
+    return Moment(*(m + (b - a) * times for m, a, b in zip(moment, before, after, strict=True)))
 
 
 def _trace_blocks(step: MicroStep, count: int) -> Trace:
@@ -119,7 +134,8 @@ def _trace_blocks(step: MicroStep, count: int) -> Trace:
             f"The memory cannot be predicted, because a step does not run on tensors without "
             f"values ({cause}). `fit` works without --memory-budget and --report-memory."
         ) from error
-    return Trace(_moments(log, step.compiled), log.flops)
+    peaks, handovers = _moments(log, step.compiled)
+    return Trace(peaks, log.flops, handovers)
 
 
 def _run_micro_step(
@@ -220,7 +236,7 @@ def _instrument(model: nn.Module, blocks: nn.ModuleList, log: AllocationLog) -> 
     blocks[-1].register_forward_hook(lambda _, __, output: at_boundary(output, False, True))
 
 
-def _moments(log: AllocationLog, compiled: bool) -> list[Moment]:
+def _moments(log: AllocationLog, compiled: bool) -> tuple[list[Moment], list[Moment]]:
     stored = after_fusing(log.allocations, log.unfused_times) if compiled else log.allocations
     # Each is a time, then changes to the three figures. An operator allocates before it frees.
     changes: list[tuple[float, int, int, int]] = [
@@ -229,14 +245,17 @@ def _moments(log: AllocationLog, compiled: bool) -> list[Moment]:
     for allocation in stored:
         sizes = (0, allocation.size) if allocation.in_head else (allocation.size, 0)
         changes += [(allocation.born, *sizes, 0), (allocation.died + 0.5, -sizes[0], -sizes[1], 0)]
-    peaks, now = [Moment(0, 0, 0)], Moment(0, 0, 0)
+    now = Moment(0, 0, 0)
+    peaks, handovers = [now], [now]
     for _, *change in sorted(changes):
-        now = Moment(*map(operator.add, now, change))
+        now = now._replace(latest=change[-1] or now.latest)
+        now = Moment(*map(operator.add, now, (*change, 0)))
         if now.finished > peaks[-1].finished:
             peaks.append(now)
+            handovers.append(now)
         elif sum(now) > sum(peaks[-1]):
             peaks[-1] = now
-    return peaks
+    return peaks, handovers
 
 
 @contextmanager

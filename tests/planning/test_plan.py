@@ -107,9 +107,10 @@ def test_extending_a_short_trace_gives_the_long_one(preset, mode):
     )
     short, long = trace.trace(step), trace._trace_blocks(step, 7)
     assert set(short.moments) < set(long.moments)
+    assert set(short.handovers) < set(long.handovers)
     assert (short.moments[-1], short.flops) == (long.moments[-1], long.flops)
     for per_gradient in (0, 4):
-        peaks = [max(a + h + per_gradient * f for a, h, f in t.moments) for t in (short, long)]
+        peaks = [max(a + h + per_gradient * f for a, h, f, _ in t.moments) for t in (short, long)]
         assert peaks[0] == peaks[1]
 
 

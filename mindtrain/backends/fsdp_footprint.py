@@ -1,0 +1,72 @@
+"""What FSDP2 holds at each moment of a step, as in torch's _fsdp_param_group.py."""
+
+from mindtrain.backends.base import Footprint, Held, Progress, Sizes
+from mindtrain.backends.host_memory import pinned_bytes
+
+
+def fsdp_footprint(
+    whole: Sizes,
+    local: Sizes,
+    *,
+    shards: int,
+    width: int,
+    state: tuple[int, int],
+    accumulates: bool,
+    offloads: bool,
+    is_cuda: bool,
+) -> Footprint:
+    """`local` is the model that one rank gathers and runs. It keeps `whole` / `shards` for good.
+
+    `width` is the bytes of a gathered weight, and `state` is the optimizer's `state_bytes`.
+    """
+    weights, gradients = 4 * whole.total / shards, 4 * whole.trained / shards
+    optimizer, temporaries = state[0] / shards, state[1]
+    resident = not (offloads and is_cuda)
+    part = whole.trained / shards / local.trained  # of a gradient, that its rank keeps
+    gathers = whole.total / shards < local.total
+    # gloo works on a copy of each message.
+    copies = 2 if gathers and not is_cuda else 1
+
+    def reducing(count: int) -> float:
+        """The gradients are copied to an fp32 buffer, and freed before that is scattered."""
+        return count * max(4 + width, 4 * copies + 4 * part)
+
+    def during(at: Progress) -> Held:
+        place = local.place(at.finished)
+        reduced = local.trained if accumulates else place.behind
+        # A reduce-scatter's input is kept until the next one starts.
+        waiting = 4 * place.previous_gradients
+        root = width * (local.root + min(at.finished, local.head))
+        ahead = width * place.next_weights * gathers  # the prefetched block, in its flat buffer
+        if not at.is_handover:
+            block = width * (place.weights + place.finished) + ahead + waiting
+        elif at.finished == 0:  # the root is copied out of its own flat buffer
+            block = width * local.root * gathers
+        elif place.finished == 0:  # one block is reduced, and the next copied out
+            reduced -= 0 if accumulates else place.previous_gradients
+            gathered = width * place.weights * gathers
+            starting = width * place.weights + copies * ahead + waiting * (1 + part * resident)
+            block = max(reducing(place.previous_gradients) + gathered, starting + ahead / shards)
+        else:
+            block = 0
+        return Held(4 * part * reduced * resident, root + block)
+
+    # The root's gradients come last, and are not yet among the shards' in the first micro-step.
+    unborn = 0 if accumulates else 4 * part * local.trained_root * resident
+    ending = width * (local.root + local.trained_root) + 4 * local.trained_blocks[0]
+    # Each tensor's weight and gradient is pinned by itself.
+    pinned = sum(
+        pinned_bytes(4 * -(-size // shards)) for size in (*whole.each, *whole.each_trained)
+    )
+    return Footprint(
+        weights=weights * resident,
+        gradients=gradients * resident,
+        optimizer=optimizer * resident,
+        during=during,
+        late_buffers=max(
+            max(ending, reducing(local.trained_root)) - unborn, temporaries * resident
+        ),
+        host=0 if resident else pinned + optimizer + temporaries,
+        sharded=True,
+        casts_weights=True,
+    )
