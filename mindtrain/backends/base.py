@@ -100,7 +100,8 @@ class Sizes:
         self.each, self.each_trained = ([size for _, size in some] for some in (sizes, trained))
         self.total, self.trained = spec.count_parameters(), sum(self.each_trained)
         self.largest = max(self.each_trained)
-        self.root = sum(size for info, size in sizes if info.block is None)
+        self.each_in_root = [size for info, size in sizes if info.block is None]
+        self.root = sum(self.each_in_root)
         self.trained_root = sum(n for info, n in trained if info.block is None)
         self.blocks, self.trained_blocks = (
             [sum(size for info, size in some if info.block == i) for i in range(spec.num_blocks)]

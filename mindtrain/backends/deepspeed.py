@@ -10,11 +10,17 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mindtrain.backends.base import Backend, Footprint, Sizes, Update, evaluating
 from mindtrain.backends.deepspeed_config import engine_config, zero_stage
 from mindtrain.backends.deepspeed_footprint import ZeroFootprint
+from mindtrain.backends.deepspeed_loading import (
+    allocate_partitioned,
+    allocate_replicated,
+    publish_weights,
+    separate_lone_weights,
+)
 from mindtrain.backends.deepspeed_state import Partitions
 from mindtrain.backends.host_memory import pinned_copy
 from mindtrain.backends.matrices import Sharded
@@ -24,7 +30,7 @@ from mindtrain.backends.zero3 import WeightViews, checkpoint_segment
 from mindtrain.checkpoint.tensors import SavedState
 from mindtrain.errors import ConfigError, require_extra
 from mindtrain.model.layout import Piece
-from mindtrain.model.spec import WeightSource, materialize
+from mindtrain.model.spec import WeightSource
 from mindtrain.objectives.language_model import Forward
 from mindtrain.optim.base import parameters_of, set_learning_rate
 from mindtrain.transforms.recompute import Checkpointer
@@ -90,7 +96,9 @@ class DeepSpeedBackend(Backend):
     def footprint(self) -> Footprint:
         spec, cuda = self.job.model, self.world.device.type == "cuda"
         zero = ZeroFootprint(Sizes(spec), self._engine_config(), self.dtype, self.world.size, cuda)
-        return zero.footprint(self.job.optimizer.state_bytes(spec, self.kernels))
+        optimizer = self.job.optimizer
+        state = optimizer.state_bytes(spec, self.kernels, self.world.size)
+        return zero.footprint(state, optimizer.gathers_matrices)
 
     def _engine_config(self) -> dict[str, Any]:
         cuda = self.world.device.type == "cuda"
@@ -106,10 +114,12 @@ class DeepSpeedBackend(Backend):
         deepspeed = self._start_deepspeed(config)
         self._saved_tensors: AbstractContextManager[Any] = nullcontext()
         if self._stage == 3:
-            self._load_partitioned(deepspeed, weights, config)
+            allocate_partitioned(model, config, self.dtype, self.world.device)
+            self._mark_modules(deepspeed)
             self._saved_tensors = WeightViews(self.blocks)
         else:
-            materialize(model, weights, self.world.device)
+            allocate_replicated(model, spec, weights, self.dtype, self.world.device)
+            separate_lone_weights(self.job.optimizer.groups(spec, model))
         optimizer = Partitions(self.job.optimizer.groups(spec, model))
         with self._allowing_emulated_fp16(deepspeed), redirect_stdout(None):  # it prints its memory
             self.engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
@@ -121,7 +131,8 @@ class DeepSpeedBackend(Backend):
     def _build_optimizer(self, partitions: Partitions, weights: WeightSource) -> None:
         job, world = self.job, self.world
         partitions.split(self.engine, job.model, world)
-        partitions.load(weights, is_rounded=self.config.precision != "fp32")
+        partitions.load(weights)
+        publish_weights(self.engine, partitions.weights)
         shares = {name: tensor for name, (tensor, _) in partitions.weights.items()}
         groups = job.optimizer.groups_of(job.model, shares)
         sharding = Sharded(partitions.layouts, world.device)
@@ -164,15 +175,7 @@ class DeepSpeedBackend(Backend):
         finally:
             del accelerator.is_fp16_supported
 
-    def _load_partitioned(self, deepspeed: Any, weights: WeightSource, config: Any) -> None:
-        def on_first_rank(name: str, shape: torch.Size) -> Tensor:  # DeepSpeed broadcasts it
-            value = weights(name, shape) if self.world.rank == 0 else torch.empty(shape)
-            return value.to(self.dtype)
-
-        def partition(parameter: nn.Parameter) -> None:
-            deepspeed.zero.Init(nn.ParameterList([parameter]), config_dict_or_path=config)
-
-        materialize(self.model, on_first_rank, self.world.device, partition)
+    def _mark_modules(self, deepspeed: Any) -> None:
         # A leaf is gathered at once, and has no hooks inside it to break a compiled graph.
         deepspeed.utils.set_z3_leaf_modules(self.model, list(set(map(type, self.blocks))))
         if head := self.job.model.head:  # the loss head reads these outside that module's forward

@@ -31,8 +31,8 @@ class ZeroFootprint:
         self.offloads = zero["offload_optimizer"]["device"] == "cpu"
         self.copies = ranks > 1 and not is_cuda  # gloo gathers and scatters through a copy
 
-    def footprint(self, state: tuple[int, int]) -> Footprint:
-        """`state` is the optimizer's `state_bytes`."""
+    def footprint(self, state: tuple[int, int], gathers_matrices: bool = False) -> Footprint:
+        """`state` is the optimizer's `state_bytes`. Matrices are gathered on the device."""
         if self.stage == 3:
             held = self._stage_3()
         elif self.stage == 1 and self.dtype == torch.bfloat16 and not self.offloads:
@@ -40,12 +40,13 @@ class ZeroFootprint:
         else:
             held = self._stages_1_and_2()
         optimizer, temporaries = held.optimizer + state[0] / self.ranks, state[1]
-        frozen = 4 * (self.sizes.total - self.sizes.trained)  # kept in fp32, to be saved
+        on_device = temporaries if gathers_matrices or not self.offloads else 0
+        frozen = 4 * (self.sizes.total - self.sizes.trained) / self.ranks  # in fp32, to be saved
         return replace(
             held,
             optimizer=0 if self.offloads else optimizer,
-            late_buffers=max(held.late_buffers, 0 if self.offloads else temporaries),
-            host=held.host + frozen + (optimizer + temporaries if self.offloads else 0),
+            late_buffers=max(held.late_buffers, on_device),
+            host=held.host + frozen + optimizer * self.offloads + temporaries - on_device,
             runtime=100 * 2**20,
             sharded=True,
             casts_weights=True,
@@ -68,7 +69,8 @@ class ZeroFootprint:
         kept_width = 4 if is_whole else width  # of the gradients that wait to be reduced
         buckets = (2 if overlaps else 1) * kept_width * bucket
         spare = width * sizes.largest * self.offloads  # once on the device, and once on the host
-        touched, cut = _partition(sizes.each_trained, self.ranks)
+        touched, cut = _partition(sizes.each_trained, self.ranks, bucket)
+        sharing = max((size for size in sizes.each_trained if size < bucket), default=0)
         # 16-bit gradients add up in an fp32 shard. fp32 ones are copied whole, or go to the host.
         own = 4 * shard if width == 2 else 0 if self.offloads else 4 * touched
         # In fp32, stage 2 makes that anew in each micro-step, beside the sum so far.
@@ -76,11 +78,11 @@ class ZeroFootprint:
         current = own if width == 4 or not earlier else 0
 
         def reducing(count: int) -> float:
-            """Of a tensor too large for the bucket by itself, and otherwise of a full bucket."""
-            size = max(count, bucket)
-            joined = kept_width * size if count <= bucket or count in cut else 0
+            """Of a tensor that fills the bucket by itself, and otherwise of a full bucket."""
+            size, is_alone = max(count, bucket), count >= bucket
+            joined = kept_width * min(size, bucket + shard) if count in cut or not is_alone else 0
             converted = self.sent_width * size if self.sent_width != kept_width else 0
-            widened = 4 * min(size, shard) if self.sent_width == 2 else 0
+            widened = 4 * min(count if is_alone else sharing, shard) if self.sent_width == 2 else 0
             norm = _NORM * min(count, shard) if self.offloads and width == 4 else 0
             return max(joined + converted + widened, norm)
 
@@ -148,22 +150,30 @@ class ZeroFootprint:
                 self.sent_width * size * self.copies, norm
             )
 
+        # The root is let go after the forward pass, and gathered again for the backward pass.
+        # Several tensors come in one flat buffer, and are copied out of it.
+        small = self.zero["stage3_param_persistence_threshold"]
+        is_copied = self.copies or sum(size > small for size in sizes.each_in_root) > 1
+        root_buffer = width * sizes.root * (is_copied and self.ranks > 1)
+
         def during(at: Progress) -> Held:
-            place = sizes.place(at.finished)
-            ahead = place.next_weights if at.finished >= sizes.head else sum(sizes.blocks[-2:])
-            held = fixed + width * (sizes.root + place.weights + ahead) * gathers
+            root = fixed + width * sizes.root * gathers
+            if at.is_handover and at.finished == 0:
+                return Held(gradients, root + root_buffer)
+            place = sizes.place(at.finished - at.latest * at.is_handover)
+            # Around the loss head it holds the last block, and prefetches the one before.
+            in_head = at.finished - at.latest * at.is_handover < sizes.head
+            block = sizes.blocks[-1] if in_head else place.weights
+            ahead = sum(sizes.blocks[-2:-1]) if in_head else place.next_weights
+            held = root + width * ((block + ahead) * gathers + place.finished)
             if not at.is_handover:
-                return Held(gradients, held + width * place.finished)
-            if at.finished == 0:
-                return Held(gradients, fixed + width * sizes.root * (gathers + self.copies))
-            if at.finished <= sizes.head:
-                return Held(
-                    gradients, held + width * (at.latest + at.earlier) + reducing(at.earlier)
-                )
-            if place.finished == 0:  # a block's gradients are handed over together
-                ended = width * place.previous_gradients + reducing(sizes.largest_in_block)
-                return Held(gradients, held + ended)
-            return Held(gradients, held)
+                return Held(gradients, held + width * ahead * self.copies)
+            sending = 0 if at.earlier else root_buffer
+            if in_head and at.earlier:
+                sending = width * at.earlier + reducing(at.earlier)
+            elif not in_head and sizes.place(at.finished).finished == 0:  # the block's, together
+                sending = reducing(sizes.largest_in_block)
+            return Held(gradients, held + width * at.latest + sending)
 
         last = sizes.in_backward_order[-1]
         # An update copies a part of the gradients. fp16's check for overflow copies them all.
@@ -183,14 +193,16 @@ class ZeroFootprint:
         )
 
 
-def _partition(sizes: list[int], ranks: int) -> tuple[int, set[int]]:
+def _partition(sizes: list[int], ranks: int, bucket: int) -> tuple[int, set[int]]:
     """Cuts tensors, laid end to end, into equal shards.
 
-    Returns the most that one rank's shard touches, and the sizes of the tensors that are cut.
+    Returns the most that one rank's shard touches, and the sizes of the tensors that are cut
+    within a bucket of their start. Such a piece is sent together with the next.
     """
     starts = [0, *itertools.accumulate(sizes)]
     edges = [starts[-1] * rank // ranks for rank in range(ranks + 1)]
     below = [starts[bisect.bisect_right(starts, edge) - 1] for edge in edges]
     above = [starts[bisect.bisect_left(starts, edge)] for edge in edges]
     touched = max(stop - start for start, stop in zip(below, above[1:], strict=False))
-    return touched, {stop - start for start, stop in zip(below, above, strict=True)}
+    cuts = zip(below, edges, above, strict=True)
+    return touched, {stop - start for start, edge, stop in cuts if edge - start <= bucket}

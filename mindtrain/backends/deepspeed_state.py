@@ -17,6 +17,8 @@ from mindtrain.optim.base import Groups, parameters_of
 
 PRIVATE_NAMES = (
     "deepspeed.ops:__compatible_ops__",
+    "deepspeed.accelerator.abstract_accelerator:DeepSpeedAccelerator._torch_pin_memory",
+    "deepspeed.runtime.zero.partition_parameters:Init.ds_tensor",  # on parameters
     "deepspeed.utils.mixed_precision_linkage:_hp_mapping",  # on parameters
     "deepspeed.runtime.zero.partition_parameters:Init.ds_active_sub_modules",  # on parameters
     "deepspeed.runtime.zero.partition_parameters:Init.partition_numel",  # on parameters
@@ -74,11 +76,9 @@ class Partitions(torch.optim.Optimizer):
         whole, ranges = self._ranges[view]
         return [whole.part(start, stop) for start, stop in ranges.tolist()]
 
-    def load(self, weights: WeightSource, is_rounded: bool) -> None:
-        """The engine's master weights are copies of the model's, which may have been rounded."""
+    def load(self, weights: WeightSource) -> None:
         for name, (tensor, layout) in self.weights.items():
-            if is_rounded or not tensor.requires_grad:
-                load_share(weights, name, layout, tensor.detach())
+            load_share(weights, name, layout, tensor.detach())
 
     def _fragments(self, engine: Any, rank: int) -> Iterator[tuple[Tensor, _Fragment]]:
         if engine.zero_optimization_stage() == 3:  # each parameter is cut, and padded at its end

@@ -83,6 +83,7 @@ class FSDPBackend(TorchBackend):
             accumulates=self.job.accumulation > 1,
             offloads=self.config.offload == "all",
             is_cuda=self.world.device.type == "cuda",
+            gathers_matrices=self.job.optimizer.gathers_matrices,
         )
 
     def setup(self, weights: WeightSource) -> None:

@@ -14,22 +14,26 @@ def fsdp_footprint(
     accumulates: bool,
     offloads: bool,
     is_cuda: bool,
+    gathers_matrices: bool = False,
 ) -> Footprint:
     """`local` is the model that one rank gathers and runs. It keeps `whole` / `shards` for good.
 
-    `width` is the bytes of a gathered weight, and `state` is the optimizer's `state_bytes`.
+    `width` is the bytes of a gathered weight, and `state` is the optimizer's `state_bytes`. One
+    that `gathers_matrices` has its temporaries on the device, even if its state is offloaded.
     """
     weights, gradients = 4 * whole.total / shards, 4 * whole.trained / shards
     optimizer, temporaries = state[0] / shards, state[1]
     resident = not (offloads and is_cuda)
+    on_device = temporaries if resident or gathers_matrices else 0
     part = whole.trained / shards / local.trained  # of a gradient, that its rank keeps
     gathers = whole.total / shards < local.total
     # gloo works on a copy of each message.
     copies = 2 if gathers and not is_cuda else 1
 
-    def reducing(count: int) -> float:
-        """The gradients are copied to an fp32 buffer, and freed before that is scattered."""
-        return count * max(4 + width, 4 * copies + 4 * part)
+    def reducing(count: int, largest: int) -> float:
+        """The gradients are copied to an fp32 buffer. All but one are freed before it is sent."""
+        sending = count * (4 * copies + 4 * part) + width * min(count, largest) * gathers
+        return max(count * (4 + width), sending)
 
     def during(at: Progress) -> Held:
         place = local.place(at.finished)
@@ -43,10 +47,12 @@ def fsdp_footprint(
         elif at.finished == 0:  # the root is copied out of its own flat buffer
             block = width * local.root * gathers
         elif place.finished == 0:  # one block is reduced, and the next copied out
-            reduced -= 0 if accumulates else place.previous_gradients
-            gathered = width * place.weights * gathers
-            starting = width * place.weights + copies * ahead + waiting * (1 + part * resident)
-            block = max(reducing(place.previous_gradients) + gathered, starting + ahead / shards)
+            scattered = 0 if accumulates else place.previous_gradients
+            reduced -= scattered
+            ending = reducing(place.previous_gradients, local.largest_in_block)
+            ending += width * place.weights * gathers
+            starting = width * place.weights + waiting + 4 * part * scattered * resident
+            block = max(ending, starting + ahead * max(copies, 1 + 1 / shards))
         else:
             block = 0
         return Held(4 * part * reduced * resident, root + block)
@@ -54,6 +60,7 @@ def fsdp_footprint(
     # The root's gradients come last, and are not yet among the shards' in the first micro-step.
     unborn = 0 if accumulates else 4 * part * local.trained_root * resident
     ending = width * (local.root + local.trained_root) + 4 * local.trained_blocks[0]
+    ending = max(ending, reducing(local.trained_root, max(local.each_in_root, default=0)))
     # Each tensor's weight and gradient is pinned by itself.
     pinned = sum(
         pinned_bytes(4 * -(-size // shards)) for size in (*whole.each, *whole.each_trained)
@@ -63,10 +70,8 @@ def fsdp_footprint(
         gradients=gradients * resident,
         optimizer=optimizer * resident,
         during=during,
-        late_buffers=max(
-            max(ending, reducing(local.trained_root)) - unborn, temporaries * resident
-        ),
-        host=0 if resident else pinned + optimizer + temporaries,
+        late_buffers=max(ending - unborn, on_device),
+        host=0 if resident else pinned + optimizer + temporaries - on_device,
         sharded=True,
         casts_weights=True,
     )
