@@ -25,7 +25,8 @@ def counting_environment() -> Iterator[dict]:
 
 def start_counting() -> Callable[[], int]:
     """Returns a function for the peak, above what is alive now, since its own last call."""
-    gc.collect()
+    while gc.collect():  # what one collection frees may leave more for the next
+        pass
     if torch.cuda.is_available():
         base = torch.cuda.memory_allocated()
     else:

@@ -71,7 +71,7 @@ GROUPS = {
     "quick": (QUICK, 0, 0.15),
     "eager": (EAGER, 0, 0.05),
     "compiled": (COMPILED, 0, 0.15),
-    "sharded": (SHARDED, 2, 0.15),
+    "sharded": (SHARDED, 2, 0.05),
 }
 
 
@@ -98,6 +98,9 @@ def measure(case: str, folder: str) -> dict:
         assert command(["fit", *flags]) == 0
     peaks["afterwards"] = read()
     if "WORLD_SIZE" in os.environ:
+        by_rank = [0] * torch.distributed.get_world_size()
+        torch.distributed.all_gather_object(by_rank, peaks["training"])
+        peaks["training"] = max(by_rank)  # a plan is for the fullest rank
         read = start_counting()
         assert command(["fit", "--resume", folder, "--train-steps=4"]) == 0
         peaks["resumed"] = read()

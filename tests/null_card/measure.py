@@ -99,6 +99,8 @@ def _description(run):
         "reserved": torch.cuda.max_memory_reserved(),
         "planned": plan.tensor_bytes,
         "allowed": plan.peak_bytes - plan.runtime_bytes,
+        "planned_host": plan.footprint.host,
+        "pinned_by_torch": torch.cuda.host_memory_stats()["allocated_bytes.current"],
         "items": plan.items,
         "planned_micro_batch": backend.job.micro_batch,
         "micro_batch": plan.micro_batch,
@@ -128,6 +130,7 @@ def _forget_the_last_run():
     gc.collect()
     torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()
+    torch._C._host_emptyCache()
     torch.cuda.reset_peak_memory_stats()
 
 

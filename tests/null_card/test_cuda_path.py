@@ -201,6 +201,18 @@ def test_the_plan_is_within_3_percent_of_the_allocator(seen):
     assert seen["planned"] == pytest.approx(seen["allocated"], rel=0.03)
 
 
+@each([case for case in ON_TWO_RANKS if not re.search("ddp|fairscale", case.line)])
+def test_a_sharded_plan_is_within_3_percent_from_the_start_on(seen):
+    peak = max(seen["allocated"], seen["first_allocated"])
+    assert seen["planned"] == pytest.approx(peak, rel=0.03)
+
+
+@each([case for case in ON_TWO_RANKS if "offload optimizer" in case.line])
+def test_zero_offloads_to_pinned_memory_that_is_not_rounded_up(seen):
+    assert seen["step"]["download"]["pinned"] > 0
+    assert seen["pinned_by_torch"] < 0.05 * seen["planned_host"]
+
+
 @each(COMPILED_AND_RECOMPUTED)
 def test_the_plan_of_compiled_recomputation_is_within_5_percent(seen):
     assert seen["planned"] == pytest.approx(seen["allocated"], rel=0.05)
