@@ -5,11 +5,40 @@
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
 #SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --signal=B:USR1@300
 # From the checkout, after launch/setup.sh:
-#   sbatch launch/slurm.sh --config fsdp.yaml --data ...
+#   sbatch --time 24:00:00 launch/slurm.sh --config fsdp.yaml --data ...
+# Five minutes before its time is up, the job saves and requeues itself, until the run is finished.
 set -euo pipefail
+signalled= task=
+trap 'signalled=yes; [ -z "$task" ] || kill -USR1 "$task" 2>/dev/null || true' USR1
+trap : TERM # Slurm sends it to the ranks too, and the job must last until they have saved.
+
 hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
 export NODES=$SLURM_JOB_NUM_NODES MASTER_ADDR=${hosts%%$'\n'*}
-# A requeued job keeps its id, and so finds its own run.
-srun --kill-on-bad-exit=1 bash -c 'NODE_RANK=$SLURM_NODEID exec launch/nodes.sh "$@"' node \
-  --resume --out-dir "runs/job-$SLURM_JOB_ID" "$@"
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-240}
+output=$(mktemp)
+trap 'rm -f "$output"' EXIT
+
+status=1
+if [ -z "$signalled" ]; then
+  # A requeued job keeps its id, and so finds its own run.
+  srun --kill-on-bad-exit=1 bash -c 'NODE_RANK=$SLURM_NODEID exec launch/nodes.sh "$@"' node \
+    --resume --out-dir "runs/job-$SLURM_JOB_ID" --json "$@" >"$output" &
+  task=$!
+  # A signal ends `wait`, while srun goes on.
+  while kill -0 "$task" 2>/dev/null; do wait "$task" || true; done
+  wait "$task" && status=0 || status=$?
+fi
+cat "$output"
+
+# After any signal torchrun exits with 1, so only the run's own result tells whether it is done.
+if grep -q '"finished": true' "$output"; then exit 0; fi
+[ -n "$signalled" ] || exit "$status"
+if [ "$SECONDS" -lt 90 ] && ! grep -q '"finished"' "$output"; then
+  echo "The signal came before the first step, and would again. Ask for a longer --time." >&2
+  exit 1
+fi
+echo "Requeueing job $SLURM_JOB_ID, which will resume the run." >&2
+scontrol requeue "$SLURM_JOB_ID"

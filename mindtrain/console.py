@@ -1,6 +1,7 @@
 """Messages and progress for the user: on standard error, and from the first rank alone."""
 
 import codecs
+import errno
 import functools
 import io
 import os
@@ -8,7 +9,8 @@ import re
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from mindtrain.errors import DataError
@@ -37,6 +39,40 @@ def _console() -> "Console":
 
     # File names and users' text must never be read as markup.
     return Surviving(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+class _SurvivingStream:
+    """Discards what it is given once its terminal or pipe has closed."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._try(self._stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._try(self._stream.flush)
+
+    def _try(self, action: Any, *arguments: str) -> None:
+        try:
+            action(*arguments)
+        except OSError as error:
+            if error.errno not in (errno.EIO, errno.EPIPE):
+                raise
+            with Path(os.devnull).open("w") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
+@contextmanager
+def surviving_lost_output() -> Iterator[None]:
+    """No print, be it a library's or a user's, may end a run that has yet to save."""
+    out, err = (stream and _SurvivingStream(stream) for stream in (sys.stdout, sys.stderr))
+    with redirect_stdout(out), redirect_stderr(err):  # type: ignore[type-var]
+        yield
 
 
 def _in_ascii(error: Any) -> tuple[str, int]:

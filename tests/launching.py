@@ -21,6 +21,18 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def wait_for_steps(run, count=3):
+    file = run / "metrics.jsonl"
+    wait_until(lambda: file.exists() and file.read_text().count("\n") >= count)
+
+
 class Job:
     """A launcher and all that it starts. Leaving the `with` block ends what is left of them."""
 

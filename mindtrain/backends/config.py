@@ -55,6 +55,9 @@ class BackendConfig:
     deepspeed_config: str | None = setting(
         None, "keys to merge into DeepSpeed's config: a JSON file, JSON text or a YAML mapping"
     )
+    rank_timeout: float = setting(
+        600.0, "seconds until a rank that does not join, or hangs, ends the run", at_least=1
+    )
 
     def __post_init__(self) -> None:
         check_fields(self, "backend")

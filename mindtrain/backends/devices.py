@@ -46,6 +46,8 @@ def find_device(name: str, launch: Launch | None = None) -> torch.device:
         "mps": int(torch.backends.mps.is_available() and not together),
         "cpu": 1,
     }
+    if launch and launch.by_scheduler and present["cuda"] == 1:  # each task sees only its own
+        ranks, local_rank = 1, 0
     wants_card = name.partition(":")[0] in ("auto", "cuda")
     if name == "auto":
         name = next(kind for kind, count in present.items() if count)
@@ -71,6 +73,13 @@ def find_device(name: str, launch: Launch | None = None) -> torch.device:
             "kind. Leave out --device to use the best one present."
         )
     return torch.device(kind, index) if kind == "cuda" else torch.device(kind)
+
+
+def card_if_shared(device: torch.device, launch: Launch) -> str:
+    """The UUID of a task's only card: nothing else shows whether its neighbours see the same."""
+    if device.type == "cuda" and launch.by_scheduler and torch.cuda.device_count() == 1:
+        return str(torch.cuda.get_device_properties(device).uuid)
+    return ""
 
 
 def card_name(device: torch.device) -> str:

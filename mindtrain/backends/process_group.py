@@ -1,9 +1,8 @@
 """Joining the other ranks."""
 
 import atexit
-import functools
-import time
-import uuid
+import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -12,22 +11,31 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from mindtrain.backends.config import BackendConfig
+from mindtrain.backends.devices import card_if_shared
 from mindtrain.backends.launcher import Launch
-from mindtrain.backends.watchdog import watchdog
+from mindtrain.backends.rendezvous import INTERFACE, Meeting, choose_interface, meet
+from mindtrain.backends.watchdog import exit_now, watchdog
 from mindtrain.backends.world import World
+from mindtrain.errors import ConfigError, PeerError
 
 # One rank may prepare data or save for hours. A rank that dies is noticed by the watchdog.
 _HOST_TIMEOUT = timedelta(days=14)
+_SHORTEST_DEVICE_TIMEOUT = 1800
+_joined: tuple[Meeting, Any] | None = None  # libraries keep references to groups, so these last
 
 
 @contextmanager
-def join_world(device: torch.device, launch: Launch) -> Iterator[World]:
+def join_world(
+    device: torch.device, launch: Launch, timeout: float = BackendConfig.rank_timeout
+) -> Iterator[World]:
+    global _joined
     if launch.size == 1:
         yield World(device)
         return
-    hosts, watchdogs = _host_groups(device, launch)
+    meeting, hosts = _joined = _joined or _join(device, launch, timeout)
     world = World(device, launch.rank, launch.size, launch.local_size, hosts)
-    with watchdog(world, watchdogs):
+    with watchdog(world, meeting, timeout):
         yield world
 
 
@@ -52,40 +60,49 @@ def release_sent_tensors(device: torch.device) -> None:
         dist.all_reduce(torch.zeros(1, device=device))
 
 
-@functools.cache  # libraries keep references to groups, so these last as long as the process
-def _host_groups(device: torch.device, launch: Launch) -> tuple[Any, Any]:
-    if not dist.is_initialized():
-        store, rank, size = next(dist.rendezvous("env://"))
-        _initialise(
-            device, dist.PrefixStore(_agree_on_attempt(store, rank, size), store), rank, size
+def _join(device: torch.device, launch: Launch, timeout: float) -> tuple[Meeting, Any]:
+    meeting = meet(launch, card_if_shared(device, launch), timeout)
+    cards = [(member.host, member.card) for member in meeting.members if member.card]
+    if len(set(cards)) < len(cards):
+        raise ConfigError(
+            "Several tasks have the same GPU, and each needs its own. Start one task for each GPU, "
+            "as with `srun --gpus-per-task 1`."
         )
-    hosts, watchdogs = (dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT) for _ in range(2))
-    return hosts, watchdogs
+    choose_interface(meeting)
+    with _connecting(meeting, launch.rank, timeout):
+        if not dist.is_initialized():
+            # The watchdog comes first, as it can name the rank that the others wait for.
+            seconds = max(2 * timeout, _SHORTEST_DEVICE_TIMEOUT)
+            _initialise(device, meeting.store, launch.rank, launch.size, timedelta(seconds=seconds))
+        hosts = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
+        dist.all_reduce(torch.zeros(1), group=hosts)
+    return meeting, hosts
 
 
-def _initialise(device: torch.device, store: Any, rank: int, size: int) -> None:
-    cuda = device.type == "cuda"
-    backend = "nccl" if cuda else "gloo"
+@contextmanager
+def _connecting(meeting: Meeting, rank: int, timeout: float) -> Iterator[None]:
+    """A group has one timeout for connecting and for its collectives, which must be long."""
+    addresses = ", ".join(dict.fromkeys(f"{m.host} ({m.address})" for m in meeting.members))
+    advice = (
+        f"the ranks on {addresses} met, but cannot connect to one another. Set {INTERFACE} (here "
+        f"{os.environ.get(INTERFACE, 'unset')}), and with GPUs NCCL_SOCKET_IFNAME, to the "
+        "interface that leads to the other hosts, and open all TCP ports between them."
+    )
+    timer = threading.Timer(timeout, exit_now, (rank, advice))
+    timer.start()
+    try:
+        yield
+    except RuntimeError as error:
+        raise PeerError(f"{advice}\n{error}") from None
+    finally:
+        timer.cancel()
+
+
+def _initialise(
+    device: torch.device, store: Any, rank: int, size: int, timeout: timedelta | None = None
+) -> None:
+    backend, card = ("nccl", device) if device.type == "cuda" else ("gloo", None)
     dist.init_process_group(
-        backend, store=store, rank=rank, world_size=size, device_id=device if cuda else None
+        backend, store=store, rank=rank, world_size=size, device_id=card, timeout=timeout
     )
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-
-
-def _agree_on_attempt(store: Any, rank: int, size: int) -> str:
-    """A name for this start of the job.
-
-    torchrun's store outlives a restart, and still holds the addresses of the ranks that died.
-    Each rank asks under a fresh key, so no answer from an earlier attempt can reach it.
-    """
-    name = uuid.uuid4().hex
-    if rank:
-        store.set(f"mindtrain/asks/{rank}", name)
-        name = store.get(f"mindtrain/answer/{name}").decode()
-        store.add(f"mindtrain/joined/{name}", 1)
-        return name
-    while store.add(f"mindtrain/joined/{name}", 0) < size - 1:
-        for other in range(1, size):
-            store.set(f"mindtrain/answer/{store.get(f'mindtrain/asks/{other}').decode()}", name)
-        time.sleep(0.02)
-    return name

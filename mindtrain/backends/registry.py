@@ -1,5 +1,6 @@
 """Choosing the device and the backend, and finding out which fast paths work on this machine."""
 
+import os
 import pkgutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -10,10 +11,12 @@ import torch
 from mindtrain.backends.base import Backend, Job
 from mindtrain.backends.config import BACKENDS, BackendConfig
 from mindtrain.backends.devices import DTYPES, adapt_to_device, choose_device, find_device
-from mindtrain.backends.launcher import Launch
+from mindtrain.backends.launcher import Launch, restoring_variables
 from mindtrain.backends.memory import release_cached_memory
+from mindtrain.backends.parent_watchdog import stopping_with_launcher
 from mindtrain.backends.process_group import join_world
 from mindtrain.backends.process_settings import process_settings
+from mindtrain.backends.schedulers import adopt_scheduler_variables
 from mindtrain.backends.world import World
 from mindtrain.checkpoint.reading import ModelSource
 from mindtrain.console import say
@@ -26,8 +29,13 @@ from mindtrain.transforms.compiling import compiler_failure
 @contextmanager
 def open_world(config: BackendConfig) -> Iterator[tuple[BackendConfig, World]]:
     """Joins the other ranks. Yields the settings as this machine will run them, and the world."""
+    adopt_scheduler_variables()
     launch = Launch.detect()
-    with _on_device(config.device, launch) as device, join_world(device, launch) as world:
+    with (
+        stopping_with_launcher(launch),
+        _on_device(config.device, launch) as device,
+        join_world(device, launch, config.rank_timeout) as world,
+    ):
         config = adapt_to_device(config, device, world.gather)
         with process_settings(config, device):
             config = _without_broken_compiler(config, world)
@@ -58,8 +66,13 @@ def _on_device(name: str, launch: Launch) -> Iterator[torch.device]:
         yield device
         return
     # Unlike set_device, leaving this context takes no memory on the card that it returns to.
-    with torch.cuda.device(device) if launch.size == 1 else nullcontext():
+    with (
+        torch.cuda.device(device) if launch.size == 1 else nullcontext(),
+        restoring_variables("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    ):
         torch.cuda.set_device(device)
+        if launch.by_scheduler:  # DeepSpeed takes these for the card's index
+            os.environ["LOCAL_RANK"] = os.environ["OMPI_COMM_WORLD_LOCAL_RANK"] = str(device.index)
         yield device
 
 

@@ -10,19 +10,20 @@ import sys
 import time
 import traceback
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from typing import Any
 
 from jsonargparse import ArgumentParser
 
 from mindtrain import __version__
 from mindtrain.backends.launcher import Launch, prefer_expandable_segments
+from mindtrain.backends.schedulers import adopt_scheduler_variables
 from mindtrain.cli.command import Command
 from mindtrain.cli.inference import Chat, Eval, Generate
 from mindtrain.cli.results import Export, Report
 from mindtrain.cli.training import Fit, Plan, Prepare, Tokenizer, Verify
 from mindtrain.config.schema import Config
-from mindtrain.console import tolerate_any_encoding
+from mindtrain.console import surviving_lost_output, tolerate_any_encoding
 from mindtrain.errors import ConfigError, MindtrainError, did_you_mean, require_extra
 from mindtrain.fields import choices
 from mindtrain.redaction import redact
@@ -40,8 +41,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     tolerate_any_encoding()
     # DeepSpeed's launcher adds this flag. The same number is in the environment.
     words = [w for w in (sys.argv[1:] if argv is None else argv) if not _LOCAL_RANK.fullmatch(w)]
-    launch = Launch.detect()
     prefer_expandable_segments()
+    if words[:1] not in (["fit"], ["verify"]):  # As tasks of srun, the others each work alone.
+        return _run(words, Launch.detect())
+    with suppress(ConfigError):  # The run tries again, and reports it.
+        adopt_scheduler_variables()
+    with surviving_lost_output():
+        status = _run(words, Launch.detect())
+        print(end="", flush=True)  # At the exit, a closed terminal would change the status.
+    return status
+
+
+def _run(words: list[str], launch: Launch) -> int:
     if launch.size == 1:
         return _reporting_errors(words, launch)
     try:

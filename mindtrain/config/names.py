@@ -18,7 +18,7 @@ _WITHOUT_SECTION = {
     "optim": "lr min_lr warmup_steps schedule weight_decay grad_clip",
     "backend": "zero_stage offload hybrid_shard deepspeed_config device precision amp "
     "force_precision compile cuda_graphs deterministic grad_checkpointing recompute_layers "
-    "recompute_segments context_parallel tensor_parallel expert_parallel",
+    "recompute_segments context_parallel tensor_parallel expert_parallel rank_timeout",
     "checkpoint": "out_dir keep_last resume init_from",
     "tracking": "log_every tracker use_wandb",
 }

@@ -12,6 +12,7 @@ from mindtrain.backends.config import MESH_SWITCHES, SHARDING_SWITCHES
 from mindtrain.backends.launcher import Launch
 from mindtrain.checkpoint.config import LATEST, CheckpointConfig
 from mindtrain.checkpoint.folders import (
+    CHECKPOINTS,
     CONFIG,
     candidates,
     choose_run_folder,
@@ -292,6 +293,9 @@ def _resumed_settings(given: Settings) -> Settings:
 
 
 def _saved_settings(path: Path) -> Settings:
+    is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+    if is_restart and path.parent.name == CHECKPOINTS and not path.exists():
+        path = path.parent  # The run has gone on from that checkpoint, and removed it.
     *newer, oldest = candidates(path)
     for folder in newer:
         with suppress(DamagedCheckpointError):  # The run reports it when it opens it.

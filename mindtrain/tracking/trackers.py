@@ -14,7 +14,8 @@ from mindtrain.errors import require_extra
 from mindtrain.tracking.config import TrackingConfig
 from mindtrain.tracking.metrics_file import Record, json_line
 
-_SECONDS_TO_FINISH = 60
+_SECONDS_TO_FINISH, _SECONDS_AFTER_A_SIGNAL = 60, 15
+_MOST_RESTARTS = 3
 _NAMES = {"mlflow": "MLflow", "tensorboard": "TensorBoard", "wandb": "Weights & Biases"}
 _HINTS = {"wandb": " It needs `wandb login`, or WANDB_MODE=offline."}
 
@@ -34,7 +35,10 @@ class Tracker:
         self._send({"picture": str(path.absolute())})
 
     def close(self, is_hurried: bool) -> None:
-        pass
+        """Sends the status, and waits until everything is recorded."""
+
+    def leave(self) -> None:
+        """Sends the status, which is recorded in the background."""
 
     def _send(self, message: dict[str, Any]) -> None:
         pass
@@ -42,7 +46,18 @@ class Tracker:
 
 class _WorkerTracker(Tracker):
     def __init__(self, start: dict[str, Any]) -> None:
-        self._worker = subprocess.Popen(
+        self._start, self._name = json_line(start), _NAMES[start["tracker"]]
+        self._advice = f"metrics.jsonl has every record.{_HINTS.get(start['tracker'], '')}"
+        self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._ending, self._has_given_up = "", False
+        self._worker = self._spawn()
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._listener.start()
+        self._feeder = threading.Thread(target=self._feed, daemon=True)
+        self._feeder.start()
+
+    def _spawn(self) -> "subprocess.Popen[str]":
+        worker = subprocess.Popen(
             [sys.executable, "-P", Path(__file__).with_name("worker.py")],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -50,45 +65,51 @@ class _WorkerTracker(Tracker):
             start_new_session=True,  # Ctrl-C reaches only the trainer, which sends the status.
             text=True,
         )
-        self._kind, self._failed = start["tracker"], False
-        self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
-        threading.Thread(target=self._feed_worker, daemon=True).start()
-        self._send(start)
+        _write(worker, self._start)
+        return worker
 
-    def _feed_worker(self) -> None:
-        assert self._worker.stdin
-        with suppress(OSError), self._worker.stdin as pipe:
-            for line in iter(self._lines.get, ""):
-                pipe.write(line)
-                pipe.flush()
+    def _feed(self) -> None:
+        for line in iter(self._lines.get, ""):
+            _write(self._worker, line)
+
+    def _listen(self) -> None:
+        """Reports the worker's failures as they happen. A killed one is replaced."""
+        for restarts in range(_MOST_RESTARTS + 1):
+            cause = "no answer"
+            with suppress(OSError), self._worker as worker:
+                for line in worker.stdout or ():
+                    event, _, cause = line.strip().partition(" ")
+                    if event == "unopened":
+                        say(f"{self._name} has not started ({cause}). {self._advice}")
+            if worker.wait() == 0:
+                return
+            if worker.returncode > 0 or self._has_given_up or restarts == _MOST_RESTARTS:
+                break
+            say(f"{self._name}'s process was killed, and may lack records: starting another.")
+            self._worker = self._spawn()
+            _write(self._worker, self._ending)
+        say(f"{self._name} has not recorded everything ({cause}). {self._advice}")
 
     def _send(self, message: dict[str, Any]) -> None:
-        if not self._has_failed():
-            self._lines.put(json_line(message))
+        self._lines.put(json_line(message))
+
+    def leave(self) -> None:
+        self._ending = json_line({"status": self.status})
+        self._lines.put(self._ending)
+        self._lines.put("")
+        self._feeder.join(2)
 
     def close(self, is_hurried: bool) -> None:
-        assert self._worker.stdout
-        self._send({"status": self.status})
-        self._lines.put("")
-        try:
-            self._worker.wait(2 if is_hurried else _SECONDS_TO_FINISH)
-        except subprocess.TimeoutExpired:
-            self._worker.kill()
-            self._worker.wait()
-        self._has_failed()
-        self._worker.stdout.close()
+        self.leave()
+        self._listener.join(_SECONDS_AFTER_A_SIGNAL if is_hurried else _SECONDS_TO_FINISH)
+        self._has_given_up = True
+        self._worker.kill()
+        self._listener.join(1)
 
-    def _has_failed(self) -> bool:
-        assert self._worker.stdout
-        if not self._failed and (status := self._worker.poll()):
-            self._failed = True
-            # The worker prints a cause only when it exits with 1. Otherwise a read could block.
-            cause = self._worker.stdout.readline().strip() if status == 1 else ""
-            say(
-                f"{_NAMES[self._kind]} has not recorded everything ({cause or 'no answer'}). "
-                f"metrics.jsonl has every record.{_HINTS.get(self._kind, '')}"
-            )
-        return self._failed
+
+def _write(worker: "subprocess.Popen[str]", line: str) -> None:
+    with suppress(OSError, ValueError):  # It has ended, which the listener reports.
+        print(line, end="", file=worker.stdin, flush=True)
 
 
 def check_tracker(config: TrackingConfig) -> None:

@@ -3,21 +3,24 @@
 In a process of its own, the library's imports, memory, waits and failures cannot touch the
 training. It is run by path and imports nothing of mindtrain's. The first line describes the run;
 the others are records, texts and pictures, then a status. Without one, the run has FAILED.
+It reports its own failures on standard output.
 """
 
 import json
 import os
 import secrets
 import shutil
+import signal
 import sys
 import textwrap
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-_SECONDS_BETWEEN_RETRIES = 30
+_SECONDS_BETWEEN_RETRIES, _SECONDS_TO_FINISH = 30, 60
 
 
 class Point(NamedTuple):
@@ -171,12 +174,22 @@ class Outbox:
 
     def __init__(self, start: dict[str, Any]) -> None:
         self._library, self._folder = LIBRARIES[start.pop("tracker")], Path(start.pop("folder"))
-        self._start, self._sink = start, None
+        self._start, self._sink, self._has_tried = start, None, False
         self.waiting: list[dict[str, Any]] = []
+
+    def open(self) -> Any:
+        is_first_try, self._has_tried = not self._has_tried, True
+        try:
+            self._sink = self._sink or self._library(self._folder, **self._start)
+        except Exception as failure:
+            if is_first_try:
+                _report("unopened", failure)
+            raise
+        return self._sink
 
     def deliver_metrics(self) -> Any:
         """Metrics go first, so that a store that refuses files does not hold them up."""
-        sink = self._sink = self._sink or self._library(self._folder, **self._start)
+        sink = self.open()
         if records := [message for message in self.waiting if "record" in message]:
             sink.log_metrics([Point(dict(_numbers(m["record"])), m["time"]) for m in records])
         self.waiting = [message for message in self.waiting if "record" not in message]
@@ -194,7 +207,8 @@ class Outbox:
 def main() -> None:
     outbox, status = Outbox(json.loads(sys.stdin.readline())), "FAILED"
     next_try = next_try_of_files = 0.0
-    for message in map(json.loads, sys.stdin):
+    # A kill can cut the last line short.
+    for message in (json.loads(line) for line in sys.stdin if line.endswith("\n")):
         if "status" in message:
             status = message["status"]
             break
@@ -208,9 +222,12 @@ def main() -> None:
                 next_try_of_files = now + _SECONDS_BETWEEN_RETRIES
                 outbox.deliver_files(sink)
                 next_try_of_files = 0.0
-    sink = outbox.deliver_metrics()
+    limit = threading.Timer(_SECONDS_TO_FINISH, os._exit, [1])  # The trainer may be gone.
+    limit.daemon = True
+    limit.start()
+    sink = outbox.open()
     try:
-        outbox.deliver_files(sink)
+        outbox.deliver_files(outbox.deliver_metrics())
     finally:
         sink.close(status)
 
@@ -223,11 +240,21 @@ def _numbers(record: dict[str, Any]) -> Iterator[tuple[str, float]]:
             yield key, float(value)
 
 
+def _report(event: str, failure: Exception) -> None:
+    """Only the type is reported, because the message could quote a password."""
+    with suppress(OSError):
+        os.write(_to_trainer, f"{event} {type(failure).__name__}\n".encode())
+
+
 if __name__ == "__main__":
-    to_trainer, sys.stdout = sys.stdout, sys.stderr  # What a library prints is discarded.
+    # Launchers and Slurm signal every process of a job, and the run has yet to send its status.
+    for number in signal.Signals:
+        if number.name in ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGINT"):
+            signal.signal(number, lambda *_: None)  # Unlike SIG_IGN, no child inherits this.
+    _to_trainer = os.dup(1)
+    os.dup2(2, 1)  # What a library or its children print is discarded.
     try:
         main()
     except Exception as failure:
-        # Only the type is reported, because the message could quote a password.
-        print(type(failure).__name__, file=to_trainer, flush=True)
+        _report("failed", failure)
         os._exit(1)  # A library's threads may still be waiting for a server.

@@ -243,9 +243,9 @@ class Run:
             "finished": self.start.step >= self.total_steps,
         }
 
-    def closing_message(self, step: int, stop_reason: str) -> str:
+    def closing_message(self, step: int, stop_reason: str, is_finished: bool) -> str:
         where = shlex.quote(str(self.out_dir))
-        if step < self.total_steps:
+        if not is_finished:
             stopped = f"Stopped after step {step} {stop_reason}".rstrip()
             if self.components:
                 return f"{stopped}. To go on, run it again with `resume` set to {where}"

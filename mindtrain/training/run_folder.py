@@ -61,8 +61,16 @@ class RunFolder:
 
 
 @contextmanager
-def claim_run_folder(config: CheckpointConfig, default_name: str) -> Iterator[RunFolder]:
-    """Locks the folder. If the run fails before its first step, a new folder is removed."""
+def claim_run_folder(
+    config: CheckpointConfig, default_name: str, begun: Path | None = None
+) -> Iterator[RunFolder]:
+    """Locks the folder. If the run fails before its first step, a new folder is removed.
+
+    `begun` is the folder that this same command took before its launcher restarted it.
+    """
+    if begun:
+        resume = LATEST if saved_steps(begun) else config.resume
+        config = replace(config, out_dir=str(begun), resume=resume)
     path, created = _make_folder(config, default_name)
     lock = FileLock(path / _LOCK, timeout=0)
     try:
@@ -72,7 +80,7 @@ def claim_run_folder(config: CheckpointConfig, default_name: str) -> Iterator[Ru
             f"Another run is using {path}. Stop it first, or choose another --out-dir."
         ) from None
     try:
-        yield _examine(path, config.resume)
+        yield _examine(path, config.resume, is_ours=begun is not None)
     finally:
         lock.release()
         if created and not (path / CONFIG).exists():
@@ -112,13 +120,14 @@ def _refuse_foreign_files(path: Path) -> None:
             )
 
 
-def _examine(path: Path, resume: str | None) -> RunFolder:
+def _examine(path: Path, resume: str | None, is_ours: bool) -> RunFolder:
     choices = []
     if resume == LATEST and not saved_steps(path):
         say(f"There is no checkpoint in {path} to resume: starting from the beginning.")
     elif resume:
         choices = candidates(path if resume == LATEST else Path(resume))
-    continuing = resume == LATEST or (choices and _run_of(choices[0]) == path.resolve())
+    is_named = choices and _run_of(choices[0]) == path.resolve()
+    continuing = is_ours or resume == LATEST or is_named
     if not continuing and any((path / name).exists() for name in (CONFIG, METRICS, CHECKPOINTS)):
         raise CheckpointError(
             f"{path} already holds a run. Go on with it by a bare --resume, or choose another "

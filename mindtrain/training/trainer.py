@@ -15,7 +15,7 @@ that batch, and each runs its share as several micro-batches. Three parts do the
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -25,7 +25,8 @@ from torch import Tensor
 
 from mindtrain.backends.base import Backend
 from mindtrain.backends.memory import is_out_of_memory, release_cached_memory
-from mindtrain.console import progress, say
+from mindtrain.backends.watchdog import keeping_up
+from mindtrain.console import progress, say, surviving_lost_output
 from mindtrain.data.loading.batch import Batch
 from mindtrain.errors import ConfigError
 from mindtrain.model.spec import ModelSpec
@@ -37,6 +38,7 @@ from mindtrain.seeds import derive_seed
 from mindtrain.training.assembly.inputs import ConfigSource, Inputs
 from mindtrain.training.assembly.runs import open_run
 from mindtrain.training.callbacks.base import Callback, CallbackList
+from mindtrain.training.callbacks.stopping import Abandoned
 from mindtrain.training.metrics import Meter, StepResult
 from mindtrain.training.run import Run
 
@@ -109,6 +111,7 @@ class Trainer:
         self._make_inputs = partial(Inputs, config, model, objective, optimizer, data, callbacks)
         self._raise_on_interrupt = raise_on_interrupt
 
+    @surviving_lost_output()
     def fit(self) -> dict[str, Any]:
         """Returns `out_dir`, `finished` and the latest value of each metric."""
         self.resources = ExitStack()  # callbacks add what must be closed even after an error
@@ -117,22 +120,26 @@ class Trainer:
                 return run.earlier_result()
             self._set_up(run, callbacks)
 
-            self.callbacks.on_start(self)
-            # `stop_at_step` is `total_steps`, unless --stop-after ends the run earlier.
-            while self.step < run.stop_at_step and not run.world.any(self.should_stop):
-                self._seed_step()
-                # An objective may replace the loader's batches, for example with rollouts.
-                batches = self.objective.batches(next(self._loader))
-                result = self.train_step(batches)
-                self._advance(result)
-                self.callbacks.on_step(self, self.meter.record(self.position, result))
+            with suppress(Abandoned):  # a signal does not wait for a long step or evaluation
+                self.callbacks.on_start(self)
+                self._take_steps()
             self.callbacks.on_end(self)
 
-        say(run.closing_message(self.step, self.stop_reason))
+        say(run.closing_message(self.step, self.stop_reason, self.is_finished))
         if self.interrupted and self._raise_on_interrupt:
             raise KeyboardInterrupt
-        finished = self.step == self.total_steps
-        return {"out_dir": str(self.out_dir), **self.latest_metrics, "finished": finished}
+        return {"out_dir": str(self.out_dir), **self.latest_metrics, "finished": self.is_finished}
+
+    @keeping_up()  # here, a rank that keeps the others waiting for long is taken to hang
+    def _take_steps(self) -> None:
+        # `stop_at_step` is `total_steps`, unless --stop-after ends the run earlier.
+        while self.step < self.run.stop_at_step and not self.run.world.any(self.should_stop):
+            self._seed_step()
+            # An objective may replace the loader's batches, for example with rollouts.
+            batches = self.objective.batches(next(self._loader))
+            result = self.train_step(batches)
+            self._advance(result)
+            self.callbacks.on_step(self, self.meter.record(self.position, result))
 
     def train_step(self, batches: list[Batch]) -> StepResult:
         """Runs `accumulate_and_update`, and recovers from running out of memory.
@@ -146,6 +153,8 @@ class Trainer:
 
         def show_progress(fraction: float) -> None:
             self._progress(self.step + fraction, self.meter.progress_note)
+            if fraction < 1:
+                self.between_micro_batches()
 
         while True:
             rows = run.plan.micro_batch
@@ -172,6 +181,10 @@ class Trainer:
         """The steps completed, counting those before a resume and those that skipped the update."""
         return self.position.step
 
+    @property
+    def is_finished(self) -> bool:
+        return self.step == self.total_steps and not self.was_abandoned
+
     def _set_up(self, run: Run, callbacks: list[Callback]) -> None:
         self.run, self.callbacks = run, CallbackList(callbacks)
         self.model, self.objective = run.backend.model, run.loss.objective
@@ -181,6 +194,8 @@ class Trainer:
         self.should_stop = False  # set on any rank, it stops all ranks after this step
         # The GracefulStop callback sets these, to the same values on every rank.
         self.is_last_step, self.stop_reason, self.interrupted = False, "", False
+        self.was_abandoned = False
+        self.between_micro_batches: Callable[[], None] = lambda: None
         self.meter = Meter(run)  # it makes each step's record
         self.latest_metrics: dict[str, Any] = {}  # the Logger callback fills it
         # The loader yields this rank's share of each step's rows, as a list of micro-batches.

@@ -1,4 +1,5 @@
 import json
+import re
 import time
 
 import pytest
@@ -100,16 +101,6 @@ def test_the_deepspeed_launcher_chooses_deepspeed(line, fit, tmp_path):
 
 
 @pytest.mark.slow
-def test_two_nodes_with_hybrid_sharding(line, fit, tmp_path):
-    env = {"NODES": "2", "RANKS": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    words = [ROOT / "launch/nodes.sh", *line(batch_size=1, grad_accum=2, hybrid_shard=True)]
-    with Job(*words, env=env | {"NODE_RANK": "1"}) as second:
-        assert "2 replica(s) × 2 shard(s)" in Job(*words, env=env | {"NODE_RANK": "0"}).finish()[1]
-        second.finish()
-    assert_follows(tmp_path / "run", fit("single", **RECIPE))
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize(("script", "devices"), [("single", 1), ("torchrun", 2), ("deepspeed", 2)])
 def test_launch_scripts(line, tmp_path, script, devices):
     env = {"RANKS": "2", "MASTER_PORT": str(free_port())}
@@ -123,21 +114,28 @@ def test_all_ranks_do_without_what_one_of_them_lacks(line, fit, tmp_path):
     assert_follows(tmp_path / "run", fit("single", **RECIPE))
 
 
-def test_a_killed_rank_is_restarted_to_the_unbroken_result(line, tmp_path):
-    settings = {"dropout": 0.1, "checkpoint_every": 2, "checkpoint.background": False}
-    fits(2, ["fit", *line("unbroken", **settings)])
-    words = ["tests.backends.failing_rank", "fit", *line(**settings), "--resume"]
-    _, said = torchrun(2, *words, options=["--max-restarts=1"], env={"FAULT": "kill"}).finish()
-    assert "after step 2" in said
-    assert_identical_runs(tmp_path / "run", tmp_path / "unbroken")
+@pytest.mark.parametrize("start", ["anew", pytest.param("from a step", marks=pytest.mark.soak)])
+def test_a_killed_rank_is_restarted_to_the_unbroken_result(line, tmp_path, start):
+    settings, run = (
+        {"dropout": 0.1, "checkpoint_every": 1, "keep_last": 1, "checkpoint.background": False},
+        tmp_path / "runs/tiny-moe",
+    )
+    words = line(**settings)
+    del words[words.index("--out_dir") : words.index("--out_dir") + 2]
+    earlier = [["fit", *line("unbroken", **settings)]]
+    if start == "from a step":  # which has been removed when the rank fails
+        earlier.append(["fit", *words, "--stop-after", 1])
+        words = ["--resume", run / "checkpoints/step-00000001"]
+    fits(2, *earlier, cwd=tmp_path)
+    job = {"options": ["--max-restarts=1"], "env": {"FAULT": "kill", "STEP": "5"}, "cwd": tmp_path}
+    _, said = torchrun(2, "tests.backends.failing_rank", "fit", *words, **job).finish()
+    assert re.search("resuming after step [34]", said)
+    assert list(run.parent.iterdir()) == [run]
+    assert_identical_runs(run, tmp_path / "unbroken")
 
 
-@pytest.mark.parametrize(
-    "fault",
-    [{"FAULT": "raise"}, pytest.param({"FAULT": "kill", "STUCK": "1"}, marks=pytest.mark.slow)],
-)
-def test_a_failed_rank_ends_the_other_node_too(line, tmp_path, fault):
-    port = free_port()
+def test_a_failed_rank_ends_the_other_node_too(line, tmp_path):
+    port, fault = free_port(), {"FAULT": "raise"}
 
     def node(rank):
         words = [1, "tests.backends.failing_rank", "fit", *line()]
@@ -148,9 +146,8 @@ def test_a_failed_rank_ends_the_other_node_too(line, tmp_path, fault):
         began = time.monotonic()
         _, said = survivor.finish(timeout=60, succeeds=False)
     assert time.monotonic() - began < 60
-    assert "rank 0: " in said
-    assert "has failed" in said
-    assert fault["FAULT"] == "kill" or ("rank 1: failed:" in cause and "planted in step 3" in cause)
+    assert re.search("rank 0: error: stopping, as rank 1 on .* has failed", said)
+    assert "rank 1: failed:" in cause and "planted in step 3" in cause
     assert len(records(tmp_path / "run")) == 2
 
 

@@ -2,14 +2,15 @@ import json
 import sys
 import time
 
+import psutil
 import pytest
 
 from mindtrain import MindtrainError
 from mindtrain.config.schema import Config
 from mindtrain.data.config import DataConfig
 from mindtrain.redaction import redact
-from tests.launching import Job, free_port
-from tests.support import before_each_step, records, series
+from tests.launching import Job, free_port, wait_until
+from tests.support import SMALL, before_each_step, flags, records, series
 
 
 def test_one_local_mlflow_run_across_a_resume(fit, monkeypatch):
@@ -40,11 +41,44 @@ def test_one_local_mlflow_run_across_a_resume(fit, monkeypatch):
 
 def test_a_failing_tracker_does_not_stop_training(fit, monkeypatch, capsys):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "nonsense://user:secret@127.0.0.1")
+    heard = []
+
+    def is_reported():
+        heard.append(capsys.readouterr().err)
+        return "MLflow has not started" in "".join(heard)
+
+    before_each_step(monkeypatch, lambda *_: wait_until(is_reported))
     assert len(records(run := fit(tracker="mlflow"))) == 4
-    said = capsys.readouterr().err
+    said = "".join(heard) + capsys.readouterr().err
     assert "MLflow has not recorded everything" in said
     assert "secret" not in said
     assert not any(b"secret" in path.read_bytes() for path in run.rglob("*.*") if path.is_file())
+
+
+@pytest.mark.parametrize(
+    ("victim", "status"),
+    [
+        pytest.param("worker", "KILLED", marks=pytest.mark.slow),
+        pytest.param("run", "FAILED", marks=pytest.mark.soak),
+    ],
+)
+def test_a_kill_does_not_leave_the_mlflow_run_running(corpus, tmp_path, victim, status):
+    import mlflow
+
+    run, settings = tmp_path / "run", SMALL | {"train_steps": 10**6, "tracker": "mlflow"}
+    words = flags(**settings | {"log_every": 100}, data=corpus, out_dir=run)
+    with Job(
+        sys.executable, "-m", "mindtrain", "fit", *words, env={"MLFLOW_TRACKING_URI": ""}
+    ) as job:
+        wait_until(lambda: any(run.glob("mlartifacts/*/*/config.yaml")))
+        (worker,) = job.children()
+        (worker if victim == "worker" else job.process).kill()
+        job.process.terminate()
+        _, said = job.finish(succeeds=victim == "worker")
+    psutil.wait_procs([worker], 60)
+    assert ("MLflow's process was killed" in said) == (victim == "worker")
+    client = mlflow.MlflowClient(f"sqlite:///{run}/mlflow.db")
+    assert client.get_run((run / "mlflow_run_id").read_text()).info.status == status
 
 
 @pytest.mark.slow

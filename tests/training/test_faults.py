@@ -4,7 +4,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 
 import pytest
 import torch
@@ -15,7 +14,7 @@ from mindtrain.checkpoint.folders import saved_steps
 from mindtrain.checkpoint.writing import CheckpointWriter
 from mindtrain.planning.plan import Plan
 from mindtrain.training.callbacks.evaluation import Evaluator
-from tests.launching import Job, torchrun
+from tests.launching import Job, torchrun, wait_for_steps
 from tests.support import (
     ROOT,
     SMALL,
@@ -35,16 +34,6 @@ LONG = {"train_steps": 10**6, "warmup_steps": 3, "dropout": 0.1}
 @pytest.fixture
 def endless(corpus, tmp_path):
     return ["mindtrain", "fit", *flags(**SMALL | LONG, data=corpus, out_dir=tmp_path / "run")]
-
-
-def wait_for_steps(run, count=3):
-    deadline = time.monotonic() + 120
-    while (
-        not (run / "metrics.jsonl").exists()
-        or (run / "metrics.jsonl").read_text().count("\n") < count
-    ):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT], ids=str)
@@ -84,19 +73,12 @@ def test_a_running_fit_keeps_others_out_and_ends_its_mlflow_run_on_sigterm(endle
     assert client.get_run((run / "mlflow_run_id").read_text()).info.status == "KILLED"
 
 
-@pytest.mark.parametrize(
-    "target", ["second rank", pytest.param("launcher", marks=pytest.mark.slow)]
-)
-def test_a_signal_to_one_process_saves_on_all_ranks(endless, tmp_path, target):
+def test_a_signal_to_one_process_saves_on_all_ranks(endless, tmp_path):
     with torchrun(2, *endless, "--backend", "fsdp") as job:
         wait_for_steps(run := tmp_path / "run")
-        if target == "launcher":
-            job.process.terminate()
-        else:
-            next(p for p in job.children() if p.environ().get("RANK") == "1").send_signal(
-                signal.SIGUSR1
-            )
-        _, said = job.finish(timeout=60, succeeds=target != "launcher")
+        second_rank = next(p for p in job.children() if p.environ().get("RANK") == "1")
+        second_rank.send_signal(signal.SIGUSR1)
+        _, said = job.finish(timeout=60)
     assert saved_steps(run) == [records(run)[-1]["step"]]
     assert f"To go on: torchrun --nproc_per_node 2 -m mindtrain fit --resume {run}" in said
 

@@ -42,7 +42,8 @@ from mindtrain.training.callbacks.base import Callback, CallbackList, is_due
 from mindtrain.training.callbacks.checkpointing import Checkpointer
 from mindtrain.training.callbacks.evaluation import Evaluator, Sampler
 from mindtrain.training.callbacks.logging import Logger
-from mindtrain.training.callbacks.stopping import DivergenceGuard, GracefulStop
+from mindtrain.training.callbacks.stopping import DivergenceGuard, GracefulStop, unhurried
+from mindtrain.training.restarts import RestartNote
 from mindtrain.training.run import Run
 from mindtrain.training.run_folder import claim_run_folder
 
@@ -55,12 +56,14 @@ def open_run(inputs: Inputs) -> Iterator[tuple[Run, list[Callback]]]:
     inputs.check_data()
     config = inputs.config
     with (
+        ExitStack() as signal_handlers,  # they go last, so that a late signal kills nothing
         expandable_segments(),
         open_world(config.backend) as (settings, world),
         ExitStack() as held,
     ):
         reset_peak_memory()
-        claim = claim_run_folder(config.checkpoint, config.model.preset)
+        note = RestartNote()
+        claim = claim_run_folder(config.checkpoint, config.model.preset, note.read(world))
         folder = world.on_first_rank(lambda: held.enter_context(claim)).verified(world)
         inputs.resumed = Checkpoint(folder.resume_from) if folder.resume_from else None
         run = assemble(inputs, settings, world)
@@ -80,13 +83,14 @@ def open_run(inputs: Inputs) -> Iterator[tuple[Run, list[Callback]]]:
         run.warn_of_repeats()
         if config.memory.report and world.rank == 0:
             say(f"\n{report.itemised(run.plan)}\n\n{report.modes_table(run.plan)}\n")
-        callbacks = [*inputs.callbacks, *_standard_callbacks(config, began)]
+        callbacks = [*inputs.callbacks, *_standard_callbacks(config, began, signal_handlers)]
         if run.resumed:
             _restore_callbacks(callbacks, run.resumed)
         try:
             run.allocate()
             note_model(run.backend.model)
             world.on_first_rank(lambda: folder.begin(run.config_yaml, run.start.step))
+            note.write(folder.path)
             yield run, callbacks
             run.backend.close()
         except RuntimeError as error:
@@ -95,16 +99,16 @@ def open_run(inputs: Inputs) -> Iterator[tuple[Run, list[Callback]]]:
             raise MindtrainError(report.out_of_memory(run.plan, error)) from None
 
 
-def _standard_callbacks(config: Config, began: float) -> list[Callback]:
+def _standard_callbacks(config: Config, began: float, signal_handlers: ExitStack) -> list[Callback]:
     """The order matters: the ranks agree whether to stop, and then log, save and evaluate."""
     train, limit = config.train, config.train.time_limit_seconds
     logger = Logger(config.tracking, also_every=(train.eval_every, config.checkpoint.every))
     has_tracker = config.tracking.tracker != "none"
     return [
-        GracefulStop(began + limit if limit else None),
+        GracefulStop(began + limit if limit else None, signal_handlers),
         logger,
         DivergenceGuard(),
-        Checkpointer(config.checkpoint),
+        unhurried(Checkpointer(config.checkpoint)),
         Evaluator(train.eval_every, train.eval_rows),
         *([Sampler(logger.log_text, config.data.max_seq_len)] if has_tracker else []),
     ]

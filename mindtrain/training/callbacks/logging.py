@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from mindtrain.checkpoint.folders import NATIVE_OPTIONS
@@ -36,7 +37,7 @@ class Logger(Callback):
             sections = run.settings | _write_native_options(run)
             params = {f"{s}.{k}": v for s, values in sections.items() for k, v in values.items()}
             self._tracker = open_tracker(self._config, run.out_dir, params, trainer.step)
-            trainer.resources.push(self._close_tracker)
+            trainer.resources.push(partial(self._close_tracker, trainer))
             self.log_text("config.yaml", run.config_yaml, trainer.step)
             plan = report.itemised(run.plan) if run.plan.is_traceable else ""
             self.log_text("memory_plan.txt", f"{run.summary()}\n\n{plan}\n", trainer.step)
@@ -65,7 +66,7 @@ class Logger(Callback):
         self._write(trainer, record, _evaluation_line(record))
 
     def on_end(self, trainer: Trainer) -> None:
-        self._tracker.status = "FINISHED" if trainer.step == trainer.total_steps else "KILLED"
+        self._tracker.status = "FINISHED" if trainer.is_finished else "KILLED"
         if trainer.rank > 0 or not self._config.picture:
             return
         folder = trainer.out_dir
@@ -88,11 +89,12 @@ class Logger(Callback):
             self._tracker.log(record)
             say(line)
 
-    def _close_tracker(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        is_hurried = isinstance(error, KeyboardInterrupt)
-        if is_hurried:
+    def _close_tracker(self, trainer: Trainer, kind: Any, error: Any, traceback: Any) -> None:
+        if isinstance(error, KeyboardInterrupt):
             self._tracker.status = "KILLED"
-        self._tracker.close(is_hurried)
+            self._tracker.leave()
+        else:
+            self._tracker.close(is_hurried=trainer.interrupted)
 
 
 def _write_native_options(run: Run) -> dict[str, dict[str, Any]]:
