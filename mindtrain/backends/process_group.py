@@ -14,7 +14,7 @@ import torch.distributed as dist
 from mindtrain.backends.config import BackendConfig
 from mindtrain.backends.devices import card_if_shared
 from mindtrain.backends.launcher import Launch
-from mindtrain.backends.rendezvous import INTERFACE, Meeting, choose_interface, meet
+from mindtrain.backends.rendezvous import INTERFACE, Meeting, choose_interface, lasting_store, meet
 from mindtrain.backends.watchdog import exit_now, watchdog
 from mindtrain.backends.world import World
 from mindtrain.errors import ConfigError, PeerError
@@ -72,8 +72,9 @@ def _join(device: torch.device, launch: Launch, timeout: float) -> tuple[Meeting
     with _connecting(meeting, launch.rank, timeout):
         if not dist.is_initialized():
             # The watchdog comes first, as it can name the rank that the others wait for.
-            seconds = max(2 * timeout, _SHORTEST_DEVICE_TIMEOUT)
-            _initialise(device, meeting.store, launch.rank, launch.size, timedelta(seconds=seconds))
+            limit = timedelta(seconds=max(2 * timeout, _SHORTEST_DEVICE_TIMEOUT))
+            store = lasting_store(meeting, launch.rank, limit)
+            _initialise(device, store, launch.rank, launch.size, limit)
         hosts = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
         dist.all_reduce(torch.zeros(1), group=hosts)
     return meeting, hosts

@@ -134,11 +134,30 @@ def choose_interface(meeting: Meeting) -> None:
                 os.environ[INTERFACE] = name
 
 
-def address_family(address: str) -> socket.AddressFamily:
+def serve_store(address: str) -> tuple[Any, tuple[str, int]]:
+    """A new store on a free port, and where to reach it."""
+    listener = socket.create_server((address, 0), family=_family(address))
+    place = address, listener.getsockname()[1]
+    options: dict[str, Any] = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
+    return dist.TCPStore(*place, is_master=True, **options), place
+
+
+def lasting_store(meeting: Meeting, rank: int, timeout: timedelta) -> Any:
+    """One that rank 0 serves. torchrun's goes with torchrun, and the ranks may have yet to save."""
+    if rank == 0:
+        store, place = serve_store(meeting.address)
+        store.set_timeout(timeout)
+        meeting.store.set("store", json.dumps(place))
+        return store
+    host, port = json.loads(meeting.store.get("store"))
+    return dist.TCPStore(host, port, timeout=timeout)
+
+
+def _family(address: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
 def _own_address_towards(address: str) -> str:
-    with socket.socket(address_family(address), socket.SOCK_DGRAM) as probe:
+    with socket.socket(_family(address), socket.SOCK_DGRAM) as probe:
         probe.connect((address, 1))  # this looks up the route, and sends nothing
         return probe.getsockname()[0]

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from mindtrain.backends.rendezvous import INTERFACE, Meeting, address_family
+from mindtrain.backends.rendezvous import INTERFACE, Meeting, serve_store
 from mindtrain.backends.world import World
 from mindtrain.errors import PeerError
 
@@ -89,13 +89,7 @@ class _Watchdog(ExitStack):
         self._world, self._timeout, self._verdict = world, timeout, ""
         self._names = [f"rank {rank} on {m.host}" for rank, m in enumerate(meeting.members)]
         self._has_stopped = threading.Event()
-        listener = socket.create_server(
-            (meeting.address, 0), family=address_family(meeting.address)
-        )
-        place = meeting.address, listener.getsockname()[1]
-        self._store: Any = dist.TCPStore(
-            *place, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
+        self._store, place = serve_store(meeting.address)
         self._statuses = {world.rank: self._post_status()}
         places = world.gather(place)
         peers = range(world.size if world.rank < _JUDGES else _JUDGES)

@@ -108,7 +108,8 @@ def jobs(corpus, tmp_path):
             for rank, own in enumerate(variables):
                 if own is not None:
                     place = open_mpi(rank, len(variables), rank, len(variables))
-                    ranks.append((words, shared | place | own, f"{tmp_path}/{job}{rank}.log"))
+                    line = [*words, *own.get("FLAGS", "").split()]
+                    ranks.append((line, shared | place | own, f"{tmp_path}/{job}{rank}.log"))
                     names.append((job, rank))
         out, _ = Job(
             sys.executable, "-m", "tests.backends.forked_ranks", json.dumps(ranks)
@@ -133,6 +134,7 @@ def test_the_rank_at_fault_is_named_by_all_and_long_work_is_no_fault(jobs, fit, 
         absent=[{}, {}, None],
         headless=[None, {}],
         miswired=[{}, {"GLOO_SOCKET_IFNAME": "nope0"}],
+        sweep=[{}, {"FLAGS": "--lr 0.1"}],
         slow=[{"FAULT": "long work"}, {}],
     )
     host = socket.gethostname()
@@ -149,6 +151,7 @@ def test_the_rank_at_fault_is_named_by_all_and_long_work_is_no_fault(jobs, fit, 
     for (job, *ranks), text in expected.items():
         for end in (ended[job, rank] for rank in ranks):
             assert end.status == 1 and text in end.said and "Traceback" not in end.said, end.said
+    assert "different settings" in ended["sweep", 0].said
     assert [ended["slow", rank].status for rank in (0, 1)] == [0, 0], ended["slow", 0].said
     assert series(tmp_path / "slow", "loss") == pytest.approx(series(single, "loss"), abs=1e-4)
 

@@ -83,13 +83,13 @@ def test_a_step_is_abandoned_soundly_on_every_backend(corpus, tmp_path):
         words = ["fit", *flags(**settings, data=corpus), "--out-dir"]
         lines += [
             [*words, f"{value}-unbroken"],
-            [*words, str(value), "--callbacks", "tests.backends.failing_rank.Impatient"],
-            ["fit", "--resume", str(value)],
+            [*words, f"{value}-cut", "--callbacks", "tests.backends.failing_rank.Impatient"],
+            ["fit", "--resume", f"{value}-cut"],
         ]
     _, said = torchrun(2, "tests.backends.fits", json.dumps(lines), cwd=tmp_path).finish()
     assert said.count("Stopped after step 2 on a signal") == len(backends)
     for _, value in backends:
-        assert_identical_runs(tmp_path / str(value), tmp_path / f"{value}-unbroken")
+        assert_identical_runs(tmp_path / f"{value}-cut", tmp_path / f"{value}-unbroken")
 
 
 def test_a_long_evaluation_is_abandoned_and_made_up_for(fit, monkeypatch, capsys):

@@ -26,7 +26,7 @@ from mindtrain.checkpoint.reading import Checkpoint
 from mindtrain.config import resume
 from mindtrain.config.schema import Config
 from mindtrain.console import say
-from mindtrain.errors import DataError, MindtrainError
+from mindtrain.errors import ConfigError, DataError, MindtrainError
 from mindtrain.evaluation.config import parse_task
 from mindtrain.evaluation.exams import read_exam
 from mindtrain.evaluation.questions import Question
@@ -62,6 +62,7 @@ def open_run(inputs: Inputs) -> Iterator[tuple[Run, list[Callback]]]:
         ExitStack() as held,
     ):
         reset_peak_memory()
+        _check_ranks_share_a_recipe(config, world)
         note = RestartNote()
         claim = claim_run_folder(config.checkpoint, config.model.preset, note.read(world))
         folder = world.on_first_rank(lambda: held.enter_context(claim)).verified(world)
@@ -97,6 +98,15 @@ def open_run(inputs: Inputs) -> Iterator[tuple[Run, list[Callback]]]:
             if not is_out_of_memory(error):
                 raise
             raise MindtrainError(report.out_of_memory(run.plan, error)) from None
+
+
+def _check_ranks_share_a_recipe(config: Config, world: World) -> None:
+    recipes = world.gather((config.model, config.optim, config.train.seed, config.train.steps))
+    if any(recipe != recipes[0] for recipe in recipes):
+        raise ConfigError(
+            "The ranks were given different settings, and they train one run. To make each task "
+            "of srun or mpirun a run of its own, set WORLD_SIZE=1."
+        )
 
 
 def _standard_callbacks(config: Config, began: float, signal_handlers: ExitStack) -> list[Callback]:
