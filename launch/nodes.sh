@@ -5,8 +5,8 @@ set -euo pipefail
 launch=$(dirname "$0")
 "$launch/setup.sh"
 "$launch/../.venv/bin/python" -m mindtrain.cli.device_check "$@"
-export TORCHELASTIC_SIGNALS_TO_HANDLE=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1
 exec "$launch/../.venv/bin/torchrun" --nproc_per_node "${RANKS:-auto}" \
+  --signals-to-handle SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 \
   --nnodes "${NODES:?set NODES}" --node_rank "${NODE_RANK:?set NODE_RANK}" \
   --master_addr "${MASTER_ADDR:?set MASTER_ADDR}" --master_port "${MASTER_PORT:-29500}" \
   -m mindtrain fit "$@"
