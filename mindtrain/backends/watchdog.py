@@ -125,8 +125,10 @@ class _Watchdog(ExitStack):
         return self._verdict or "stopping, as another rank has failed. Its error is the cause."
 
     def _post_status(self) -> Status:
-        groups: Any = list(dist.distributed_c10d._world.pg_map)
-        collectives = sum(group._get_sequence_number_for_group() for group in groups)
+        collectives = 0
+        for group in list(dist.distributed_c10d._world.pg_map):
+            with suppress(RuntimeError):  # only gloo and NCCL count theirs
+                collectives += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
         status = Status(collectives, _is_expected_to_keep_up[-1], self._verdict)
         self._store.set("status", json.dumps(status))
         return status

@@ -247,6 +247,10 @@ class Run:
         where = shlex.quote(str(self.out_dir))
         if not is_finished:
             stopped = f"Stopped after step {step} {stop_reason}".rstrip()
+            if step == self.start.step:  # nothing new was saved
+                if not self.resumed:
+                    return f"{stopped}. To start again, add --resume --out-dir {where}"
+                where = shlex.quote(str(self.resumed.folder))
             if self.components:
                 return f"{stopped}. To go on, run it again with `resume` set to {where}"
             return f"{stopped}. To go on: {Launch.detect().program} fit --resume {where}"

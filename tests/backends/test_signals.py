@@ -64,12 +64,13 @@ def test_nohup_is_respected(fit, monkeypatch, request):
     assert saved_steps(fit()) == [4]
 
 
-def test_a_long_step_is_abandoned_and_the_run_is_unchanged(fit, monkeypatch):
+@pytest.mark.parametrize(("cut", "saved"), [(1, []), (3, [2])])
+def test_a_long_step_is_abandoned_and_the_run_is_unchanged(fit, monkeypatch, cut, saved):
     settings = {"dropout": 0.1, "batch_size": 2, "grad_accum": 3}
     with monkeypatch.context() as patch:
         patch.setattr(stopping, "_PATIENCE_SECONDS", 0)
-        before_each_step(patch, lambda _, step: step == 3 and signal.raise_signal(signal.SIGTERM))
-        assert saved_steps(fit(**settings)) == [2]
+        before_each_step(patch, lambda _, step: step == cut and signal.raise_signal(signal.SIGTERM))
+        assert saved_steps(fit(**settings)) == saved
     assert_identical_runs(fit(**settings, resume=True), fit("unbroken", **settings))
 
 
