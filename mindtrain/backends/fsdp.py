@@ -25,9 +25,9 @@ from mindtrain.errors import ConfigError
 from mindtrain.model.layout import Layout
 from mindtrain.model.spec import ModelSpec, WeightSource, load_share
 from mindtrain.objectives.language_model import Forward
+from mindtrain.optim.sharding import Sharding
 from mindtrain.transforms.mesh.axes import split_of
 from mindtrain.transforms.mesh.plan import on_mesh
-from mindtrain.optim.sharding import Sharding
 
 
 class FSDPBackend(TorchBackend):

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from mindtrain.backends.base import Backend, Footprint, Update, evaluating
+from mindtrain.backends.norm import total_norm
 from mindtrain.backends.state import RankState
 from mindtrain.checkpoint.tensors import SavedState
 from mindtrain.model.layout import Layout, Piece
-from mindtrain.backends.norm import total_norm
 from mindtrain.model.spec import WeightSource, materialize
 from mindtrain.objectives.language_model import Forward
 from mindtrain.optim.base import Groups, fill_missing_gradients, parameters_of, update_unless
