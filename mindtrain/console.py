@@ -71,7 +71,7 @@ class _SurvivingStream:
 def surviving_lost_output() -> Iterator[None]:
     """No print, be it a library's or a user's, may end a run that has yet to save."""
     out, err = (stream and _SurvivingStream(stream) for stream in (sys.stdout, sys.stderr))
-    with redirect_stdout(out), redirect_stderr(err):  # type: ignore[type-var]
+    with redirect_stdout(out), redirect_stderr(err):
         yield
 
 

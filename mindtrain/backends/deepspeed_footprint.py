@@ -99,7 +99,7 @@ class ZeroFootprint:
             waiting = at.earlier if at.is_handover else at.latest
             if not (is_whole or width == 2 or (self.offloads and self.accumulates)):
                 large = waiting if waiting > bucket else 0
-            gradients = (
+            gradients: float = (
                 earlier + current + kept_width * (large if is_whole else min(large, touched))
             )
             if is_whole and self.accumulates:
@@ -168,7 +168,7 @@ class ZeroFootprint:
             held = root + width * ((block + ahead) * gathers + place.finished)
             if not at.is_handover:
                 return Held(gradients, held + width * ahead * self.copies)
-            sending = 0 if at.earlier else root_buffer
+            sending: float = 0 if at.earlier else root_buffer
             if in_head and at.earlier:
                 sending = width * at.earlier + reducing(at.earlier)
             elif not in_head and sizes.place(at.finished).finished == 0:  # the block's, together

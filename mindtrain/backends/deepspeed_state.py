@@ -28,15 +28,15 @@ PRIVATE_NAMES = (
 
 
 class _Fragment(NamedTuple):
-    """`count` flat elements of a parameter from `start`, which are in `flat` from `offset`."""
+    """`numel` flat elements of a parameter from `start`, which are in `flat` from `offset`."""
 
     flat: Tensor
     offset: int
     start: int
-    count: int
+    numel: int
 
     def of(self, like_flat: Tensor) -> Tensor:
-        return like_flat.detach()[self.offset : self.offset + self.count]
+        return like_flat.detach()[self.offset : self.offset + self.numel]
 
 
 class Partitions(torch.optim.Optimizer):
@@ -57,12 +57,12 @@ class Partitions(torch.optim.Optimizer):
     def split(self, engine: Any, spec: ModelSpec, world: World) -> None:
         """Makes `weights`, once the engine has made its partitions."""
         fragments = dict(self._fragments(engine, world.rank))
-        own = [(at.start, at.start + at.count) for at in fragments.values()]
+        own = [(at.start, at.start + at.numel) for at in fragments.values()]
         ranges = dict(zip(fragments, torch.tensor(world.gather(own)).unbind(1), strict=True))
         for name, parameter in engine.module.named_parameters():
             whole = Layout.whole(spec.parameters[name].shape)
             if fragment := fragments.get(parameter):
-                layout = whole.part(fragment.start, fragment.start + fragment.count)
+                layout = whole.part(fragment.start, fragment.start + fragment.numel)
                 view = nn.Parameter(fragment.of(fragment.flat))
                 self._views.setdefault(fragment.flat, {})[view] = fragment
                 self.weights[name] = view, layout

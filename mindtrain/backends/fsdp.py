@@ -156,7 +156,7 @@ class FSDPBackend(TorchBackend):
         names = {share: name for name, share in self._shares.items()}
 
         def layouts(share: Tensor) -> list[Layout]:
-            return [self._layout(names[share], rank) for rank in self._shard_ranks]  # type: ignore[index]
+            return [self._layout(names[share], rank) for rank in self._shard_ranks]
 
         return Sharded(layouts, self.world.device, self._shard_mesh.get_group())
 

@@ -42,6 +42,7 @@ def fsdp_footprint(
         waiting = 4 * place.previous_gradients
         root = width * (local.root + min(at.finished, local.head))
         ahead = width * place.next_weights * gathers  # the prefetched block, in its flat buffer
+        block: float
         if not at.is_handover:
             block = width * (place.weights + place.finished) + ahead + waiting
         elif at.finished == 0:  # the root is copied out of its own flat buffer
@@ -59,8 +60,8 @@ def fsdp_footprint(
 
     # The root's gradients come last, and are not yet among the shards' in the first micro-step.
     unborn = 0 if accumulates else 4 * part * local.trained_root * resident
-    ending = width * (local.root + local.trained_root) + 4 * local.trained_blocks[0]
-    ending = max(ending, reducing(local.trained_root, max(local.each_in_root, default=0)))
+    unsent = width * (local.root + local.trained_root) + 4 * local.trained_blocks[0]
+    ending = max(unsent, reducing(local.trained_root, max(local.each_in_root, default=0)))
     # Each tensor's weight and gradient is pinned by itself.
     pinned = sum(
         pinned_bytes(4 * -(-size // shards)) for size in (*whole.each, *whole.each_trained)

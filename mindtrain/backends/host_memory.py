@@ -54,7 +54,7 @@ def pinned_copy(tensor: Tensor) -> Tensor:
     torch.cuda.check_error(int(cuda.cudaHostRegister(address, len(pages), 0)))
     # The finalizer holds the pages, so that they are unpinned before they are unmapped.
     weakref.finalize(storage, lambda _: cuda.cudaHostUnregister(address), pages).atexit = False
-    return tensor.new_empty(0).set_(storage, 0, tensor.shape).copy_(tensor)
+    return tensor.new_empty(0).set_(storage)[: tensor.numel()].view(tensor.shape).copy_(tensor)
 
 
 def pinned_bytes(size: int) -> int:

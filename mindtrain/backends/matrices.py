@@ -124,7 +124,8 @@ def _transform_whole(
     matrix: _Matrix, gathered: Tensor, cursors: list[int], function: InPlace
 ) -> None:
     """Joins the matrix's parts, and writes the result over them. It advances the cursors."""
-    whole, pairs = gathered.new_empty(matrix.box.size), []
+    whole = gathered.new_empty(matrix.box.size)
+    pairs: list[tuple[Tensor, Tensor]] = []
     for rank, parts in matrix.parts.items():
         places = [whole[_within(matrix.box, part.box)] for part in parts]
         pairs += _beside(places, gathered[cursors[rank] :])

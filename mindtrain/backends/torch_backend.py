@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mindtrain.backends.base import Backend, Footprint, Update, evaluating
 from mindtrain.backends.norm import total_norm

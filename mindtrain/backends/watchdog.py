@@ -152,7 +152,8 @@ class _Watchdog(ExitStack):
     def _judge(self) -> None:
         limit = max(self._timeout / _TICK_SECONDS, 4)
         advice = f"for {self._timeout:g} s (--rank-timeout)"
-        last_counts, unchanged_since = {}, 0
+        last_counts: dict[int, int] = {}
+        unchanged_since = 0
         while not self._post_status().verdict:
             if self._has_stopped.wait(_TICK_SECONDS):
                 return

@@ -68,8 +68,8 @@ class ShardedHeadInputs:
         return targets.flatten() - self.tensor.rank * self.most_rows
 
 
-@cross_entropy_sum.register  # type: ignore[misc]
-def _cross_entropy_sum(
+@cross_entropy_sum.register
+def _cross_entropy_sum(  # type: ignore[misc]
     inputs: ShardedHeadInputs, targets: Tensor, token_weights: Tensor | float = 1.0
 ) -> Tensor:
     if not torch.is_grad_enabled():
@@ -93,9 +93,9 @@ def _cross_entropy_sum(
     return inputs.context.sum(tensor.sum(chunked_loss(local, of_chunk)))
 
 
-@token_losses.register  # type: ignore[misc]
+@token_losses.register
 @torch.no_grad()
-def _token_losses(inputs: ShardedHeadInputs, targets: Tensor) -> Tensor:
+def _token_losses(inputs: ShardedHeadInputs, targets: Tensor) -> Tensor:  # type: ignore[misc]
     targets = inputs.own_tokens(targets, IGNORED)
     hidden, weight, bias, kernels = inputs.local
     assert weight is not None

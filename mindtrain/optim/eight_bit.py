@@ -110,7 +110,8 @@ class AdamW8bit(torch.optim.Optimizer):
         self._config, self._compiled, self._sharding = config, compiled, sharding
         self._in_triton = kernels.adamw8bit == "triton"
         self._pieces: dict[Tensor, list[Tensor]] = {}
-        levels, states = _levels(device), {}
+        levels = _levels(device)
+        states: dict[Tensor, dict[str, Any]] = {}
         for parameter in parameters_of(self):
             whole = sharding.layouts(parameter)[0].shape.numel()
             pieces = _split(parameter, piece_sizes(parameter.numel(), whole))
