@@ -87,6 +87,7 @@ class ZeroFootprint:
             return max(joined + converted + widened, norm)
 
         def during(at: Progress) -> Held:
+            gradients: float
             if is_whole and not overlaps:  # nothing is reduced until the backward pass is over
                 gradients = 4 * (sizes.trained if self.accumulates else at.finished)
                 return Held(gradients, spare + buckets + arriving(at))
@@ -99,7 +100,7 @@ class ZeroFootprint:
             waiting = at.earlier if at.is_handover else at.latest
             if not (is_whole or width == 2 or (self.offloads and self.accumulates)):
                 large = waiting if waiting > bucket else 0
-            gradients: float = (
+            gradients = (
                 earlier + current + kept_width * (large if is_whole else min(large, touched))
             )
             if is_whole and self.accumulates:

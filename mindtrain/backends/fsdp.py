@@ -153,7 +153,7 @@ class FSDPBackend(TorchBackend):
         return nn.Parameter(_local(parameter.detach()), parameter.requires_grad)
 
     def _sharding(self) -> Sharding:
-        names = {share: name for name, share in self._shares.items()}
+        names: dict[Tensor, str] = {share: name for name, share in self._shares.items()}
 
         def layouts(share: Tensor) -> list[Layout]:
             return [self._layout(names[share], rank) for rank in self._shard_ranks]

@@ -56,7 +56,7 @@ def suggestion(text):
                 "fit --objective dapo",
                 "fit --precision fp4",
                 "fit --optimizer adamw4bit",
-                "fit --model llama-70b",
+                "fit --model llama-405b",
                 "generate --min_p 1",
                 "generate --top_a 1",
                 "prepare --train_steps 1",
