@@ -21,9 +21,17 @@ export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-240}
 output=$(mktemp)
 trap 'rm -f "$output"' EXIT
 
+# A requeued job keeps its id. The run notes its folder here, and goes on there whatever the flags.
+export MINDTRAIN_RESTART_NOTES=$PWD/runs/.job-$SLURM_JOB_ID
+newest_checkpoint() {
+  local run
+  run=$(cat "$MINDTRAIN_RESTART_NOTES"/* 2>/dev/null) || return 0
+  ls -d "$run"/checkpoints/step-* 2>/dev/null | tail -n 1 || true
+}
+began_at=$(newest_checkpoint)
+
 status=1
 if [ -z "$signalled" ]; then
-  # A requeued job keeps its id, and so finds its own run.
   srun --kill-on-bad-exit=1 bash -c 'NODE_RANK=$SLURM_NODEID exec launch/nodes.sh "$@"' node \
     --resume --out-dir "runs/job-$SLURM_JOB_ID" --json "$@" >"$output" &
   task=$!
@@ -34,10 +42,13 @@ fi
 cat "$output"
 
 # After any signal torchrun exits with 1, so only the run's own result tells whether it is done.
-if grep -q '"finished": true' "$output"; then exit 0; fi
+if grep -q '"finished": true' "$output"; then
+  rm -rf "$MINDTRAIN_RESTART_NOTES"
+  exit 0
+fi
 [ -n "$signalled" ] || exit "$status"
-if [ "$SECONDS" -lt 90 ] && ! grep -q '"finished"' "$output"; then
-  echo "The signal came before the first step, and would again. Ask for a longer --time." >&2
+if [ "$(newest_checkpoint)" = "$began_at" ]; then
+  echo "The job saved nothing new, so it is not requeued. If it did not fail, raise --time." >&2
   exit 1
 fi
 echo "Requeueing job $SLURM_JOB_ID, which will resume the run." >&2

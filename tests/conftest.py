@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,10 @@ from tests.support import SMALL, write_corpus
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+# Runs that the tests signal would inherit what `nohup` and `&` ignore, but not a handler.
+for number in (signal.SIGHUP, signal.SIGINT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -90,3 +90,22 @@ def torchrun(ranks, module, *words, options=(), port=None, python=sys.executable
     place = ["--master_addr=127.0.0.1", f"--master_port={port or free_port()}"]
     launcher = [python, "-m", "torch.distributed.run", *place, *options]
     return Job(*launcher, f"--nproc_per_node={ranks}", "-m", module, *words, **job)
+
+
+def launch(launcher, words):
+    if launcher == "torchrun":
+        return torchrun(2, "mindtrain", *words)
+    place = ["--master_addr", "127.0.0.1", "--master_port", free_port(), "--num_gpus", 2]
+    return Job("deepspeed", *place, "--module", "mindtrain", *words)
+
+
+def assert_all_end(processes, seconds=30):
+    def is_alive(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    try:
+        wait_until(lambda: not any(map(is_alive, processes)), seconds)
+    finally:
+        for process in filter(is_alive, processes):
+            process.kill()

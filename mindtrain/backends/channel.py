@@ -9,6 +9,7 @@ import torch.distributed as dist
 from mindtrain.backends.world import World
 
 T = TypeVar("T")
+SIDE_GROUP = "side_channel"
 _TIMEOUT = timedelta(days=14)  # a disk may be slow, and the watchdog notices a rank that dies
 
 
@@ -36,4 +37,4 @@ class SideChannel:
 
 @functools.cache
 def _group() -> Any:
-    return dist.new_group(backend="gloo", timeout=_TIMEOUT)
+    return dist.new_group(backend="gloo", timeout=_TIMEOUT, group_desc=SIDE_GROUP)

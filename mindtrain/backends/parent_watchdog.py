@@ -51,7 +51,8 @@ def _launchers(launch: Launch) -> list[psutil.Process]:
     found = [psutil.Process(FIRST_PARENT)]
     with suppress(psutil.AccessDenied):
         # A script between the launcher and this rank has the rank's variables too.
-        while "RANK" in found[-1].environ() and (parent := found[-1].parent()):
+        # RANK would not tell: some clusters give it to the launcher, as the node's number.
+        while "LOCAL_RANK" in found[-1].environ() and (parent := found[-1].parent()):
             found.append(parent)
         node = found[-1]
         # The `deepspeed` command starts this second launcher in its own session, unless by ssh.

@@ -21,9 +21,10 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from mindtrain.backends.channel import SIDE_GROUP
 from mindtrain.backends.rendezvous import INTERFACE, Meeting, serve_store
 from mindtrain.backends.world import World
-from mindtrain.errors import PeerError
+from mindtrain.errors import MindtrainError, PeerError
 
 _TICK_SECONDS = 0.5
 _GRACE_SECONDS = 5  # for the verdict to spread, and for this rank to fail with a better message
@@ -79,8 +80,13 @@ def watchdog(world: World, meeting: Meeting, timeout: float) -> Iterator[None]:
             if not _BROKEN_LINK.search(str(error)):
                 raise
             raise PeerError(dog.wait_for_verdict()) from error
-        dog.stop()
-        world.barrier()  # no store closes while another rank still reads it
+        except MindtrainError as error:
+            if error.on_every_rank:  # rank 0 alone reports it, and may be the last to get here
+                with suppress(RuntimeError):
+                    world.barrier()
+                    dog.leave_together()
+            raise
+        dog.leave_together()
 
 
 class _Watchdog(ExitStack):
@@ -120,6 +126,10 @@ class _Watchdog(ExitStack):
         for thread in self._threads:
             thread.join(_GRACE_SECONDS)
 
+    def leave_together(self) -> None:
+        self.stop()
+        self._world.barrier()  # no store closes while another rank still reads it
+
     def wait_for_verdict(self) -> str:
         time.sleep(4 * _TICK_SECONDS)  # a rank that left sooner could be taken for the cause
         return self._verdict or "stopping, as another rank has failed. Its error is the cause."
@@ -127,6 +137,8 @@ class _Watchdog(ExitStack):
     def _post_status(self) -> Status:
         collectives = 0
         for group in list(dist.distributed_c10d._world.pg_map):
+            if group.group_desc == SIDE_GROUP:  # its counts differ between healthy ranks
+                continue
             with suppress(RuntimeError):  # only gloo and NCCL count theirs
                 collectives += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
         status = Status(collectives, _is_expected_to_keep_up[-1], self._verdict)

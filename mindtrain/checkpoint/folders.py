@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol, TypeVar
 
@@ -96,7 +97,7 @@ def newest_valid(
 ) -> Path:
     """Damaged checkpoints are reported and skipped. If all are damaged, that is an error.
 
-    With `ranks` this is collective, and they divide the files among them.
+    With `ranks` this is collective, and those that share a folder divide its files among them.
     """
     for folder in folders[:-1]:
         try:
@@ -111,19 +112,28 @@ def newest_valid(
 def _verify(folder: Path, weights_only: bool, ranks: Ranks | None) -> None:
     if ranks is None:
         return _verify_share(folder, weights_only, 0, 1)
-    failure = None
+    copies, failure = ranks.gather(_copy_of(folder)), None
+    sharing = [rank for rank, copy in enumerate(copies) if copy == copies[ranks.rank]]
     try:
-        _verify_share(folder, weights_only, ranks.rank, ranks.size)
+        _verify_share(folder, weights_only, sharing.index(ranks.rank), len(sharing))
     except CheckpointError as error:
         failure = error
-    if not all(seen := ranks.gather(folder.is_dir())):
+    if None in copies:
         failure = CheckpointError(
-            f"Rank {seen.index(False)} cannot see {folder}. To resume, keep the run folder on "
+            f"Rank {copies.index(None)} cannot see {folder}. To resume, keep the run folder on "
             "storage that the nodes share, or copy it to the same path on each."
         )
     if failure := next(filter(None, ranks.gather(failure)), None):
         failure.on_every_rank = True
         raise failure
+
+
+def _copy_of(folder: Path) -> tuple[int, int] | None:
+    """The same on all nodes that share the folder. A node's own copy must be checked whole."""
+    with suppress(OSError):
+        status = folder.stat()
+        return status.st_ino, status.st_ctime_ns
+    return None
 
 
 def _verify_share(folder: Path, weights_only: bool, rank: int, size: int) -> None:

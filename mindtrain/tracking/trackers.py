@@ -46,7 +46,7 @@ class Tracker:
 
 class _WorkerTracker(Tracker):
     def __init__(self, start: dict[str, Any]) -> None:
-        self._start, self._name = json_line(start), _NAMES[start["tracker"]]
+        self._start, self._name = start, _NAMES[start["tracker"]]
         self._advice = f"metrics.jsonl has every record.{_HINTS.get(start['tracker'], '')}"
         self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._ending, self._has_given_up = "", False
@@ -65,7 +65,8 @@ class _WorkerTracker(Tracker):
             start_new_session=True,  # Ctrl-C reaches only the trainer, which sends the status.
             text=True,
         )
-        _write(worker, self._start)
+        _write(worker, json_line(self._start))
+        self._start = self._start | {"step": 0}  # or a replacement would purge the later steps
         return worker
 
     def _feed(self) -> None:

@@ -12,7 +12,9 @@ import time
 
 import torch
 
+import mindtrain
 from mindtrain import Callback
+from mindtrain.backends.channel import SideChannel
 from mindtrain.cli.main import main
 from mindtrain.training import run
 from mindtrain.training.callbacks import stopping
@@ -34,6 +36,10 @@ class Fault(Callback):
 
     def on_start(self, trainer):
         self.fault = os.environ.get("FAULT")
+        if os.environ.get("SEND"):  # as ranks do that save through the first
+            channel = SideChannel(trainer.run.world)
+            for _ in range(20):
+                channel.send_to_first(0) if trainer.rank else [channel.receive(r) for r in (1, 2)]
         if self.fault == "long work":
             ctypes.PyDLL(None).sleep(6)  # it holds Python's lock, as some libraries do
 
@@ -46,6 +52,9 @@ class Fault(Callback):
             signal.pause()
         elif self.fault == "unplug" and trainer.rank == 1:
             subprocess.run(["ip", "addr", "flush", "dev", "wire-second"], check=True)
+        elif self.fault == "shared error":
+            trainer.resources.callback(time.sleep, 0 if trainer.rank else 9)  # as a tracker may
+            trainer.run.world.on_first_rank(lambda: mindtrain.load("no-such-run"))
         elif self.fault == "long work":
             torch.compile(lambda x: x + 1, backend=lambda g, _: time.sleep(6) or g)(torch.ones(1))
 

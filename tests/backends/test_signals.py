@@ -1,20 +1,21 @@
 """Signals to a run, to its terminal and to its launcher."""
 
+import itertools
 import json
 import os
 import pty
 import signal
 import subprocess
 import sys
-from contextlib import suppress
 
 import psutil
 import pytest
 
 import mindtrain
 from mindtrain.checkpoint.folders import newest_valid, saved_steps, step_folder
+from mindtrain.training import restarts
 from mindtrain.training.callbacks import stopping
-from tests.launching import Job, free_port, torchrun, wait_for_steps, wait_until
+from tests.launching import assert_all_end, launch, torchrun, wait_for_steps, wait_until
 from tests.support import (
     ROOT,
     SMALL,
@@ -109,25 +110,6 @@ def test_a_long_evaluation_is_abandoned_and_made_up_for(fit, monkeypatch, capsys
     assert series(fit(resume=True), "val_loss") == series(fit("unbroken"), "val_loss")
 
 
-def launch(launcher, words):
-    if launcher == "torchrun":
-        return torchrun(2, "mindtrain", *words)
-    place = ["--master_addr", "127.0.0.1", "--master_port", free_port(), "--num_gpus", 2]
-    return Job("deepspeed", *place, "--module", "mindtrain", *words)
-
-
-def assert_all_end(processes, seconds=30):
-    def is_alive(process):
-        with suppress(psutil.NoSuchProcess):
-            return process.status() != psutil.STATUS_ZOMBIE
-
-    try:
-        wait_until(lambda: not any(map(is_alive, processes)), seconds)
-    finally:
-        for process in filter(is_alive, processes):
-            process.kill()
-
-
 def cases(*in_ci):
     targets = ("torchrun", "deepspeed", "deepspeed's second process")
     for case in ((t, s) for t in targets for s in ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGINT")):
@@ -166,30 +148,44 @@ def test_a_launcher_that_dies_at_the_start_leaves_no_process(endless, launcher, 
 # Stand-ins for Slurm's commands: the script's own decisions are what is tested.
 SRUN = """#!/bin/bash
 trap 'echo "$RESULT"; exit 1' USR1
+mkdir -p "$MINDTRAIN_RESTART_NOTES" "run/checkpoints/step-$STEP"
+printf run > "$MINDTRAIN_RESTART_NOTES/note"
 [ -n "$SIGNAL" ] || { echo "$RESULT"; exit 3; }
 kill -USR1 $PPID
 for _ in $(seq 600); do sleep 0.1; done
 """
 
 
-@pytest.mark.parametrize(
-    ("signalled", "finished", "status", "requeues"),
-    [
-        ("yes", False, 0, True),
-        ("yes", True, 0, False),
-        ("yes", None, 1, False),
-        ("", None, 3, False),
-    ],
-)
-def test_the_slurm_script_requeues_only_an_unfinished_run_that_was_signalled(
-    tmp_path, signalled, finished, status, requeues
-):
+def test_the_slurm_script_requeues_only_an_unfinished_run_that_got_further(tmp_path):
     for name, text in {"srun": SRUN, "scontrol": '#!/bin/sh\necho "$@" | tee -a calls'}.items():
         (tmp_path / name).write_text(text)
         (tmp_path / name).chmod(0o755)
     env = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n1", "SLURM_JOB_NUM_NODES": "1"}
-    env |= {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SIGNAL": signalled}
-    env["RESULT"] = "" if finished is None else json.dumps({"finished": finished})
-    ended = subprocess.run(ROOT / "launch/slurm.sh", env=env, cwd=tmp_path, timeout=30)
-    assert ended.returncode == status
-    assert ("requeue 7" in (tmp_path / "calls").read_text()) == requeues
+    env["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
+
+    def allocation(step, finished, signalled="yes"):
+        """Returns the script's status, and whether it requeued the job."""
+        (tmp_path / "calls").write_text("")
+        result = "" if finished is None else json.dumps({"finished": finished})
+        own = {"SIGNAL": signalled, "RESULT": result, "STEP": str(step)}
+        ended = subprocess.run(ROOT / "launch/slurm.sh", env=env | own, cwd=tmp_path, timeout=30)
+        return ended.returncode, "requeue 7" in (tmp_path / "calls").read_text()
+
+    assert allocation(1, finished=False) == (0, True)
+    assert allocation(1, finished=False) == (1, False)
+    assert allocation(1, finished=None) == (1, False)
+    assert allocation(2, finished=None) == (0, True)  # its last save was cut short
+    assert allocation(3, finished=None, signalled="") == (3, False)
+    assert allocation(4, finished=True) == (0, False)
+
+
+def test_a_requeued_job_goes_on_from_its_own_checkpoint_whatever_it_resumed(
+    fit, monkeypatch, tmp_path
+):
+    old = fit("old", stop_after=1)
+    monkeypatch.setenv("MINDTRAIN_RESTART_NOTES", str(tmp_path / "notes"))
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    for stop in (2, 4):
+        monkeypatch.setattr(restarts, "_fits", itertools.count())  # as in a new process
+        run = fit(resume=old, stop_after=stop)
+    assert saved_steps(run) == [2, 4]

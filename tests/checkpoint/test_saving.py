@@ -3,6 +3,7 @@
 import json
 import mmap
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -14,7 +15,7 @@ from mindtrain.checkpoint.writing import CheckpointWriter
 from mindtrain.training.assembly import runs
 from mindtrain.training.callbacks import checkpointing
 from tests.config.parsing import config_from_flags
-from tests.support import assert_identical_runs, command, last_checkpoint
+from tests.support import assert_identical_runs, before_each_step, command, last_checkpoint
 
 
 @pytest.fixture
@@ -105,6 +106,27 @@ def test_an_incomplete_state_is_never_committed(fit, monkeypatch, tmp_path, lost
     assert list((tmp_path / "run/checkpoints").iterdir()) == []
 
 
+@pytest.mark.parametrize(("error", "saved"), [(KeyboardInterrupt, []), (ZeroDivisionError, [2])])
+def test_only_ctrl_c_cancels_a_save_that_is_under_way(fit, monkeypatch, tmp_path, error, saved):
+    has_failed, save, shut = threading.Event(), CheckpointWriter.save, ThreadPoolExecutor.shutdown
+
+    def fail(_, step):
+        if step == 3:
+            raise error
+
+    def shutdown(executor, **options):
+        if executor._thread_name_prefix == "mindtrain-save":
+            has_failed.set()
+        shut(executor, **options)
+
+    monkeypatch.setattr(ThreadPoolExecutor, "shutdown", shutdown)
+    monkeypatch.setattr(CheckpointWriter, "save", lambda *a: has_failed.wait(60) and save(*a))
+    before_each_step(monkeypatch, fail)
+    with pytest.raises(error):
+        fit(checkpoint_every=2)
+    assert saved_steps(tmp_path / "run") == saved
+
+
 def test_what_a_killed_attempt_left_is_removed(fit):
     run = fit(stop_after=2)
     (leftover := run / "checkpoints/.step-00000004.partial").mkdir()
@@ -134,6 +156,8 @@ def test_plan_counts_the_copy_where_it_fits(capsys):
     assert (tight["peak_bytes"], tight["batch_size"]) == (without["peak_bytes"], 8)
     assert "the memory budget has no room" in tight["said"]
 
-    cards = planned("--card 3090 --world-size 4 --backend fsdp --offload all")
+    offloading = "--card 3090 --world-size 4 --backend fsdp --offload all"
+    cards, offloaded = planned(offloading), planned(f"{offloading} --checkpoint.background 0")
     assert cards["items"]["state_copy"] == 0
-    assert cards["host_bytes"] == pytest.approx((16 + 12) * held["parameters"] / 4, rel=0.01)
+    assert offloaded["host_bytes"] >= 16 * held["parameters"] / 4  # pinning rounds sizes up
+    assert cards["host_bytes"] - offloaded["host_bytes"] == pytest.approx(size / 4, rel=0.01)

@@ -65,9 +65,13 @@ def test_one_ranks_clock_saves_on_all_and_changes_no_number(launch):
 def test_a_node_without_the_run_folder_saves_through_the_first(launch):
     folder, seen, said = launch
     assert said.count("save through rank 0") == 1
-    assert (saved_steps(folder / "node0/run"), list((folder / "node1").iterdir())) == ([3, 4], [])
+    assert (saved_steps(folder / "node0/run"), (folder / "node1/run").exists()) == ([3, 4], False)
     assert_identical_runs(folder / "node0/run", folder / "unbroken")
     assert all("Rank 1 cannot see" in rank["apart"] for rank in seen)
+
+
+def test_each_nodes_copy_is_checked_whole(launch):
+    assert all("rank-00000.safetensors" in rank["copy"] for rank in launch[1])
 
 
 def test_a_failed_write_on_one_rank_stops_both_with_the_cause(launch):

@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import shutil
 import sys
 from contextlib import chdir
 from pathlib import Path
@@ -46,6 +47,13 @@ def main(recipe, rank):
     with chdir(f"node{rank}"):  # so that "run" is another folder on each rank
         mindtrain.fit(recipe | {"out_dir": "run", "checkpoint_every": 3})
         seen["apart"] = error_of({"resume": True, "out_dir": "run", **recipe})
+        if rank:  # its own copy, in which a shard that rank 0 wrote is damaged
+            shutil.copytree("../node0/run", "copy")
+            shard = Path("copy/checkpoints/step-00000004/model.rank-00000.safetensors")
+            shard.write_bytes(shard.read_bytes()[:-4] + b"oops")
+        else:
+            shutil.copytree("run", "copy")
+        seen["copy"] = error_of({"resume": "copy/checkpoints/step-00000004"})
 
     mindtrain.fit(recipe | {"out_dir": "full", "train_steps": 10**6, "stop_after": 1})
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)

@@ -1,5 +1,6 @@
 import json
 
+import psutil
 import pytest
 
 from mindtrain.backends import host_memory
@@ -72,3 +73,11 @@ def test_the_plan_for_a_named_card_only_warns_of_this_host(capsys, monkeypatch):
     _, out, said = command(capsys, *line.split())
     assert json.loads(out)["fits"]
     assert "If the card is in this machine: The host's memory will not do" in said
+
+
+def test_a_model_beyond_all_of_the_machine_is_refused_before_it_is_allocated(fit, monkeypatch):
+    memory, swap = psutil.virtual_memory(), psutil.swap_memory()
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory._replace(total=1000))
+    monkeypatch.setattr(psutil, "swap_memory", lambda: swap._replace(total=0))
+    with pytest.raises(ConfigError, match="Choose a smaller --model"):
+        fit(device="cpu")

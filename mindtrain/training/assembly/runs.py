@@ -33,6 +33,7 @@ from mindtrain.evaluation.questions import Question
 from mindtrain.model.spec import ModelSpec
 from mindtrain.objectives.loss import Loss
 from mindtrain.planning import report
+from mindtrain.planning.host import refuse_if_beyond_the_machine
 from mindtrain.planning.plan import Plan, StateCopy
 from mindtrain.tracking.metrics_file import read_metrics
 from mindtrain.tracking.trackers import check_tracker
@@ -214,6 +215,7 @@ def _with_working_kernels(plan: Plan, world: World) -> World:
 def _apply_budget(asked: Config, plan: Plan, world: World) -> Plan:
     reuse_freed_memory(world.device)
     if asked.memory.budget is None:
+        refuse_if_beyond_the_machine(plan)
         return plan
     free = min(world.gather(free_memory(world)))
 

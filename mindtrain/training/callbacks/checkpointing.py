@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ from mindtrain.checkpoint.snapshot import Snapshot
 from mindtrain.checkpoint.tensors import State
 from mindtrain.checkpoint.writing import CheckpointWriter, copy_state
 from mindtrain.console import say
+from mindtrain.model.layout import Piece
 from mindtrain.planning.saving import no_room
 from mindtrain.training.callbacks.base import Callback, is_due
 from mindtrain.training.metrics import LazyRecord
@@ -34,7 +36,7 @@ class Checkpointer(Callback):
     def __init__(self, config: CheckpointConfig) -> None:
         self._config = config
         self._pending: Future[None] | None = None  # all ranks set and clear it in the same step
-        self._may_have_old_checkpoints = True
+        self._may_have_old_checkpoints, self._is_cancelled = True, False
 
     def on_start(self, trainer: Trainer) -> None:
         run = trainer.run
@@ -43,6 +45,7 @@ class Checkpointer(Callback):
         trainer.resources.callback(self._snapshot.release)
         trainer.resources.callback(self._finish_pending)
         self._thread = trainer.resources.enter_context(ThreadPoolExecutor(1, "mindtrain-save"))
+        trainer.resources.push(self._cancel_if_interrupted)
         shapes = {name: info.shape for name, info in run.plan.model.parameters.items()}
         with trainer.meter.pause_timer():
             self._writer = CheckpointWriter(
@@ -119,12 +122,23 @@ class Checkpointer(Callback):
             say(f"saved {self._writer.save(manifest, state, other_states)}")
 
         if not is_last and self._take_copy(trainer):
-            self._pending = self._thread.submit(write, self._snapshot.pieces.copy)
+            self._pending = self._thread.submit(write, self._copied_state)
         else:
             self._finish_removing()
             write(run.backend.export_state)
             trainer.callbacks.on_save(trainer, step_folder(run.out_dir, trainer.step))
         self._saved_at = time.monotonic()
+
+    def _copied_state(self) -> Iterator[tuple[str, Piece]]:
+        for piece in self._snapshot.pieces:
+            if self._is_cancelled:
+                raise InterruptedError("interrupted")
+            yield piece
+
+    def _cancel_if_interrupted(self, kind: Any, error: Any, traceback: Any) -> None:
+        """A second Ctrl-C quits at once. After any other error, the save is worth waiting for."""
+        if isinstance(error, KeyboardInterrupt):
+            self._is_cancelled, self._pending = True, None
 
     def _take_copy(self, trainer: Trainer) -> bool:
         """Returns whether all ranks have one. If not, it says why, once."""
