@@ -62,7 +62,18 @@ SHARDED = [
         (1, "--zero-stage 2 --amp --offload optimizer"),
         (2, "--zero-stage 3 --amp"),
         (1, "--zero-stage 3 --grad-checkpointing"),
+        (1, "--backend fsdp --optimizer muon"),
+        (1, "--zero-stage 3 --optimizer muon"),
+        (1, "--backend fsdp --optimizer adamw8bit"),
+        (1, "--zero-stage 2 --optimizer adamw8bit"),
     ]
+]
+MESH = [
+    f"1x2048x1 {SMALL} --context-parallel 2",
+    f"1x1024x2 {SMALL} --context-parallel 2 --amp --grad-checkpointing",
+    f"1x2048x1 {SMALL} --tensor-parallel 2",
+    f"1x1024x2 {SMALL} --tensor-parallel 2 --amp --grad-checkpointing selective",
+    "2x512x1 --model minimind2-moe --num-layers 2 --expert-parallel 2",
 ]
 ON_A_GPU = [f"32x512x2 {SMALL} --amp --grad-checkpointing {mode}" for mode in ("none", "block")]
 QUICK = [*ON_A_GPU, f"{ON_A_GPU[0]} --compile"] if torch.cuda.is_available() else EAGER[:2]
@@ -72,6 +83,7 @@ GROUPS = {
     "eager": (EAGER, 0, 0.05),
     "compiled": (COMPILED, 0, 0.15),
     "sharded": (SHARDED, 2, 0.05),
+    "mesh": (MESH, 2, 0.05),
 }
 
 
@@ -135,4 +147,4 @@ if __name__ == "__main__" and "".join(sys.argv[1:]).startswith("{"):
     if os.environ.get("RANK", "0") == "0":
         print(json.dumps(results))
 elif __name__ == "__main__":
-    main(sys.argv[1:] or ["eager", "compiled", "sharded"])
+    main(sys.argv[1:] or ["eager", "compiled", "sharded", "mesh"])

@@ -6,6 +6,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from mindtrain.backends.launcher import expandable_segments
+from mindtrain.backends.schedulers import adopt_scheduler_variables
 from mindtrain.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -33,10 +34,11 @@ def plan(
     config: ConfigSource, *, world_size: int = 1, card: str | None = None, **parts: Any
 ) -> dict[str, Any]:
     """Returns what `mindtrain plan --json` prints. `parts` are `model` and so on, as in `fit`."""
+    from mindtrain.config.resolve import load_config
     from mindtrain.training.assembly.inputs import Inputs
     from mindtrain.training.assembly.plans import preview
 
-    return preview(Inputs(config, **parts), world_size, None, card)[0]
+    return preview(Inputs(load_config(config, world_size), **parts), world_size, None, card)[0]
 
 
 def verify(config: ConfigSource, *, steps: int = 5, **parts: Any) -> dict[str, Any]:
@@ -46,6 +48,7 @@ def verify(config: ConfigSource, *, steps: int = 5, **parts: Any) -> dict[str, A
     from mindtrain.training import verify as verification
     from mindtrain.training.assembly.inputs import Inputs
 
+    adopt_scheduler_variables()
     return verification.verify(Inputs(config, **parts), steps)
 
 

@@ -18,6 +18,8 @@ _LARGEST_BUCKET = 25_000_000
 _SUB_GROUP = 100_000_000
 # Each rank rounds a 16-bit sum once more. On this many, that doubles a gradient's own rounding.
 _MOST_RANKS_IN_16_BITS = 8
+# It only affects speed, but DeepSpeed then misreports where each weight lies in its flat buffer.
+_ROUND_ROBIN = "zero_optimization.round_robin_gradients"
 
 # The switch that owns each generated key, by the start of its path.
 _OWNERS = {
@@ -58,6 +60,8 @@ def engine_config(config: BackendConfig, job: Job, ranks: int, cuda: bool) -> Js
         if value != "auto":  # as in transformers' configs: left to the trainer
             _check(key, value, fixed)
             merged[key] = value
+    if _ROUND_ROBIN in merged:
+        merged[_ROUND_ROBIN] = False
     return _nest(merged)
 
 

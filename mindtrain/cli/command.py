@@ -53,8 +53,8 @@ class FromConfig(Command):
     )
     print_config: bool = setting(False, "print the resolved config as YAML, and do nothing else")
 
-    def resolve(self, settings: Settings) -> Config:
-        return resolve(self.config, settings)
+    def resolve(self, settings: Settings, ranks: int | None = None) -> Config:
+        return resolve(self.config, settings, ranks)
 
 
 @dataclass(frozen=True)

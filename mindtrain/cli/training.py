@@ -103,7 +103,7 @@ class Plan(FromConfig):
     card: str | None = setting(None, "3060, 3090, 4090, A100 or H100; default: this machine")
 
     def run(self, settings: Settings) -> dict[str, Any]:
-        inputs = _inputs(self.resolve(settings))
+        inputs = _inputs(self.resolve(settings, self.world_size))
         from mindtrain.training.assembly.plans import preview
 
         record, text = preview(inputs, self.world_size, self.node_size, self.card)

@@ -66,7 +66,9 @@ def _parser() -> SettingsParser:
     return SettingsParser(INPUT_FIELDS)
 
 
-def load_config(source: str | os.PathLike[str] | Mapping[str, Any] | Config) -> Config:
+def load_config(
+    source: str | os.PathLike[str] | Mapping[str, Any] | Config, ranks: int | None = None
+) -> Config:
     """Takes a YAML file, the name of a shipped one, or a mapping with the same keys.
 
     In a mapping, the key `config` names a file whose settings the other keys override.
@@ -75,7 +77,7 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any] | Config) -> 
         return source
     settings = dict(source) if isinstance(source, Mapping) else {"config": Path(source)}
     file = settings.pop("config", None)
-    return resolve(file, _parser().parse_pairs(settings.items()))
+    return resolve(file, _parser().parse_pairs(settings.items()), ranks)
 
 
 def read_config(path: Path) -> Settings:
@@ -158,7 +160,8 @@ def _merge_arguments(lower: dict[str, Any], higher: dict[str, Any]) -> dict[str,
     return lower | higher | {key: _merge_arguments(lower[key], higher[key]) for key in nested}
 
 
-def resolve(config_file: str | Path | None, flags: Settings) -> Config:
+def resolve(config_file: str | Path | None, flags: Settings, ranks: int | None = None) -> Config:
+    """`ranks` are those that the run will have: by default, this launcher's."""
     file: Settings = {}
     flags = _resolve_paths_and_aliases(flags)
     if config_file:
@@ -169,7 +172,7 @@ def resolve(config_file: str | Path | None, flags: Settings) -> Config:
     # Only what the user gave this time can name code. A resumed run's files cannot.
     components = _components(file, flags)
     file, flags = _without(file, COMPONENT_KEYS), _without(flags, COMPONENT_KEYS)
-    settings = _with_inherited(implied, file, flags, config_file)
+    settings = _with_inherited(implied, file, flags, config_file, ranks or Launch.detect().size)
     if used := [f"--{key} {value}" for key, value in implied.items() if settings.get(key) == value]:
         say(f"The settings given imply {', '.join(used)}.")
     return _build(settings, components)
@@ -196,7 +199,7 @@ def _components(file: Settings, flags: Settings) -> Components:
 
 
 def _with_inherited(
-    implied: Settings, file: Settings, flags: Settings, config_file: str | Path | None
+    implied: Settings, file: Settings, flags: Settings, config_file: str | Path | None, ranks: int
 ) -> Settings:
     """Merges the file and the flags with the settings that --resume or --init-from brings."""
     given = _merge_sources(implied, file, flags)
@@ -204,7 +207,7 @@ def _with_inherited(
         resumed.pop("backend.device", None)  # This may be another machine.
         if resumed.get("backend.name") == "single":  # Under torchrun it then becomes ddp.
             del resumed["backend.name"]
-        resumed = _with_usable_sharding(resumed, given)
+        resumed = _with_usable_sharding(resumed, given, ranks)
         return _merge_sources(resumed, _without_other_model(file, flags), flags)
     if source := given.get("checkpoint.init_from"):
         from mindtrain.interop.sources import open_source
@@ -221,23 +224,28 @@ def _with_inherited(
     return given
 
 
-def _with_usable_sharding(saved: Settings, given: Settings) -> Settings:
-    """A saved mesh gives way to other devices and to DeepSpeed, and DeepSpeed to a given mesh."""
-    keys, launch = [f"backend.{name}" for name in MESH_SWITCHES], Launch.detect()
+def _with_usable_sharding(saved: Settings, given: Settings, ranks: int) -> Settings:
+    """A saved mesh gives way to other devices and backends, and DeepSpeed to a given mesh."""
+    keys = [f"backend.{name}" for name in MESH_SWITCHES]
     zero_keys = ("backend.zero_stage", "backend.deepspeed_config")
     if any(given.get(key, 1) > 1 for key in keys) and saved.get("backend.name") != "fsdp":
         offload = ("backend.offload",) if saved.get("backend.offload") == "optimizer" else ()
         saved = _without(saved, ("backend.name", *zero_keys, *offload))
-    context, tensor, expert = ((saved | given).get(key, 1) for key in keys)
-    wants_zero = launch.by_deepspeed or given.get("backend.offload") == "optimizer"
-    wants_zero |= any(given.get(key) is not None for key in zero_keys)
-    divides = launch.size % (context * tensor) == launch.size % expert == 0
     inherited = [key for key in keys if saved.get(key, 1) > 1 and key not in given]
-    if not inherited or (divides and not wants_zero):
+    if not inherited:
         return saved
+    context, tensor, expert = ((saved | given).get(key, 1) for key in keys)
+    wants_other = (
+        given.get("backend.name", "auto") not in ("auto", "fsdp")
+        or Launch.detect().by_deepspeed
+        or given.get("backend.offload") == "optimizer"
+        or any(given.get(key) is not None for key in zero_keys)
+    )
+    if ranks % (context * tensor) == ranks % expert == 0 and not wants_other:
+        return saved | {"backend.name": given.get("backend.name", "fsdp")}  # Both mean FSDP here.
     flags = " ".join(f"--{key.split('.')[1].replace('_', '-')} {saved[key]}" for key in inherited)
     say(f"Going on without the saved {flags}, which changes only the cost.")
-    name = "fsdp" if launch.size > 1 and not wants_zero else "auto"
+    name = "fsdp" if ranks > 1 and not wants_other else "auto"
     return _without(saved, inherited) | {"backend.name": name}
 
 

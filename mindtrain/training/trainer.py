@@ -13,6 +13,7 @@ that batch, and each runs its share as several micro-batches. Three parts do the
 """
 
 import math
+import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -20,11 +21,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mindtrain.backends.base import Backend
 from mindtrain.backends.memory import is_out_of_memory, release_cached_memory
+from mindtrain.backends.schedulers import adopt_scheduler_variables
 from mindtrain.backends.watchdog import keeping_up
 from mindtrain.console import progress, say, surviving_lost_output
 from mindtrain.data.loading.batch import Batch
@@ -114,6 +117,7 @@ class Trainer:
     @surviving_lost_output()
     def fit(self) -> dict[str, Any]:
         """Returns `out_dir`, `finished` and the latest value of each metric."""
+        adopt_scheduler_variables()  # what a resume keeps depends on the number of ranks
         self.resources = ExitStack()  # callbacks add what must be closed even after an error
         with open_run(self._make_inputs()) as (run, callbacks), self.resources:
             if run.is_already_done:
@@ -206,8 +210,12 @@ class Trainer:
 
     def _seed_step(self) -> None:
         """Dropout depends on the step and the rank alone, so a resume needs no saved RNG state."""
-        rank = self.run.world.data_rank
-        torch.manual_seed(derive_seed(self.run.seed, "dropout", self.step + 1, rank))
+        world = self.run.world
+        seed = derive_seed(self.run.seed, "dropout", self.step + 1, world.data_rank)
+        torch.manual_seed(seed)
+        if world.row_ranks > 1:  # an objective must draw alike on the ranks that share its rows
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
 
     def _advance(self, result: StepResult) -> None:
         self.position = replace(

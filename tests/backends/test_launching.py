@@ -91,7 +91,8 @@ def test_torchrun_prepares_once_and_logs_once(line, fit, tmp_path):
 
 def test_the_deepspeed_launcher_chooses_deepspeed(line, fit, tmp_path):
     place = ["--master_addr", "127.0.0.1", "--master_port", free_port(), "--num_gpus", 2]
-    extra = {"gradient_clipping": "auto", "zero_optimization": {"reduce_bucket_size": 1e3}}
+    zero = {"reduce_bucket_size": 1e3, "round_robin_gradients": True}
+    extra = {"gradient_clipping": "auto", "zero_optimization": zero}
     words = line(global_batch=8, deepspeed_config=json.dumps(extra))
     Job("deepspeed", *place, "--module", "mindtrain", "fit", *words).finish()
     native = json.loads((tmp_path / "run/native_options.json").read_text())["config"]

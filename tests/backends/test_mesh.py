@@ -5,13 +5,14 @@ import json
 import pytest
 
 from mindtrain.backends.mesh import MeshShape
+from mindtrain.checkpoint.manifest import Manifest
 from mindtrain.model.gpt_spec import gpt_spec
 from mindtrain.model.presets import from_preset
 from mindtrain.transforms.mesh.axes import split_of
 from mindtrain.transforms.mesh.plan import on_mesh
 from tests.backends.test_launching import RECIPE, assert_follows, fits
 from tests.launching import torchrun
-from tests.support import command, flags
+from tests.support import command, flags, last_checkpoint
 
 
 def planned(capsys, *words):
@@ -38,6 +39,27 @@ def planned(capsys, *words):
 def test_a_mesh_that_cannot_be_is_refused_with_what_can(capsys, words, expected):
     status, _, said = command(capsys, "plan", "--world-size", 8, *words.split())
     assert status != 0 and expected in said
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("", ("fsdp", 2)),
+        ("--backend fsdp", ("fsdp", 2)),
+        ("--backend auto", ("fsdp", 2)),
+        ("--backend ddp", ("ddp", 1)),
+        ("--world-size 3", ("fsdp", 1)),
+    ],
+)
+def test_a_resume_keeps_its_mesh_or_says_that_it_does_not(fit, capsys, words, expected):
+    run = fit(stop_after=1, **{"model.num_kv_heads": 2})
+    manifest = Manifest.read(last_checkpoint(run))
+    manifest.settings["backend"] |= {"name": "auto", "tensor_parallel": 2}
+    manifest.write(last_checkpoint(run))
+    line = ["plan", "--json", "--card", "H100", "--resume", run, "--world-size", 2, *words.split()]
+    _, out, said = command(capsys, *line)
+    assert (json.loads(out)["backend"], json.loads(out)["tensor_parallel"]) == expected
+    assert ("without the saved --tensor-parallel 2" in said) == (expected[1] == 1)
 
 
 def test_each_element_lives_on_one_rank_of_a_replica():

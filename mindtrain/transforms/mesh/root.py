@@ -71,7 +71,8 @@ def _padded(documents: Documents | None, padding: int) -> Documents | None:
 @contextmanager
 def _own_dropout(model: Any, device: torch.device) -> Iterator[None]:
     """A row's ranks share a seed, so that an objective draws alike on all. Their masks differ."""
-    if not (model.training and model.config.dropout):
+    is_planned = not (model.axes.context.group or model.axes.tensor.group)
+    if is_planned or not (model.training and model.config.dropout):
         yield
         return
     state = torch.get_rng_state().numpy().tobytes().hex()
