@@ -1,6 +1,8 @@
 """Real ranks on 127.0.0.1, each launch with a timeout."""
 
+import itertools
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -14,11 +16,15 @@ import psutil
 
 from tests.support import ROOT
 
+_ports = itertools.cycle(random.SystemRandom().sample(range(10_000, 20_000), 10_000))
+
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below those that the system hands out, which another job's connection could take."""
+    for port in _ports:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 def wait_until(condition, seconds=300):
