@@ -74,6 +74,7 @@ class Footprint:
     during: Callable[[Progress], Held] | None = None  # if they do more than appear one by one
     buffers: float = 0  # for communication, throughout the forward and backward pass
     late_buffers: float = 0  # at their largest once the activations are gone
+    side_streams: float = 0  # buffers made on other CUDA streams, which then make the gradients too
     host: float = 0  # offloaded, per rank
     runtime: int = 0  # what the library itself takes, where the device is the host
     sharded: bool = False

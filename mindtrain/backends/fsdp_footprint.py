@@ -62,6 +62,9 @@ def fsdp_footprint(
     unborn = 0 if accumulates else 4 * part * local.trained_root * resident
     unsent = width * (local.root + local.trained_root) + 4 * local.trained_blocks[0]
     ending = max(unsent, reducing(local.trained_root, max(local.each_in_root, default=0)))
+    # Two flat buffers are gathered into at once, and one reduce-scatter's output is added up.
+    largest = max(local.block, local.root)
+    on_side_streams = width * (largest + local.block) * gathers + 4 * part * largest
     # Each tensor's weight and gradient is pinned by itself.
     pinned = sum(
         pinned_bytes(4 * -(-size // shards)) for size in (*whole.each, *whole.each_trained)
@@ -72,6 +75,7 @@ def fsdp_footprint(
         optimizer=optimizer * resident,
         during=during,
         late_buffers=max(ending - unborn, on_device),
+        side_streams=on_side_streams * is_cuda,
         host=0 if resident else pinned + optimizer + temporaries - on_device,
         sharded=True,
         casts_weights=True,

@@ -169,7 +169,16 @@ class Plan:
         recomputes = self.world.hardware.is_cuda and self.settings.grad_checkpointing != "none"
         traced = max(moment.activations + moment.loss_head for moment in self.traced.moments)
         holes = round(_CUDA_RECOMPUTING_HOLES * traced) if recomputes else 0
-        return self._with_allowance(self.tensor_bytes) + holes + self.copy_in_peak
+        return (
+            self._with_allowance(self.tensor_bytes) + holes + self._stream_pools + self.copy_in_peak
+        )
+
+    @property
+    def _stream_pools(self) -> int:
+        """CUDA's allocator keeps what a stream has freed for that stream alone."""
+        held = self.footprint
+        idle = held.side_streams + held.gradients - self.items["gradients"]
+        return round(idle) if held.side_streams else 0
 
     @property
     def copy_in_peak(self) -> int:

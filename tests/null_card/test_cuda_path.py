@@ -88,6 +88,8 @@ ON_TWO_RANKS = [
     for card in BOTH
     for flags in BACKENDS.values()
 ]
+# Its peak comes before any gradient, while another stream's pool keeps their memory.
+UNACCUMULATED = small("H100", "--backend fsdp --model minimind2 --num-layers 8 --grad-accum 1", 2)
 ON_A_MESH = [
     small("H100", flags, 2, to_the_end=True)
     for flags in (
@@ -153,7 +155,7 @@ OWN_MODEL = [
     *(Case("3090", f"{LLAMA} {BACKENDS[name]}", 2) for name in ("fsdp", "zero3")),
 ]
 ALL = [*SHIPPED, *SWITCHES, *ON_TWO_RANKS, *BUDGETS, *COMPILED_AND_RECOMPUTED]
-ALL += [*ON_THE_OLDEST_TORCH, *OWN_MODEL, *ON_A_MESH, *SHARDED_OPTIMIZERS]
+ALL += [*ON_THE_OLDEST_TORCH, *OWN_MODEL, *ON_A_MESH, *SHARDED_OPTIMIZERS, UNACCUMULATED]
 
 
 def each(cases):
