@@ -38,6 +38,8 @@ QUICK = [
 # between them it sees every case. Each offload gets fp32, bf16 and fp16, dense and MoE.
 TURNS = {"zero1": 0, "zero2": 1, "zero1-offload": 0, "zero2-offload": 1}
 TURNS |= {"zero3-offload": 0, "fsdp-offload": 1}
+# Both run the whole model on each rank, so recomputation, objectives and compiling meet them alike.
+TURNS |= {"ddp": 0, "fairscale": 1}
 MESH_MARKS = {
     ("context", Case("moe", objective="sft")): [],
     ("tensor", Case("untied")): [],
