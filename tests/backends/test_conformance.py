@@ -26,7 +26,7 @@ from tests.backends.conformance import (
 from tests.launching import torchrun
 from tests.support import make_optimizer, random_gpt
 
-pytestmark = pytest.mark.timeout(1500)
+pytestmark = pytest.mark.timeout(0)  # each launch has its own, which grows with its cases
 QUICK = [
     Case("dense"),
     Case("moe", mode="block"),
@@ -121,7 +121,7 @@ def results(request, tmp_path_factory):
         ]
         job = torchrun(family[0], "tests.backends.conformance", json.dumps([str(folder), names]))
         try:
-            job.finish(timeout=1400)
+            job.finish(timeout=max(1400, 40 * len(names)))
         except AssertionError as error:
             return str(error)
 
