@@ -1,6 +1,7 @@
 """As a program: two steps of each case on every rank, with its live tensors counted."""
 
 import json
+import os
 import sys
 from unittest.mock import patch
 
@@ -67,6 +68,9 @@ def measure(model, accumulation, settings):
 
 
 if __name__ == "__main__":
+    # gloo's thread frees a message after it has woken the trainer, which on a busy machine would
+    # preempt it. A thread with this policy preempts none.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     cases = json.loads(sys.argv[1])
     measure(*cases[0])  # some kernels keep what they allocate on their first call
     results = [measure(*case) for case in cases]
