@@ -35,6 +35,7 @@ if [ -z "$signalled" ]; then
   srun --kill-on-bad-exit=1 bash -c 'NODE_RANK=$SLURM_NODEID exec launch/nodes.sh "$@"' node \
     --resume --out-dir "runs/job-$SLURM_JOB_ID" --json "$@" >"$output" &
   task=$!
+  [ -z "$signalled" ] || kill -USR1 "$task" 2>/dev/null || true # It came before the id was known.
   # A signal ends `wait`, while srun goes on.
   while kill -0 "$task" 2>/dev/null; do wait "$task" || true; done
   wait "$task" && status=0 || status=$?
