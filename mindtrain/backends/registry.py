@@ -16,7 +16,6 @@ from mindtrain.backends.memory import release_cached_memory
 from mindtrain.backends.parent_watchdog import stopping_with_launcher
 from mindtrain.backends.process_group import join_world
 from mindtrain.backends.process_settings import process_settings
-from mindtrain.backends.schedulers import adopt_scheduler_variables
 from mindtrain.backends.world import World
 from mindtrain.checkpoint.reading import ModelSource
 from mindtrain.console import say
@@ -29,7 +28,6 @@ from mindtrain.transforms.compiling import compiler_failure
 @contextmanager
 def open_world(config: BackendConfig) -> Iterator[tuple[BackendConfig, World]]:
     """Joins the other ranks. Yields the settings as this machine will run them, and the world."""
-    adopt_scheduler_variables()
     launch = Launch.detect()
     with (
         stopping_with_launcher(launch),

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from tests.launching import Job, free_port, torchrun
+from tests.launching import Job, free_port, launch, torchrun
 from tests.support import ROOT, SMALL, assert_identical_runs, flags, records, series
 
 RECIPE = {"model": "tiny-moe", "train_steps": 6, "grad_clip": 0.5}
@@ -90,11 +90,10 @@ def test_torchrun_prepares_once_and_logs_once(line, fit, tmp_path):
 
 
 def test_the_deepspeed_launcher_chooses_deepspeed(line, fit, tmp_path):
-    place = ["--master_addr", "127.0.0.1", "--master_port", free_port(), "--num_gpus", 2]
     zero = {"reduce_bucket_size": 1e3, "round_robin_gradients": True}
     extra = {"gradient_clipping": "auto", "zero_optimization": zero}
     words = line(global_batch=8, deepspeed_config=json.dumps(extra))
-    Job("deepspeed", *place, "--module", "mindtrain", "fit", *words).finish()
+    launch("deepspeed", ["fit", *words]).finish()
     native = json.loads((tmp_path / "run/native_options.json").read_text())["config"]
     assert (native["gradient_accumulation_steps"], native["gradient_clipping"]) == (2, 0.5)
     assert native["zero_optimization"]["reduce_bucket_size"] == 1000
