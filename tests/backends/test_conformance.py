@@ -26,7 +26,8 @@ from tests.backends.conformance import (
 from tests.launching import torchrun
 from tests.support import make_optimizer, random_gpt
 
-pytestmark = pytest.mark.timeout(0)  # each launch has its own, which grows with its cases
+pytestmark = pytest.mark.timeout(1500)
+SOAK = [pytest.mark.soak, pytest.mark.timeout(4 * 3600)]  # one launch runs hundreds of them
 QUICK = [
     Case("dense"),
     Case("moe", mode="block"),
@@ -121,7 +122,7 @@ def results(request, tmp_path_factory):
         ]
         job = torchrun(family[0], "tests.backends.conformance", json.dumps([str(folder), names]))
         try:
-            job.finish(timeout=max(1400, 40 * len(names)))
+            job.finish(timeout=max(1400, 30 * len(names)))
         except AssertionError as error:
             return str(error)
 
@@ -139,7 +140,7 @@ def marks_of(backend, suite, number):
         is_quick = backend not in ("zero1", "zero2") and SUITES[suite][number] in QUICK
         return [] if is_quick else [pytest.mark.slow]
     has_turn = backend not in TURNS or number % 2 == TURNS[backend]
-    return [pytest.mark.slow if has_turn else pytest.mark.soak]
+    return [pytest.mark.slow] if has_turn else SOAK
 
 
 def cases():
@@ -155,7 +156,7 @@ def cases():
             has_experts = case.model == "moe" or "expert_parallel" not in settings
             fits_fp8 = case.precision != "fp8" or "tensor_parallel" not in settings
             if has_experts and fits_fp8:
-                marks = MESH_MARKS.get((mesh, case), [pytest.mark.soak])
+                marks = MESH_MARKS.get((mesh, case), SOAK)
                 yield pytest.param(mesh, case, id=f"mesh:{mesh}-{case}", marks=marks)
 
 

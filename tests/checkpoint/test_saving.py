@@ -156,8 +156,7 @@ def test_plan_counts_the_copy_where_it_fits(capsys):
     assert (tight["peak_bytes"], tight["batch_size"]) == (without["peak_bytes"], 8)
     assert "the memory budget has no room" in tight["said"]
 
-    offloading = "--card 3090 --world-size 4 --backend fsdp --offload all"
-    cards, offloaded = planned(offloading), planned(f"{offloading} --checkpoint.background 0")
+    # Every tensor's size is a power of two, so pinning rounds none up.
+    cards = planned("--card 3090 --world-size 4 --backend fsdp --offload all --model.ffn_size 256")
     assert cards["items"]["state_copy"] == 0
-    assert offloaded["host_bytes"] >= 16 * held["parameters"] / 4  # pinning rounds sizes up
-    assert cards["host_bytes"] - offloaded["host_bytes"] == pytest.approx(size / 4, rel=0.01)
+    assert cards["host_bytes"] == pytest.approx((16 + 12) * cards["parameters"] / 4, rel=0.01)

@@ -65,7 +65,8 @@ def test_one_ranks_clock_saves_on_all_and_changes_no_number(launch):
 def test_a_node_without_the_run_folder_saves_through_the_first(launch):
     folder, seen, said = launch
     assert said.count("save through rank 0") == 1
-    assert (saved_steps(folder / "node0/run"), (folder / "node1/run").exists()) == ([3, 4], False)
+    assert saved_steps(folder / "node0/run") == [3, 4]
+    assert [path.name for path in (folder / "node1").iterdir()] == ["copy"]  # the test's own
     assert_identical_runs(folder / "node0/run", folder / "unbroken")
     assert all("Rank 1 cannot see" in rank["apart"] for rank in seen)
 
