@@ -14,7 +14,14 @@ import torch.distributed as dist
 from mindtrain.backends.config import BackendConfig
 from mindtrain.backends.devices import card_if_shared
 from mindtrain.backends.launcher import Launch
-from mindtrain.backends.rendezvous import INTERFACE, Meeting, choose_interface, lasting_store, meet
+from mindtrain.backends.rendezvous import (
+    INTERFACE,
+    Meeting,
+    choose_interface,
+    lasting_store,
+    meet,
+    no_answer_message,
+)
 from mindtrain.backends.watchdog import exit_now, watchdog
 from mindtrain.backends.world import World
 from mindtrain.errors import ConfigError, PeerError
@@ -22,6 +29,7 @@ from mindtrain.errors import ConfigError, PeerError
 # One rank may prepare data or save for hours. A rank that dies is noticed by the watchdog.
 _HOST_TIMEOUT = timedelta(days=14)
 _SHORTEST_DEVICE_TIMEOUT = 1800
+_SECONDS_TO_NAME_THE_ABSENT = 8
 _joined: tuple[Meeting, Any] | None = None  # libraries keep references to groups, so these last
 
 
@@ -61,7 +69,11 @@ def release_sent_tensors(device: torch.device) -> None:
 
 
 def _join(device: torch.device, launch: Launch, timeout: float) -> tuple[Meeting, Any]:
-    meeting = meet(launch, card_if_shared(device, launch), timeout)
+    card = card_if_shared(device, launch)
+    # torch's store waits for ever on a port that takes the connection and then says nothing.
+    silence = no_answer_message("the port is open, but silent")
+    with _exiting_after(timeout + _SECONDS_TO_NAME_THE_ABSENT, launch.rank, silence):
+        meeting = meet(launch, card, timeout)
     cards = [(member.host, member.card) for member in meeting.members if member.card]
     if len(set(cards)) < len(cards):
         raise ConfigError(
@@ -89,12 +101,19 @@ def _connecting(meeting: Meeting, rank: int, timeout: float) -> Iterator[None]:
         f"{os.environ.get(INTERFACE, 'unset')}), and with GPUs NCCL_SOCKET_IFNAME, to the "
         "interface that leads to the other hosts, and open all TCP ports between them."
     )
-    timer = threading.Timer(timeout, exit_now, (rank, advice))
+    try:
+        with _exiting_after(timeout, rank, advice):
+            yield
+    except RuntimeError as error:
+        raise PeerError(f"{advice}\n{error}") from None
+
+
+@contextmanager
+def _exiting_after(seconds: float, rank: int, message: str) -> Iterator[None]:
+    timer = threading.Timer(seconds, exit_now, (rank, message))
     timer.start()
     try:
         yield
-    except RuntimeError as error:
-        raise PeerError(f"{advice}\n{error}") from None
     finally:
         timer.cancel()
 

@@ -39,11 +39,24 @@ class Meeting:
     address: str  # at which the others reach this rank
 
 
-def meet(launch: Launch, card: str, timeout: float) -> Meeting:
-    """Waits for every rank, and names those that do not come."""
+def _meeting_place() -> tuple[str, int]:
     if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
         raise ConfigError(f"RANK and WORLD_SIZE are set, so set {' and '.join(missing)} too.")
-    host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+
+
+def no_answer_message(reason: str) -> str:
+    host, port = _meeting_place()
+    return (
+        f"rank 0 does not answer at {host}:{port} ({reason}). Look at its output. MASTER_ADDR must "
+        "name its host, and MASTER_PORT be open there, and not another program's. --rank-timeout "
+        "gives it longer."
+    )
+
+
+def meet(launch: Launch, card: str, timeout: float) -> Meeting:
+    """Waits for every rank, and names those that do not come."""
+    host, port = _meeting_place()
     deadline = time.monotonic() + timeout
     store, address = _open_store(host, port, launch, timeout)
     me = Member(socket.gethostname(), address, card)
@@ -80,14 +93,12 @@ def _open_store(host: str, port: int, launch: Launch, timeout: float) -> tuple[A
             with socket.create_connection((host, port), timeout) as probe:
                 address = probe.getsockname()[0]
             return server or dist.TCPStore(host, port, **options), address
+        except dist.DistError as error:  # torch has tried for the whole timeout
+            raise PeerError(no_answer_message(str(error).splitlines()[0])) from None
         except OSError as error:
             has_gone = is_torchruns and isinstance(error, ConnectionRefusedError)
             if has_gone or time.monotonic() > deadline:
-                raise PeerError(
-                    f"rank 0 does not answer at {host}:{port} ({error.strerror or error}). Look "
-                    "at its output. MASTER_ADDR must name its host, and MASTER_PORT be open "
-                    "there. --rank-timeout gives it longer."
-                ) from None
+                raise PeerError(no_answer_message(error.strerror or str(error))) from None
             time.sleep(_SECONDS_BETWEEN_TRIES)
 
 
