@@ -11,7 +11,19 @@ import sys
 import torch._dynamo  # noqa: F401
 
 import mindtrain.training.trainer  # noqa: F401
+from mindtrain.backends import process_group
 from mindtrain.cli.main import main
+
+
+def join_at_once(barrier):
+    """On a busy machine the ranks start seconds apart, which a short timeout takes for a fault."""
+    join = process_group._join
+
+    def wait_and_join(*arguments):
+        barrier.wait(120)
+        return join(*arguments)
+
+    process_group._join = wait_and_join
 
 
 def rank_main(words, variables, log):
@@ -23,6 +35,7 @@ def rank_main(words, variables, log):
 if __name__ == "__main__":
     ranks = json.loads(sys.argv[1])
     fork = multiprocessing.get_context("fork")
+    join_at_once(fork.Barrier(len(ranks)))
     processes = [fork.Process(target=rank_main, args=rank) for rank in ranks]
     for process in processes:
         process.start()

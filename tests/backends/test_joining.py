@@ -4,8 +4,10 @@ import json
 import os
 import shutil
 import socket
+import socketserver
 import subprocess
 import sys
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -111,8 +113,10 @@ def jobs(corpus, tmp_path):
                     line = [*words, *own.get("FLAGS", "").split()]
                     ranks.append((line, shared | place | own, f"{tmp_path}/{job}{rank}.log"))
                     names.append((job, rank))
+        # torch asks a name server about each connection, and a lost answer costs it 5 s.
+        no_lookups = {"RES_OPTIONS": "attempts:0"}
         out, _ = Job(
-            sys.executable, "-m", "tests.backends.forked_ranks", json.dumps(ranks)
+            sys.executable, "-m", "tests.backends.forked_ranks", json.dumps(ranks), env=no_lookups
         ).finish()
         return {
             (job, rank): SimpleNamespace(
@@ -124,8 +128,22 @@ def jobs(corpus, tmp_path):
     return run
 
 
+@pytest.fixture
+def taken_ports():
+    """Of two other programs: one says nothing, and one hangs up."""
+    with (
+        socket.create_server(("127.0.0.1", 0)) as silent,
+        socketserver.TCPServer(("127.0.0.1", 0), socketserver.BaseRequestHandler) as curt,
+    ):
+        threading.Thread(target=curt.serve_forever, daemon=True).start()
+        yield str(silent.getsockname()[1]), str(curt.server_address[1])
+        curt.shutdown()
+
+
 @pytest.mark.slow
-def test_the_rank_at_fault_is_named_by_all_and_long_work_is_no_fault(jobs, fit, tmp_path):
+def test_the_rank_at_fault_is_named_by_all_and_long_work_is_no_fault(
+    jobs, fit, taken_ports, tmp_path
+):
     single = fit("single", batch_size=4)
     ended = jobs(
         killed=[{}, {}, {"FAULT": "kill"}],
@@ -135,6 +153,8 @@ def test_the_rank_at_fault_is_named_by_all_and_long_work_is_no_fault(jobs, fit, 
         shared=[{"FAULT": "shared error"}] * 2,
         absent=[{}, {}, None],
         headless=[None, {}],
+        unanswered=[None, {"MASTER_PORT": taken_ports[0]}],
+        dismissed=[None, {"MASTER_PORT": taken_ports[1]}],
         miswired=[{}, {"GLOO_SOCKET_IFNAME": "nope0"}],
         sweep=[{}, {"FLAGS": "--lr 0.1"}],
         slow=[{"FAULT": "long work"}, {}],
@@ -150,6 +170,8 @@ def test_the_rank_at_fault_is_named_by_all_and_long_work_is_no_fault(jobs, fit, 
         ("shared", 0): "no-such-run",
         ("absent", 0, 1): "rank 2 of 3 did not join",
         ("headless", 1): "rank 0 does not answer at 127.0.0.1",
+        ("unanswered", 1): f"rank 0 does not answer at 127.0.0.1:{taken_ports[0]}",
+        ("dismissed", 1): f"rank 0 does not answer at 127.0.0.1:{taken_ports[1]}",
         ("miswired", 0): "Set GLOO_SOCKET_IFNAME",
         ("miswired", 1): "GLOO_SOCKET_IFNAME names nope0",
     }
