@@ -20,7 +20,7 @@ from mindtrain.backends.rendezvous import (
     choose_interface,
     lasting_store,
     meet,
-    no_answer_message,
+    no_store_message,
 )
 from mindtrain.backends.watchdog import exit_now, watchdog
 from mindtrain.backends.world import World
@@ -70,8 +70,8 @@ def release_sent_tensors(device: torch.device) -> None:
 
 def _join(device: torch.device, launch: Launch, timeout: float) -> tuple[Meeting, Any]:
     card = card_if_shared(device, launch)
-    # torch's store waits for ever on a port that takes the connection and then says nothing.
-    silence = no_answer_message("the port is open, but silent")
+    # torch's store overruns its timeout, and waits for ever on an open port that says nothing.
+    silence = no_store_message(launch, f"no reply within {timeout:g} s")
     with _exiting_after(timeout + _SECONDS_TO_NAME_THE_ABSENT, launch.rank, silence):
         meeting = meet(launch, card, timeout)
     cards = [(member.host, member.card) for member in meeting.members if member.card]

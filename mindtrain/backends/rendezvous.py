@@ -45,8 +45,21 @@ def _meeting_place() -> tuple[str, int]:
     return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
 
 
-def no_answer_message(reason: str) -> str:
+def _serves_the_store(launch: Launch) -> bool:
+    return launch.rank == 0 and not _is_torchruns_store()
+
+
+def _is_torchruns_store() -> bool:
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+def no_store_message(launch: Launch, reason: str) -> str:
     host, port = _meeting_place()
+    if _serves_the_store(launch):
+        return (
+            f"Rank 0 cannot listen at {host}:{port} ({reason}). Set MASTER_ADDR to its host, and "
+            "MASTER_PORT to a port that is free there."
+        )
     return (
         f"rank 0 does not answer at {host}:{port} ({reason}). Look at its output. MASTER_ADDR must "
         "name its host, and MASTER_PORT be open there, and not another program's. --rank-timeout "
@@ -76,17 +89,13 @@ def meet(launch: Launch, card: str, timeout: float) -> Meeting:
 
 
 def _open_store(host: str, port: int, launch: Launch, timeout: float) -> tuple[Any, str]:
-    is_torchruns = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     options: dict[str, Any] = {"timeout": timedelta(seconds=timeout), "wait_for_workers": False}
     server = None
-    if launch.rank == 0 and not is_torchruns:
+    if _serves_the_store(launch):
         try:
             server = dist.TCPStore(host, port, is_master=True, multi_tenant=True, **options)
         except dist.DistError as error:
-            raise ConfigError(
-                f"Rank 0 cannot listen at {host}:{port} ({str(error).splitlines()[0]}). Set "
-                "MASTER_ADDR to its host, and MASTER_PORT to a port that is free there."
-            ) from None
+            raise ConfigError(no_store_message(launch, str(error).splitlines()[0])) from None
     deadline = time.monotonic() + timeout
     while True:  # torch's own retries print a stack trace each, and overrun their time
         try:
@@ -94,11 +103,11 @@ def _open_store(host: str, port: int, launch: Launch, timeout: float) -> tuple[A
                 address = probe.getsockname()[0]
             return server or dist.TCPStore(host, port, **options), address
         except dist.DistError as error:  # torch has tried for the whole timeout
-            raise PeerError(no_answer_message(str(error).splitlines()[0])) from None
+            raise PeerError(no_store_message(launch, str(error).splitlines()[0])) from None
         except OSError as error:
-            has_gone = is_torchruns and isinstance(error, ConnectionRefusedError)
+            has_gone = _is_torchruns_store() and isinstance(error, ConnectionRefusedError)
             if has_gone or time.monotonic() > deadline:
-                raise PeerError(no_answer_message(error.strerror or str(error))) from None
+                raise PeerError(no_store_message(launch, error.strerror or str(error))) from None
             time.sleep(_SECONDS_BETWEEN_TRIES)
 
 

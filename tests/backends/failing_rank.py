@@ -42,6 +42,7 @@ class Fault(Callback):
                 channel.send_to_first(0) if trainer.rank else [channel.receive(r) for r in (1, 2)]
         if self.fault == "long work":
             ctypes.PyDLL(None).sleep(6)  # it holds Python's lock, as some libraries do
+            self.compiled = torch.compile(lambda x: x + 1, backend=lambda g, _: time.sleep(6) or g)
 
     def on_step(self, trainer, record):
         if trainer.step != 2:
@@ -56,7 +57,7 @@ class Fault(Callback):
             trainer.resources.callback(time.sleep, 0 if trainer.rank else 9)  # as a tracker may
             trainer.run.world.on_first_rank(lambda: mindtrain.load("no-such-run"))
         elif self.fault == "long work":
-            torch.compile(lambda x: x + 1, backend=lambda g, _: time.sleep(6) or g)(torch.ones(1))
+            self.compiled(torch.ones(1))
 
     def on_save(self, trainer, path):
         if self.fault == "long work":

@@ -155,6 +155,7 @@ def test_the_rank_at_fault_is_named_by_all_and_long_work_is_no_fault(
         headless=[None, {}],
         unanswered=[None, {"MASTER_PORT": taken_ports[0]}],
         dismissed=[None, {"MASTER_PORT": taken_ports[1]}],
+        occupied=[{"MASTER_PORT": taken_ports[0]}, None],
         miswired=[{}, {"GLOO_SOCKET_IFNAME": "nope0"}],
         sweep=[{}, {"FLAGS": "--lr 0.1"}],
         slow=[{"FAULT": "long work"}, {}],
@@ -178,6 +179,8 @@ def test_the_rank_at_fault_is_named_by_all_and_long_work_is_no_fault(
     for (job, *ranks), text in expected.items():
         for end in (ended[job, rank] for rank in ranks):
             assert end.status == 1 and text in end.said and "Traceback" not in end.said, end.said
+    assert ended["occupied", 0].status == 2
+    assert f"Rank 0 cannot listen at 127.0.0.1:{taken_ports[0]}" in ended["occupied", 0].said
     assert "different settings" in ended["sweep", 0].said
     assert [ended["slow", rank].status for rank in (0, 1)] == [0, 0], ended["slow", 0].said
     assert series(tmp_path / "slow", "loss") == pytest.approx(series(single, "loss"), abs=1e-4)
