@@ -18,6 +18,8 @@ from torch import Tensor
 from mindtrain.backends.config import SHARDING_SWITCHES, BackendConfig
 from mindtrain.backends.devices import DTYPES
 from mindtrain.backends.loss_scale import LossScale
+from mindtrain.backends.parking import Parking
+from mindtrain.backends.transfers import Transfers
 from mindtrain.backends.world import World
 from mindtrain.checkpoint.tensors import SavedState
 from mindtrain.errors import ConfigError, require_extra
@@ -25,9 +27,11 @@ from mindtrain.kernels.choice import FP8_TILE, Kernels, Workload, choose_kernels
 from mindtrain.model.layout import Piece, assemble
 from mindtrain.model.spec import ModelSpec, WeightSource, set_tensor
 from mindtrain.objectives.language_model import Forward
-from mindtrain.optim.base import OptimizerSpec
+from mindtrain.optim.base import OptimizerSpec, seed_rounding
 from mindtrain.transforms.compiling import Compiler
 from mindtrain.transforms.recompute import Checkpointer, Recomputation, apply_recomputation
+from mindtrain.transforms.storage import as_stored, upcast_when_used
+from mindtrain.transforms.tiling import tile_mlps
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,10 @@ class Job:
     length: int
     accumulation: int
     is_packed: bool = False
+
+    def input_bytes(self, dtype: torch.dtype) -> int:
+        """Of one block, for one micro-batch."""
+        return self.micro_batch * self.length * self.model.embedding_shape[-1] * dtype.itemsize
 
 
 class Update(NamedTuple):
@@ -74,6 +82,7 @@ class Footprint:
     during: Callable[[Progress], Held] | None = None  # if they do more than appear one by one
     buffers: float = 0  # for communication, throughout the forward and backward pass
     late_buffers: float = 0  # at their largest once the activations are gone
+    activations: float = 0  # of the micro-batches that wait beside the one at work
     side_streams: float = 0  # buffers made on other CUDA streams, which then make the gradients too
     host: float = 0  # offloaded, per rank
     runtime: int = 0  # what the library itself takes, where the device is the host
@@ -95,11 +104,15 @@ class Place(NamedTuple):
 class Sizes:
     """Counts of parameters. The root holds those that are in no block."""
 
-    def __init__(self, spec: ModelSpec) -> None:
-        sizes = [(info, info.shape.numel()) for info in spec.parameters.values()]
+    def __init__(self, spec: ModelSpec, width: int = 1) -> None:
+        """Quantized codes count as the parameters of `width` bytes that would take their room."""
+        sizes = [
+            (info, info.shape.numel() // (1 if info.dtype.is_floating_point else width))
+            for info in spec.parameters.values()
+        ]
         trained = [(info, size) for info, size in sizes if info.is_trained]
         self.each, self.each_trained = ([size for _, size in some] for some in (sizes, trained))
-        self.total, self.trained = spec.count_parameters(), sum(self.each_trained)
+        self.total, self.trained = sum(self.each), sum(self.each_trained)
         self.largest = max(self.each_trained)
         self.each_in_root = [size for info, size in sizes if info.block is None]
         self.root = sum(self.each_in_root)
@@ -138,6 +151,8 @@ class Sizes:
 
 
 class Backend(ABC):
+    optimizer: torch.optim.Optimizer  # from `setup` on
+
     def __init__(self, config: BackendConfig, world: World, job: Job) -> None:
         """This is cheap and needs no other rank, since the planner makes many backends."""
         self.config, self.job = config, job
@@ -160,12 +175,19 @@ class Backend(ABC):
             )
         if self.config.precision == "fp8":
             validate_fp8(spec)
+        if spec.is_quantized and self.config.name == "deepspeed":
+            raise ConfigError("DeepSpeed cannot hold quantized weights. Use --backend fsdp or ddp.")
         self.job.optimizer.validate(spec)
 
     def _validate_distributed(self, *switches: str, cuts_matrices: bool = False) -> None:
         """The checks that all backends but `single` share. `switches` are those that it has."""
         name, optimizer = self.config.name, self.job.optimizer
         self._refuse_sharding_switches(but=switches)
+        if self.config.step_in_backward and "step_in_backward" not in switches:
+            raise ConfigError(
+                f"--backend {name} shards the gradients itself, and has no --step-in-backward. "
+                "Leave it out, or use --backend ddp."
+            )
         if self.config.cuda_graphs:
             raise ConfigError("--cuda-graphs needs --backend single, on one device. Leave it out.")
         if self.world.device.type == "mps":
@@ -193,14 +215,29 @@ class Backend(ABC):
         return replace(
             self.job.model.workload(self.dtype),
             is_packed=self.job.is_packed,
-            # Offloaded state is updated on the host, where there is no kernel to choose.
-            has_8bit_state=self.job.optimizer.has_8bit_state and config.offload == "none",
+            has_8bit_state=self.job.optimizer.has_8bit_state,
+            rounds_weights=self.job.optimizer.rounds,
+            updates_on_host=self.updates_on_host,
             fp8=config.precision == "fp8",
             tf32=config.tf32,
             compiled=config.compile,
             cuda_graphs=config.cuda_graphs,
             deterministic=config.deterministic,
         )
+
+    @property
+    def updates_on_host(self) -> bool:
+        return self.config.offload != "none"
+
+    @property
+    def block_passes(self) -> int:
+        """How often a step runs a `BlockChain` backward. It is 0 where autograd runs it all."""
+        return 0
+
+    @property
+    def stream_dtype(self) -> torch.dtype:
+        """Of what passes between the blocks, unless the backend `casts_weights`."""
+        return self.kernels.stream_dtype or torch.float32
 
     @cached_property
     def kernels(self) -> Kernels:
@@ -209,6 +246,8 @@ class Backend(ABC):
     @property
     def recomputation(self) -> Recomputation:
         config = self.config
+        if self.block_passes:  # The chain recomputes.
+            return Recomputation()
         return Recomputation(
             config.grad_checkpointing, config.recompute_layers, config.recompute_segments
         )
@@ -225,9 +264,15 @@ class Backend(ABC):
         job, device = self.job, self.world.device
         self.model: Any = self.local_model.empty_model(self.kernels)
         self.blocks = job.model.blocks_of(self.model)
+        if not self.footprint().casts_weights:
+            upcast_when_used(self.model, job.model, self.dtype)
+        if self.config.offload_activations:
+            tile_mlps(self.model)
         apply_recomputation(self.model, self.local_model, self.recomputation, self._checkpointer())
         if self.config.compile:
             self.compiler.compile_model(self.model, self.blocks, self.config.cuda_graphs)
+        if self.config.offload_activations and not self.block_passes:
+            Parking(Transfers(device)).park_inputs_of(self.blocks)
         if (
             job.model.needs_autocast
             and self.dtype != torch.float32
@@ -240,7 +285,7 @@ class Backend(ABC):
         buffers = dict(self.model.named_buffers(remove_duplicate=False))
         for name, buffer in buffers.items():
             set_tensor(self.model, name, buffer.to(device, copy=True))
-        self._allocate(weights)
+        self._allocate(as_stored(weights, job.model))
         for name, buffer in buffers.items():
             set_tensor(self.model, name, buffer.to(device))
 
@@ -259,6 +304,10 @@ class Backend(ABC):
     @abstractmethod
     def _allocate(self, weights: WeightSource) -> None:
         """Gives `self.model` its weights, shards it, and makes the optimizer."""
+
+    def begin_step(self, seed: int) -> None:
+        """Takes the seed of the step's stochastic rounding, which all ranks share."""
+        seed_rounding(self.optimizer, seed)
 
     @abstractmethod
     def accumulate(self, loss_fn: Callable[[Forward], Tensor], last: bool) -> None:

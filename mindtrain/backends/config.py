@@ -13,6 +13,7 @@ BACKENDS = {
     "deepspeed": "mindtrain.backends.deepspeed:DeepSpeedBackend",
     "fairscale": "mindtrain.backends.fairscale:FairscaleBackend",
 }
+BLOCKWISE = "mindtrain.backends.blockwise:BlockwiseBackend"
 
 Mode = Literal["none", "selective", "ffn", "attention", "block", "segments"]
 
@@ -44,7 +45,13 @@ class BackendConfig:
         None, "DeepSpeed's; default: 2, or 3 with --offload all", at_least=0, at_most=3
     )
     offload: Literal["none", "optimizer", "all"] = setting(
-        "none", "keep the optimizer, or the parameters too, in host memory"
+        "none", "keep gradients and optimizer state, or the weights too, in host memory"
+    )
+    step_in_backward: bool = setting(
+        False, "update each block as its backward pass ends; clipping then takes a second pass"
+    )
+    offload_activations: bool = setting(
+        False, "keep the blocks' inputs in host memory, and run the MLP in tiles, for long rows"
     )
     hybrid_shard: bool = setting(False, "FSDP: shard within each node, replicate across nodes")
     context_parallel: int = setting(1, "FSDP: ranks that divide each row's tokens", at_least=1)
@@ -63,10 +70,17 @@ class BackendConfig:
         check_fields(self, "backend")
         if self.cuda_graphs and not self.compile:
             raise ConfigError("--cuda-graphs replays compiled blocks. Add --compile.")
+        if self.cuda_graphs and self.offload_activations:
+            raise ConfigError("CUDA graphs cannot offload activations. Leave out --cuda-graphs.")
         if self.recompute_layers and self.grad_checkpointing == "none":
             raise ConfigError("--recompute-layers needs a mode. Add --grad-checkpointing.")
         if self.recompute_segments and self.grad_checkpointing != "segments":
             raise ConfigError("--recompute-segments needs --grad-checkpointing segments.")
+
+    @property
+    def is_blockwise(self) -> bool:
+        """Whether mindtrain itself takes the blocks through their backward passes."""
+        return self.name in ("single", "ddp") and (self.step_in_backward or self.offload != "none")
 
     @property
     def row_ranks(self) -> int:
@@ -83,7 +97,7 @@ MESH_SWITCHES = ("context_parallel", "tensor_parallel", "expert_parallel")
 # What each sharding switch needs, as flags, for the backends that refuse it.
 SHARDING_SWITCHES = {
     "zero_stage": "--backend deepspeed",
-    "offload": "--backend deepspeed (or, for --offload all, fsdp)",
+    "offload": "--backend auto",
     "hybrid_shard": "--backend fsdp",
     "deepspeed_config": "--backend deepspeed",
     **dict.fromkeys(MESH_SWITCHES, "--backend fsdp"),

@@ -35,6 +35,8 @@ from mindtrain.objectives.language_model import Forward
 from mindtrain.optim.base import parameters_of, set_learning_rate
 from mindtrain.transforms.recompute import Checkpointer
 
+_ROUNDED_IN_FP32 = "rounded to bf16, but ZeRO still holds them in fp32: --backend fsdp does not"
+
 
 class DeepSpeedBackend(Backend):
     def validate(self) -> None:
@@ -50,6 +52,11 @@ class DeepSpeedBackend(Backend):
                 f"ZeRO stage {self._stage} cannot offload parameters. Use --zero-stage 3, or "
                 "--offload optimizer."
             )
+        if self._stage == 3 and self.config.offload_activations and self.config.compile:
+            raise ConfigError(
+                "With --offload-activations, compiled blocks would keep ZeRO-3's gathered weights. "
+                "Use --backend fsdp, or leave out --compile."
+            )
         require_extra("deepspeed", "--backend deepspeed")
         self._engine_config()  # it refuses keys of --deepspeed-config that clash with the switches
 
@@ -61,7 +68,8 @@ class DeepSpeedBackend(Backend):
     def _uses_own_checkpoint(self) -> bool:
         selective = self.config.grad_checkpointing == "selective"
         autocast = self.job.model.needs_autocast and self.dtype != torch.float32
-        return self._stage < 3 and not (self.config.compile or selective or autocast)
+        parks = self.config.offload_activations
+        return self._stage < 3 and not (self.config.compile or selective or autocast or parks)
 
     def native_options(self) -> dict[str, Any]:
         if self.config.grad_checkpointing == "none":
@@ -70,7 +78,7 @@ class DeepSpeedBackend(Backend):
             checkpointing = "deepspeed.checkpointing.non_reentrant_checkpoint"
         else:
             checkpointing = (
-                "torch's, as DeepSpeed's cannot do stage 3, compiling, selective or autocast"
+                "torch's, as DeepSpeed's lacks stage 3, compiling, selective, autocast and offload"
             )
         config = self._engine_config()
         zero = config["zero_optimization"]
@@ -90,6 +98,7 @@ class DeepSpeedBackend(Backend):
             "checkpointing": checkpointing,
             "sharding": f"zero_optimization.stage = {self._stage}",
             "offload": " and ".join(offloaded) + " = cpu" if offloaded else "off",
+            **({"weights": _ROUNDED_IN_FP32} if self.job.optimizer.rounds else {}),
             "config": config,
         }
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from mindtrain.backends.world import World
 from mindtrain.model.layout import Layout
 from mindtrain.model.spec import ModelSpec, WeightSource, load_share
-from mindtrain.optim.base import Groups, parameters_of
+from mindtrain.optim.base import Groups, parameters_of, restricted_to
 
 PRIVATE_NAMES = (
     "deepspeed.ops:__compatible_ops__",
@@ -107,14 +107,7 @@ class Partitions(torch.optim.Optimizer):
         for view, fragment in due.items():
             assert fragment.flat.grad is not None
             view.grad = fragment.of(fragment.flat.grad)
-        groups = self.inner.param_groups
-        members = [group["params"] for group in groups]
-        for group in groups:
-            group["params"] = [view for view in group["params"] if view in due]
-        self.inner.param_groups = [group for group in groups if group["params"]]
-        self.inner.step()
-        self.inner.param_groups = groups
-        for group, views in zip(groups, members, strict=True):
-            group["params"] = views
+        with restricted_to(self.inner, due):
+            self.inner.step()
         for view in due:
             view.grad = None

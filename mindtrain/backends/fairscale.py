@@ -42,7 +42,7 @@ class FairscaleBackend(TorchBackend):
         gradients = max(shares) + sizes.largest if reduced_at_once else sizes.trained
         return replace(
             whole,
-            gradients=4 * min(gradients, sizes.trained),
+            gradients=whole.gradients * min(gradients / sizes.trained, 1),
             optimizer=whole.optimizer * max(shares) / sizes.trained,
             sharded=True,
         )

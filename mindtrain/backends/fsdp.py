@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -44,6 +45,16 @@ class FSDPBackend(TorchBackend):
         if self.world.size % self._shards or len(set(self.world.gather(self._shards))) > 1:
             raise ConfigError("--hybrid-shard needs as many ranks on every node. Leave it out.")
         self._shape.validate(self.job.model, self.job.length)
+        if self.job.model.is_quantized and self._shape.tensor * self._shape.expert > 1:
+            raise ConfigError(
+                "--tensor-parallel and --expert-parallel cannot divide quantized matrices. Leave "
+                "them out, or use --param-dtype bf16 in place of --quantize-base."
+            )
+        if self.job.model.is_quantized and torch.__version__ < "2.13":
+            raise ConfigError(
+                f"The FSDP of torch {torch.__version__} cannot gather quantized weights. Run: "
+                'pip install "torch>=2.13", or use --backend ddp.'
+            )
         if self.config.precision == "fp8":
             validate_fp8(self.local_model)
 
@@ -75,8 +86,9 @@ class FSDPBackend(TorchBackend):
 
     def footprint(self) -> Footprint:
         return fsdp_footprint(
-            Sizes(self.job.model),
-            Sizes(self.local_model),
+            Sizes(self.job.model, self.dtype.itemsize),
+            Sizes(self.local_model, self.dtype.itemsize),
+            stored=(self.job.model.count_bytes(), self.job.model.count_bytes(trained_only=True)),
             shards=self._shards,
             width=self.dtype.itemsize,
             state=self.job.optimizer.state_bytes(self.job.model, self.kernels, self._shards),
@@ -138,7 +150,7 @@ class FSDPBackend(TorchBackend):
         return nullcontext()
 
     def _local_gradients(self) -> list[Tensor]:
-        return [_local(gradient) for gradient in super()._local_gradients()]
+        return [share.grad for share in self._shares.values() if share.grad is not None]
 
     def _global_norm(self, local_norm: Tensor) -> Tensor:
         return norm_over_ranks(local_norm.to(self.world.device), self._shard_mesh.get_group())
@@ -160,9 +172,23 @@ class FSDPBackend(TorchBackend):
 
         return Sharded(layouts, self.world.device, self._shard_mesh.get_group())
 
+    def _round_sums(self) -> None:
+        """FSDP adds to `.grad` by itself, so each gradient is taken from there as it arrives."""
+
+        def take(name: str, parameter: Tensor) -> None:
+            share, arrived, parameter.grad = shares[name], parameter.grad, None
+            assert arrived is not None
+            share.grad = sums.add(name, share.grad, _local(arrived))
+
+        shares, sums = self._shares, self._sums
+        for name, parameter in self.parameters.items():
+            if parameter.requires_grad:
+                parameter.register_post_accumulate_grad_hook(partial(take, name))
+
     def step(self, lr: float) -> Update:
         for name, parameter in self.parameters.items():
-            self._shares[name].grad = None if parameter.grad is None else _local(parameter.grad)
+            if parameter.grad is not None:
+                self._shares[name].grad = _local(parameter.grad)
         # FSDP has averaged a split parameter's gradient over fewer ranks than the others'.
         for axis, size in self._shape.axis_sizes.items():
             shares = (self._shares[n] for n, split in self._splits.items() if split.axis == axis)

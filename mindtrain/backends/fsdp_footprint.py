@@ -8,6 +8,7 @@ def fsdp_footprint(
     whole: Sizes,
     local: Sizes,
     *,
+    stored: tuple[int, int],
     shards: int,
     width: int,
     state: tuple[int, int],
@@ -18,10 +19,11 @@ def fsdp_footprint(
 ) -> Footprint:
     """`local` is the model that one rank gathers and runs. It keeps `whole` / `shards` for good.
 
-    `width` is the bytes of a gathered weight, and `state` is the optimizer's `state_bytes`. One
+    `stored` is the bytes of all weights and of the trained ones, and `width` of a gathered one.
+    `state` is the optimizer's `state_bytes`. One
     that `gathers_matrices` has its temporaries on the device, even if its state is offloaded.
     """
-    weights, gradients = 4 * whole.total / shards, 4 * whole.trained / shards
+    weights, gradients, kept = stored[0] / shards, stored[1] / shards, stored[1] // whole.trained
     optimizer, temporaries = state[0] / shards, state[1]
     resident = not (offloads and is_cuda)
     on_device = temporaries if resident or gathers_matrices else 0
@@ -56,19 +58,19 @@ def fsdp_footprint(
             block = max(ending, starting + ahead * max(copies, 1 + 1 / shards))
         else:
             block = 0
-        return Held(4 * part * reduced * resident, root + block)
+        return Held(kept * part * reduced * resident, root + block)
 
     # The root's gradients come last, and are not yet among the shards' in the first micro-step.
-    unborn = 0 if accumulates else 4 * part * local.trained_root * resident
+    unborn = 0 if accumulates else kept * part * local.trained_root * resident
     unsent = width * (local.root + local.trained_root) + 4 * local.trained_blocks[0]
     ending = max(unsent, reducing(local.trained_root, max(local.each_in_root, default=0)))
     # Two flat buffers are gathered into at once, and one reduce-scatter's output is added up.
     largest = max(local.block, local.root)
     on_side_streams = width * (largest + local.block) * gathers + 4 * part * largest
     # Each tensor's weight and gradient is pinned by itself.
-    pinned = sum(
-        pinned_bytes(4 * -(-size // shards)) for size in (*whole.each, *whole.each_trained)
-    )
+    each = stored[0] / whole.total
+    pinned = sum(pinned_bytes(round(each * -(-size // shards))) for size in whole.each)
+    pinned += sum(pinned_bytes(kept * -(-size // shards)) for size in whole.each_trained)
     return Footprint(
         weights=weights * resident,
         gradients=gradients * resident,

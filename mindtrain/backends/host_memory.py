@@ -47,14 +47,18 @@ def _cgroups(root: Path) -> Iterator[tuple[Path, tuple[str, str, tuple[str, str]
 
 
 def pinned_copy(tensor: Tensor) -> Tensor:
+    return pinned_empty(tensor.shape, tensor.dtype).copy_(tensor)
+
+
+def pinned_empty(shape: torch.Size, dtype: torch.dtype) -> Tensor:
     """For a buffer that lasts the whole run. Unlike `pin_memory`, it takes only its own size."""
-    pages, cuda = mmap.mmap(-1, max(tensor.nbytes, 1)), torch.cuda.cudart()
+    pages, cuda = mmap.mmap(-1, max(shape.numel() * dtype.itemsize, 1)), torch.cuda.cudart()
     storage = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
     address = storage.data_ptr()
     torch.cuda.check_error(int(cuda.cudaHostRegister(address, len(pages), 0)))
     # The finalizer holds the pages, so that they are unpinned before they are unmapped.
     weakref.finalize(storage, lambda _: cuda.cudaHostUnregister(address), pages).atexit = False
-    return tensor.new_empty(0).set_(storage)[: tensor.numel()].view(tensor.shape).copy_(tensor)
+    return torch.empty(0, dtype=dtype).set_(storage)[: shape.numel()].view(shape)
 
 
 def pinned_bytes(size: int) -> int:

@@ -20,6 +20,7 @@ from mindtrain.backends.world import World
 _SMALLEST_CUDA_CONTEXT = 250 * 2**20
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 KEEP_FREED_PAGES = ((_M_TRIM_THRESHOLD, 2**31 - 1), (_M_MMAP_THRESHOLD, 2**25))
+_KEEP_SMALL_BLOCKS = ((_M_TRIM_THRESHOLD, 2**24), (_M_MMAP_THRESHOLD, 2**20 + 2**12))
 _RETURN_FREED_PAGES = ((_M_TRIM_THRESHOLD, 2**17), (_M_MMAP_THRESHOLD, 2**16))
 # glibc's settings cannot be read. It comes to these by itself, once large blocks are freed.
 _USUAL_MALLOC = ((_M_TRIM_THRESHOLD, 2**26), (_M_MMAP_THRESHOLD, 2**25))
@@ -46,10 +47,13 @@ def hold_memory_under(device: torch.device, budget: int, predicted: int, runtime
         _tune_malloc(_RETURN_FREED_PAGES)
 
 
-def reuse_freed_memory(device: torch.device) -> None:
-    """glibc would give freed tensors back to the system, and fault them in again every step."""
+def reuse_freed_memory(device: torch.device, sparingly: bool = False) -> None:
+    """glibc would give freed tensors back to the system, and fault them in again every step.
+
+    `sparingly` is for a run that has asked to save memory. Only its small tensors are reused.
+    """
     if device.type == "cpu" and not _user_tunes_malloc():
-        _tune_malloc(KEEP_FREED_PAGES)
+        _tune_malloc(_KEEP_SMALL_BLOCKS if sparingly else KEEP_FREED_PAGES)
 
 
 @contextmanager

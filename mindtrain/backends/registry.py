@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from mindtrain.backends.base import Backend, Job
-from mindtrain.backends.config import BACKENDS, BackendConfig
+from mindtrain.backends.config import BACKENDS, BLOCKWISE, BackendConfig
 from mindtrain.backends.devices import DTYPES, adapt_to_device, choose_device, find_device
 from mindtrain.backends.launcher import Launch, restoring_variables
 from mindtrain.backends.memory import release_cached_memory
@@ -42,16 +42,23 @@ def open_world(config: BackendConfig) -> Iterator[tuple[BackendConfig, World]]:
 
 def make_backend(config: BackendConfig, world: World, job: Job) -> Backend:
     config = replace(config, name=_backend_name(config, world))
-    return pkgutil.resolve_name(BACKENDS[config.name])(config, world, job)
+    if config.is_blockwise or config.offload_activations:  # Both keep only the blocks' inputs.
+        config = replace(
+            config, grad_checkpointing="block", recompute_layers=None, recompute_segments=None
+        )
+    path = BLOCKWISE if config.is_blockwise else BACKENDS[config.name]
+    return pkgutil.resolve_name(path)(config, world, job)
 
 
 def _backend_name(config: BackendConfig, world: World, by_deepspeed: bool = False) -> str:
     if config.name != "auto":
         return config.name
     needs_deepspeed = config.zero_stage is not None or config.deepspeed_config
-    if by_deepspeed or needs_deepspeed or config.offload == "optimizer":
+    # Several ranks divide what they offload. One rank needs no library for it.
+    offload = config.offload if world.size > 1 and not config.step_in_backward else "none"
+    if by_deepspeed or needs_deepspeed or offload == "optimizer":
         return "deepspeed"
-    if config.hybrid_shard or config.mesh or config.offload == "all":
+    if config.hybrid_shard or config.mesh or offload == "all":
         return "fsdp"
     return "ddp" if world.size > 1 else "single"
 

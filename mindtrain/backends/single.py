@@ -8,16 +8,21 @@ import torch
 
 from mindtrain.backends.base import Footprint, Update
 from mindtrain.backends.torch_backend import TorchBackend
+from mindtrain.backends.world import World
 from mindtrain.errors import ConfigError
+
+
+def refuse_several_ranks(world: World) -> None:
+    if world.size > 1:
+        raise ConfigError(
+            f"--backend single uses one device, but the launcher started {world.size} "
+            "ranks. Use --backend ddp, or start without a launcher."
+        )
 
 
 class SingleBackend(TorchBackend):
     def validate(self) -> None:
-        if self.world.size > 1:
-            raise ConfigError(
-                f"--backend single uses one device, but the launcher started {self.world.size} "
-                "ranks. Use --backend ddp, or start without a launcher."
-            )
+        refuse_several_ranks(self.world)
         self._refuse_sharding_switches()
         super().validate()
         is_replayable = (

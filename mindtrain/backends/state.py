@@ -12,13 +12,15 @@ from mindtrain.backends.world import World
 from mindtrain.checkpoint.tensors import LOSS_SCALE, SavedState, optimizer_key, weight_key
 from mindtrain.model.layout import Layout, Piece
 from mindtrain.optim.base import OptimizerSpec, parameters_of
+from mindtrain.optim.eight_bit import decoded
+from mindtrain.optim.piecewise import MOMENTS
 from mindtrain.optim.shares import Saved, Share
 
 
 @dataclass(frozen=True)
 class RankState:
     world: World
-    weights: Mapping[str, tuple[Tensor, Layout]]  # this rank's share of each, in fp32
+    weights: Mapping[str, tuple[Tensor, Layout]]  # this rank's share of each, as it is updated
     spec: OptimizerSpec
     optimizer: torch.optim.Optimizer
     loss_scale: LossScale | None
@@ -38,7 +40,10 @@ class RankState:
     def restore(self, state: SavedState) -> None:
         def saved(name: str, slot: str) -> Saved | None:
             key = optimizer_key(name, slot)
-            return Saved(state.shape(key), partial(state.read, key)) if key in state else None
+            if key in state:
+                return Saved(state.shape(key), partial(state.read, key))
+            shape = self.weights[name][1].shape
+            return decoded(partial(saved, name), slot, shape) if slot in MOMENTS else None
 
         for name, share in self._optimized():
             self.spec.restore(self.optimizer, share, partial(saved, name))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mindtrain.backends.accumulation import RoundedSums
 from mindtrain.backends.base import Backend, Footprint, Update, evaluating
 from mindtrain.backends.norm import total_norm
 from mindtrain.backends.state import RankState
@@ -20,7 +21,7 @@ from mindtrain.transforms.working_copies import WorkingCopies
 
 
 class TorchBackend(Backend):
-    """It keeps whole fp32 weights under autocast. A subclass overrides what it distributes."""
+    """It keeps whole weights under autocast. A subclass overrides what it distributes."""
 
     def native_options(self) -> dict[str, Any]:
         precision, clip = self.config.precision, self.job.optimizer.config.grad_clip
@@ -37,8 +38,8 @@ class TorchBackend(Backend):
         state, temporaries = self.job.optimizer.state_bytes(spec, self.kernels)
         copies = 2 * sum(spec.parameters[name].shape.numel() for name in self._copied_weights())
         return Footprint(
-            weights=4 * spec.count_parameters() + copies,
-            gradients=4 * spec.count_parameters(trained_only=True),
+            weights=spec.count_bytes() + copies,
+            gradients=spec.count_bytes(trained_only=True),
             optimizer=state,
             late_buffers=temporaries,
             keeps_copies=copies > 0,
@@ -51,6 +52,7 @@ class TorchBackend(Backend):
         """
         spec = self.job.model
         reused = self.job.accumulation > 1 and self.config.precision != "fp32"
+        reused = reused and spec.storage == "fp32"
         free = self.config.grad_checkpointing == "none" and not self.config.cuda_graphs
         return (
             spec.names_with_role("hidden") if reused and free and spec.reads_working_copies else []
@@ -64,7 +66,16 @@ class TorchBackend(Backend):
         self.optimizer = self._build_optimizer(groups)
         copied = self._copied_weights()
         self._copies = WorkingCopies(self.model, copied, self.dtype) if copied else None
+        self._sums = RoundedSums(self.kernels, self.world.rank)
         self.wrapped = self._wrap()
+        if self.job.optimizer.rounds:
+            self._round_sums()
+        self._allocate_state()
+
+    def _round_sums(self) -> None:
+        self._sums.take_over(self.parameters)
+
+    def _allocate_state(self) -> None:
         self.job.optimizer.allocate_state(self.optimizer, parameters_of(self.optimizer))
 
     def _load_weights(self, weights: WeightSource) -> None:
@@ -92,6 +103,10 @@ class TorchBackend(Backend):
 
     def _wrap(self) -> Any:
         return self.model
+
+    def begin_step(self, seed: int) -> None:
+        super().begin_step(seed)
+        self._sums.begin_step(seed)
 
     def accumulate(self, loss_fn: Callable[[Forward], Tensor], last: bool) -> None:
         with self._micro_step(last):
@@ -126,13 +141,17 @@ class TorchBackend(Backend):
         return [p.grad for p in self.parameters.values() if p.grad is not None]
 
     def _clip(self) -> Tensor:
-        """This is clip_grad_norm_'s formula, on a norm that may span ranks."""
-        gradients, limit = self._local_gradients(), self.job.optimizer.config.grad_clip
+        """Returns the norm, which may span ranks."""
+        gradients = self._local_gradients()
         norm = self._global_norm(total_norm(gradients))
-        if limit:
+        self._clip_to_limit(gradients, norm)
+        return norm
+
+    def _clip_to_limit(self, gradients: list[Tensor], norm: Tensor) -> None:
+        """This is clip_grad_norm_'s formula."""
+        if limit := self.job.optimizer.config.grad_clip:
             scale = (limit / (norm + 1e-6)).clamp(max=1.0)
             torch._foreach_mul_(gradients, scale.to(gradients[0].device))
-        return norm
 
     def _global_norm(self, local_norm: Tensor) -> Tensor:
         return local_norm

@@ -13,9 +13,10 @@ from mindtrain.errors import CheckpointError
 
 FILE_NAME = "manifest.json"
 FORMAT = "mindtrain-checkpoint"
-VERSION = 2  # which adds shards. A checkpoint without any is written as version 1.
+# Version 2 adds shards, and 3 a frozen base's own files and tensors that are not in fp32.
+VERSION = 3
 _MAX_BYTES = 2**24
-_SHARD = re.compile(r"(?:model|optimizer)\.rank-(\d{5,7})\.safetensors")
+_SHARD = re.compile(r"(?:model|base|optimizer)\.rank-(\d{5,7})\.safetensors")
 
 
 def tensor_file(stem: str, rank: int | None = None) -> str:
@@ -29,6 +30,10 @@ def shard_rank(name: str) -> int | None:
 
 def is_optimizer_file(name: str) -> bool:
     return name.startswith("optimizer.")
+
+
+def is_base_file(name: str) -> bool:
+    return name.startswith("base.")
 
 
 class DamagedCheckpointError(CheckpointError):
@@ -63,8 +68,11 @@ class Manifest:
     init_args: dict[str, dict[str, Any]] = field(default_factory=dict)  # only to be compared
     is_temporary: bool = False  # a later checkpoint replaces it, whatever --keep-last says
 
-    def write(self, folder: Path) -> None:
-        version = VERSION if any(shard_rank(name) is not None for name in self.files) else 1
+    def write(self, folder: Path, is_fp32: bool = True) -> None:
+        """It gets the lowest version that can hold it, so that older releases can read it."""
+        version = 2 if any(shard_rank(name) is not None for name in self.files) else 1
+        if not is_fp32 or any(map(is_base_file, self.files)):
+            version = 3
         content = {"format": FORMAT, "version": version, **dataclasses.asdict(self)}
         content["sha256"] = _content_hash(content)
         (folder / FILE_NAME).write_text(json.dumps(content, indent=1), encoding="utf-8")

@@ -16,6 +16,7 @@ from mindtrain.checkpoint.manifest import Manifest, is_optimizer_file, refuse_un
 from mindtrain.checkpoint.tensors import StoredTensors, weight_key
 from mindtrain.errors import CheckpointError
 from mindtrain.kernels.choice import Kernels
+from mindtrain.kernels.quantized import Quantized
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.gpt_spec import gpt_spec
 from mindtrain.model.layout import Box
@@ -24,6 +25,7 @@ from mindtrain.tokenizer.base import Tokenizer
 from mindtrain.tokenizer.loading import load_tokenizer
 from mindtrain.transforms.config import LoraConfig
 from mindtrain.transforms.lora import Projections, adapted_layers, joint_factors, with_lora
+from mindtrain.transforms.storage import CODES, SCALES
 
 
 class ModelSource(ABC):
@@ -86,12 +88,18 @@ class _CheckpointWeights(StoredWeights):
         self._folder, self._tensors = folder, tensors
 
     def read(self, name: str, shape: torch.Size, box: Box) -> Tensor:
-        if (key := weight_key(name)) not in self._tensors or self._tensors.shape(key) != shape:
+        key = weight_key(name)
+        if key + CODES in self._tensors:  # Readers other than a resume ask for the matrix itself.
+            matrix = Quantized(self._tensors[key + CODES], self._tensors[key + SCALES])
+            if matrix.shape == shape:
+                return matrix.to(torch.float32)[box.slices]
+        if key not in self._tensors or self._tensors.shape(key) != shape:
             raise CheckpointError(
                 f"{self._folder} has no {name} of shape {list(shape)}. Use the model that it was "
                 "trained with, and leave out other model settings."
             )
-        return self._tensors.read(key, box)
+        values = self._tensors.read(key, box)
+        return values.float() if values.is_floating_point() else values
 
 
 class Checkpoint(ModelSource):

@@ -2,12 +2,13 @@
 
 import mmap
 import sys
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from contextlib import suppress
 
 import torch
 from torch import Tensor
 
+from mindtrain.checkpoint.tensors import saved_dtype
 from mindtrain.model.layout import Box, Piece
 
 _SMALLEST_MAPPED = 2**14  # elements
@@ -17,7 +18,9 @@ _PORTABLE = 1  # cudaHostRegisterPortable
 class Snapshot:
     """Its buffers are kept for the next save, as faulting them in takes longer than the copy."""
 
-    def __init__(self) -> None:
+    def __init__(self, unchanging: Container[str] = ()) -> None:
+        """The pieces with these keys need no copy."""
+        self._unchanging = unchanging
         self.pieces: list[tuple[str, Piece]] = []
         self._buffers: dict[tuple[str, Box], Tensor] = {}
         self._pinned: list[int] = []
@@ -26,6 +29,9 @@ class Snapshot:
         """Returns whether the host had the memory. Either way it goes through the whole state."""
         self.pieces, is_complete = [], True
         for key, piece in state:
+            if key in self._unchanging:
+                self.pieces.append((key, piece))
+                continue
             try:
                 if (place := (key, piece.box)) not in self._buffers:
                     self._buffers[place] = self._allocate(piece.values)
@@ -43,13 +49,14 @@ class Snapshot:
 
     def _allocate(self, like: Tensor) -> Tensor:
         """Pages of its own can be pinned as they are, and go back to the system when freed."""
+        dtype = saved_dtype(like)
         if like.numel() < _SMALLEST_MAPPED:
-            return torch.empty(like.shape, dtype=torch.float32)
-        pages = mmap.mmap(-1, 4 * like.numel(), access=mmap.ACCESS_COPY)
+            return torch.empty(like.shape, dtype=dtype)
+        pages = mmap.mmap(-1, dtype.itemsize * like.numel(), access=mmap.ACCESS_COPY)
         if sys.platform == "linux":
             with suppress(OSError):
                 pages.madvise(mmap.MADV_HUGEPAGE)
-        buffer = torch.frombuffer(pages, dtype=torch.float32).view(like.shape)
+        buffer = torch.frombuffer(pages, dtype=dtype).view(like.shape)
         if like.is_cuda:
             self._pin(buffer, like.device)
         return buffer

@@ -22,13 +22,19 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from mindtrain.checkpoint.manifest import DamagedCheckpointError, shard_rank, tensor_file
+from mindtrain.checkpoint.manifest import (
+    DamagedCheckpointError,
+    is_base_file,
+    shard_rank,
+    tensor_file,
+)
 from mindtrain.model.layout import Box, Layout, Piece, assemble
 
 LOSS_SCALE = "optimizer/loss_scale"
 State = Callable[[], Iterable[tuple[str, Piece]]]  # each call yields the same pieces, in order
 Chunk = tuple[str, bytes | memoryview]  # a file's name, and its next bytes
 _CHUNK_BYTES = 2**23
+_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.uint8: "U8", torch.int8: "I8"}
 _MAX_DIMENSIONS = 8
 _NUMBERS = re.compile(rf"(\d{{1,12}}(,\d{{1,12}}){{0,{_MAX_DIMENSIONS - 1}}})?")
 
@@ -41,12 +47,16 @@ def optimizer_key(name: str, slot: str) -> str:
     return f"optimizer/{name}.{slot}"
 
 
+def saved_dtype(values: Tensor) -> torch.dtype:
+    return values.dtype if values.dtype in _DTYPES else torch.float32
+
+
 def slot_reader(state: Mapping[str, Tensor], name: str) -> Callable[[str], Tensor | None]:
     return lambda slot: state.get(optimizer_key(name, slot))
 
 
 def encode(state: State, rank: int | None) -> Iterator[Chunk]:
-    """Yields the bytes of a rank's files, in fp32. Without a rank, they hold whole tensors.
+    """Yields the bytes of a rank's files. Without a rank, they hold whole tensors.
 
     The library's writer needs all of a file in memory at once. Here the state is gone through
     twice, so that the headers come first and a file can be hashed as it is written.
@@ -65,16 +75,21 @@ def encode(state: State, rank: int | None) -> Iterator[Chunk]:
         if rank is not None:
             headers[file].setdefault("__metadata__", {})[name] = ",".join(map(str, piece.shape))
             name = f"{name}@{','.join(map(str, piece.start))}"
-        offsets = [ends[file], ends[file] + 4 * piece.box.numel]
-        headers[file][name] = {"dtype": "F32", "shape": piece.box.size, "data_offsets": offsets}
+        dtype = saved_dtype(piece.values)
+        offsets = [ends[file], ends[file] + dtype.itemsize * piece.box.numel]
+        headers[file][name] = {
+            "dtype": _DTYPES[dtype],
+            "shape": piece.box.size,
+            "data_offsets": offsets,
+        }
         ends[file] = offsets[1]
     for file, header in headers.items():
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
         yield file, struct.pack("<Q", len(text)) + text
     for file, _, piece in pieces():
-        values = piece.values.detach().to("cpu", torch.float32).contiguous()
-        data = values.view(-1).numpy().data.cast("B") if values.numel() else b""
+        values = piece.values.detach().to("cpu", saved_dtype(piece.values)).contiguous()
+        data = values.view(-1).view(torch.uint8).numpy().data if values.numel() else b""
         for start in range(0, len(data), _CHUNK_BYTES):
             yield file, data[start : start + _CHUNK_BYTES]
 
@@ -121,6 +136,7 @@ class _StoredPiece(NamedTuple):
     entry: str
     shape: torch.Size  # of the whole
     box: Box
+    is_fp32: bool
 
 
 class StoredTensors(SavedState):
@@ -139,6 +155,10 @@ class StoredTensors(SavedState):
             if others or not _covers(shape, [piece.box for piece in pieces]):
                 cause = f"the pieces of {key} do not cover it exactly once"
                 raise DamagedCheckpointError(pieces[0].path.parent, cause)
+
+    @property
+    def is_fp32(self) -> bool:
+        return all(piece.is_fp32 for pieces in self._pieces.values() for piece in pieces)
 
     def shape(self, key: str) -> torch.Size:
         return self._pieces[key][0].shape
@@ -173,6 +193,7 @@ class StoredTensors(SavedState):
 def _read_header(path: Path) -> Iterator[tuple[str, _StoredPiece]]:
     """The library limits a header's size, and checks that its entries fill the file."""
     is_shard, stem = shard_rank(path.name) is not None, path.name.split(".")[0]
+    stem = "model" if is_base_file(path.name) else stem
     with safe_open(path, framework="pt") as file:
         shapes = file.metadata() or {}
         for entry in file.keys():  # noqa: SIM118
@@ -182,9 +203,11 @@ def _read_header(path: Path) -> Iterator[tuple[str, _StoredPiece]]:
             if is_shard:
                 name, _, position = entry.rpartition("@")
                 start, shape = _numbers(position), _numbers(shapes[name])
-                if not len(start) == len(shape) == len(size) or stored.get_dtype() != "F32":
+                is_known = stored.get_dtype() in _DTYPES.values()
+                if not len(start) == len(shape) == len(size) or not is_known:
                     raise ValueError(entry)
-            yield f"{stem}/{name}", _StoredPiece(path, entry, torch.Size(shape), Box(start, size))
+            place, is_fp32 = (torch.Size(shape), Box(start, size)), stored.get_dtype() == "F32"
+            yield f"{stem}/{name}", _StoredPiece(path, entry, *place, is_fp32)
 
 
 def _numbers(text: str) -> tuple[int, ...]:

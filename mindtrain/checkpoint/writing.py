@@ -18,6 +18,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from mindtrain.checkpoint.base import FrozenBase
 from mindtrain.checkpoint.folders import CONFIG, Ranks, step_folder
 from mindtrain.checkpoint.manifest import FILE_NAME, DamagedCheckpointError, Manifest, tensor_file
 from mindtrain.checkpoint.tensors import Chunk, State, StoredTensors, encode, weight_key
@@ -66,7 +67,9 @@ class CheckpointWriter:
         config_yaml: str,
         tokenizer: Tokenizer,
         parameters: Mapping[str, torch.Size],
+        base: FrozenBase | None = None,
     ) -> None:
+        self._base = base or FrozenBase()
         self._run, self._channel, self._parameters = run, channel, parameters
         self._config_yaml, self._tokenizer = config_yaml, tokenizer
         with self._new_folder(run / ".probe", run) as probe:
@@ -79,16 +82,21 @@ class CheckpointWriter:
     ) -> Path:
         final = step_folder(self._run, manifest.position.step)
         with self._new_folder(final.with_name(f".{final.name}"), final) as folder:
-            written = self._together(final, lambda: self._write_share(folder, state))
-            hashes = {name: digest for share in written for name, digest in share.items()}
+            is_first = self._channel.rank == 0
+            linked = self._together(final, lambda: self._base.link(folder) if is_first else {})[0]
+            own = self._base.set_apart(state, is_linked=bool(linked))
+            written = self._together(final, lambda: self._write_share(folder, own))
+            hashes = linked | {name: digest for share in written for name, digest in share.items()}
 
             def commit() -> None:
-                self._check(folder, hashes)
-                self._write_rest(folder, dataclasses.replace(manifest, files=hashes), other_states)
+                is_fp32 = self._check(folder, hashes).is_fp32
+                complete = dataclasses.replace(manifest, files=hashes)
+                self._write_rest(folder, complete, other_states, is_fp32)
                 folder.rename(final)
                 fsync(final.parent)
 
-            self._together(final, commit if self._channel.rank == 0 else lambda: None)
+            self._together(final, commit if is_first else lambda: None)
+        self._base.remember(final, hashes)
         return final
 
     @contextmanager
@@ -139,7 +147,7 @@ class CheckpointWriter:
             hashes = _write_files(folder, chunks)
             return hashes | {name: digest for share in received for name, digest in share.items()}
 
-    def _check(self, folder: Path, hashes: Mapping[str, str]) -> None:
+    def _check(self, folder: Path, hashes: Mapping[str, str]) -> StoredTensors:
         """Opens the headers as a resume will, which checks that the pieces cover each tensor."""
         try:
             stored = StoredTensors(folder / name for name in hashes)
@@ -148,9 +156,14 @@ class CheckpointWriter:
         for name, shape in self._parameters.items():
             if weight_key(name) not in stored or stored.shape(weight_key(name)) != shape:
                 raise ValueError(f"no rank has written {name} of shape {list(shape)}")
+        return stored
 
     def _write_rest(
-        self, folder: Path, manifest: Manifest, other_states: Mapping[str, Mapping[str, Any]]
+        self,
+        folder: Path,
+        manifest: Manifest,
+        other_states: Mapping[str, Mapping[str, Any]],
+        is_fp32: bool,
     ) -> None:
         """Adds the small files, and then the manifest."""
         for owner, values in other_states.items():
@@ -162,7 +175,7 @@ class CheckpointWriter:
         (folder / CONFIG).write_text(self._config_yaml, encoding="utf-8")
         small = [path for path in folder.iterdir() if path.name not in manifest.files]
         hashes = manifest.files | {path.name: file_hash(path) for path in small}
-        dataclasses.replace(manifest, files=dict(sorted(hashes.items()))).write(folder)
+        dataclasses.replace(manifest, files=dict(sorted(hashes.items()))).write(folder, is_fp32)
         for path in (*small, folder / FILE_NAME, folder):
             fsync(path)
 

@@ -9,16 +9,17 @@ from mindtrain.errors import correct_typo
 # These settings also go by their own name, without the section.
 _WITHOUT_SECTION = {
     "model": "vocab_size hidden_size num_layers use_moe dropout lora_rank lora_alpha lora_targets "
-    "rope_scaling",
+    "rope_scaling quantize_base",
     "data": "tokenizer text_field encoding skip_bad_records parse_control_tokens max_seq_len "
     "packing columns token_dtype chat_template special_tokens",
     "objective": "dpo_beta teacher distill_temperature teacher_weight",
     "train": "batch_size grad_accum global_batch epochs stop_after time_limit eval_every seed "
     "tasks",
-    "optim": "lr min_lr warmup_steps schedule weight_decay grad_clip",
+    "optim": "lr min_lr warmup_steps schedule weight_decay grad_clip param_dtype",
     "backend": "zero_stage offload hybrid_shard deepspeed_config device precision amp "
     "force_precision compile cuda_graphs deterministic grad_checkpointing recompute_layers "
-    "recompute_segments context_parallel tensor_parallel expert_parallel rank_timeout",
+    "recompute_segments context_parallel tensor_parallel expert_parallel rank_timeout "
+    "step_in_backward offload_activations",
     "checkpoint": "out_dir keep_last resume init_from",
     "tracking": "log_every tracker use_wandb",
 }
@@ -62,6 +63,9 @@ _NAMES_ELSEWHERE = {
     "hidden_size": "dim d_model",
     "num_layers": "n_layer n_layers",
     "lora_rank": "lora_r",
+    "quantize_base": "qlora quantize quantization_bit load_in_4bit load_in_8bit",
+    "step_in_backward": "optimizer_in_bwd",
+    "offload_activations": "enable_activation_offloading activation_offloading",
     "data": "dataset train_data train_file",
     "val_data": "val_path eval_data validation_file",
     "max_seq_len": "block_size seq_len seq_length max_length cutoff_len",

@@ -327,6 +327,8 @@ def section(settings: Settings, name: str) -> Settings:
 
 def _build(settings: Settings, components: Components) -> Config:
     amp = settings.pop("backend.amp", None)
+    if settings.get("optim.param_dtype") == "bf16":
+        settings.setdefault("backend.precision", "bf16")
     if amp == "fp32":
         settings["backend.precision"] = "fp32"
     elif amp and settings.get("backend.precision", "fp32") == "fp32":

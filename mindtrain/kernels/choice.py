@@ -27,6 +27,9 @@ class Workload:
     has_window: bool = False
     is_packed: bool = False
     has_8bit_state: bool = False
+    storage: str = "fp32"  # of the weights: fp32, bf16, or mostly nf4 or int8
+    rounds_weights: bool = False  # The trained ones are in bf16.
+    updates_on_host: bool = False
     fp8: bool = False
     tf32: bool = False
     compiled: bool = False
@@ -47,6 +50,11 @@ class Kernels:
     norm: str | None = REFERENCE
     rope: str | None = REFERENCE
     adamw8bit: str | None = REFERENCE
+    rounding: str | None = REFERENCE  # to bf16, in an update and in a sum of gradients
+    stored: str | None = REFERENCE  # products with a matrix that is stored narrower
+    stream_dtype: torch.dtype | None = None  # It is set where the embedding's own will not do.
+    tile: int = 2**20  # So many elements of a stored matrix are expanded at a time.
+    piece: int = 2**20  # An update or a rounding takes so many elements at a time.
     chunk_logits: int = 2**21  # The loss head holds this many logits at a time.
     scoring_chunk_logits: int = 2**21  # It holds this many when it takes no gradients.
 
@@ -95,16 +103,27 @@ def choose_kernels(hardware: Hardware, work: Workload) -> Kernels:
     native_fp8 = work.fp8 and hardware.has_fp8
     linear = best("linear", fp8=native_fp8, fp8_emulated=work.fp8 and not native_fp8)
     norm = best("norm", lean=cpu, fused=is_gpu)
+    is_narrow, on_device = work.storage != "fp32", not work.updates_on_host
+    is_quantized = work.storage not in ("fp32", "bf16")
+    expands = is_quantized or (is_narrow and work.dtype != torch.bfloat16)
+    stored = best("stored", triton=triton and is_quantized, tiled=True)
+    # Without the first, a gradient in fp32 and a chunk's in bf16 would be held beside it.
+    head = best("loss_head", chunked_fp32_out=ampere and half, tiled=is_narrow, chunked=True)
     return Kernels(
         attention=attention if has_blocks else None,
         packed_attention=packed_attention if has_blocks and work.is_packed else None,
         grouped_mm=grouped_mm if work.expert_sizes else None,
         router=best("router", without_tf32=work.tf32) if work.expert_sizes else None,
         linear=linear if has_blocks else None,
-        loss_head=best("loss_head", chunked_fp32_out=ampere and half, chunked=True),
+        loss_head=head,
         norm=norm if has_blocks and work.has_rms_norm else None,
         rope=rope if has_blocks and work.has_rope else None,
-        adamw8bit=best("adamw8bit", triton=triton) if work.has_8bit_state else None,
+        adamw8bit=best("adamw8bit", triton=triton) if work.has_8bit_state and on_device else None,
+        rounding=best("rounding", triton=triton and on_device) if work.rounds_weights else None,
+        stored=stored if expands else None,
+        stream_dtype=work.dtype if is_narrow else None,
+        tile=2**25 if cuda else 2**20,
+        piece=2**17 if cpu else 2**22 if triton and on_device else 2**20,
         chunk_logits=_chunk_logits(hardware),
         # Scoring is never compiled, and must take no more memory than a step that is.
         scoring_chunk_logits=_chunk_logits(hardware) // (4 if cuda else 1),

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from mindtrain.kernels.choice import REFERENCE, Kernels
 from mindtrain.kernels.linear import compute_dtype
+from mindtrain.kernels.quantized import Quantized
+from mindtrain.kernels.stored import expanded
 
 
 def group_ends(sizes: Tensor, kernels: Kernels) -> Tensor:
@@ -21,10 +23,12 @@ def group_ends(sizes: Tensor, kernels: Kernels) -> Tensor:
     return ends.cpu() if kernels.grouped_mm == REFERENCE else ends
 
 
-def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor, kernels: Kernels) -> Tensor:
+def grouped_linear(
+    x: Tensor, weights: Tensor | Quantized, ends: Tensor, kernels: Kernels
+) -> Tensor:
     """x: [tokens, in], sorted by group; weights: [groups, out, in]; ends: [groups], int32."""
     dtype = compute_dtype(x)
-    return _grouped_mm(x.to(dtype), weights.to(dtype).mT, ends, kernels.grouped_mm)
+    return _grouped_mm(x.to(dtype), expanded(weights, dtype, kernels).mT, ends, kernels.grouped_mm)
 
 
 @torch.library.custom_op("mindtrain::grouped_mm", mutates_args=())

@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mindtrain.kernels.choice import REFERENCE, Kernels
+from mindtrain.kernels.choice import REFERENCE, REFERENCES, Kernels
+from mindtrain.kernels.quantized import Quantized
+from mindtrain.kernels.stored import Matrix, expanded, is_narrower, stored_linear
 
 _FEW_TOKENS = 32
 
@@ -19,25 +21,35 @@ def compute_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if is_cast else x.dtype
 
 
-def block_linear(x: Tensor, weight: Tensor, bias: Tensor | None, kernels: Kernels) -> Tensor:
+def block_linear(
+    x: Tensor, weight: Tensor | Quantized, bias: Tensor | None, kernels: Kernels
+) -> Tensor:
     """Evaluation is never in fp8, so that it scores the weights as they will be used."""
     if kernels.linear is None or kernels.linear == REFERENCE or not torch.is_grad_enabled():
-        return linear(x, weight, bias)
+        return linear(x, weight, bias, kernels)
     from mindtrain.kernels.float8 import fp8_linear
 
     dtype = compute_dtype(x)
-    result = fp8_linear(x.flatten(0, -2).to(dtype), weight.to(dtype), kernels.linear)
+    result = fp8_linear(
+        x.flatten(0, -2).to(dtype), expanded(weight, dtype, kernels), kernels.linear
+    )
     result = result.unflatten(0, x.shape[:-1])
     return result if bias is None else result + bias.to(dtype)
 
 
-def linear(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    """F.linear, but faster for a decoding step, where a CPU's BLAS would use only one core.
+def linear(
+    x: Tensor, weight: Matrix | None, bias: Tensor | None, kernels: Kernels = REFERENCES
+) -> Tensor:
+    """F.linear for any stored matrix, and faster where a CPU's BLAS would decode on one core.
 
     Without a weight, x is returned: it already holds the logits of a model that gives only those.
     """
     if weight is None:
         return x
+    if is_narrower(weight, dtype := compute_dtype(x)):
+        result = stored_linear(x.to(dtype), weight, kernels)
+        return result if bias is None else result + bias.to(dtype)
+    assert isinstance(weight, Tensor)
     if x.requires_grad or not (x.is_cpu and torch.is_inference_mode_enabled()):
         return F.linear(x, weight, bias)
     tokens = x.flatten(0, -2)
@@ -49,10 +61,20 @@ def linear(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     return result if bias is None else result + bias
 
 
-def working_weight(module: nn.Module, name: str) -> Tensor:
-    """Returns the parameter, or its 16-bit working copy where it has been given one."""
+def working_weight(module: nn.Module, name: str) -> Tensor | Quantized:
+    """Returns the parameter, or the quantized matrix or the 16-bit copy that stands in for it."""
+    if (codes := getattr(module, f"{name}_codes", None)) is not None:
+        return Quantized(codes, getattr(module, f"{name}_scales"))
     weight, copy = getattr(module, name), getattr(module, f"{name}_copy", None)
     return weight if copy is None else _WorkingCopy.apply(weight, copy)
+
+
+def lookup(ids: Tensor, table: Tensor | Quantized, kernels: Kernels | None) -> Tensor:
+    """F.embedding, in the residual stream's dtype."""
+    dtype = kernels.stream_dtype if kernels else None
+    if isinstance(table, Tensor):
+        return F.embedding(ids, table).to(dtype or table.dtype)
+    return expanded(table[ids], dtype or torch.float32, kernels or REFERENCES)
 
 
 class _WorkingCopy(torch.autograd.Function):

@@ -11,7 +11,10 @@ from torch import Tensor
 from mindtrain.constants import IGNORED
 from mindtrain.kernels.choice import REFERENCE, Kernels
 from mindtrain.kernels.fusion import fusable
-from mindtrain.kernels.linear import compute_dtype
+from mindtrain.kernels.linear import compute_dtype, linear
+from mindtrain.kernels.stored import Matrix, is_narrower, row_tiles, stored_linear
+from mindtrain.kernels.sums import add_rounded
+from mindtrain.seeds import derive_seed
 
 # With fewer tokens, adding up the weight's gradient would cost more than the products.
 MIN_CHUNK_TOKENS = 256
@@ -19,12 +22,12 @@ MIN_CHUNK_TOKENS = 256
 
 class HeadInputs(NamedTuple):
     hidden: Tensor  # [..., width], after the final norm
-    weight: Tensor | None  # [vocabulary, width]; None if `hidden` holds the logits already
+    weight: Any  # [vocabulary, width]; a Matrix, or None if `hidden` holds the logits already
     bias: Tensor | None
     kernels: Kernels
 
     def logits(self) -> Tensor:
-        return _project(*self[:3])
+        return _project(*self)
 
 
 # A model runs this in place of its output layer, and returns its named results.
@@ -44,7 +47,7 @@ def cross_entropy_sum(
 ) -> Tensor:
     """The fp32 sum of the targets' losses."""
     if inputs.kernels.loss_head == REFERENCE:
-        return (_plain_losses(*inputs[:3], targets) * token_weights).sum()
+        return (_plain_losses(inputs, targets) * token_weights).sum()
     if not torch.is_grad_enabled():
         return (token_losses(inputs, targets) * token_weights).sum()
     scales, targets = ((targets != IGNORED) * token_weights).flatten(), targets.flatten()
@@ -53,14 +56,19 @@ def cross_entropy_sum(
     )
 
 
-def _project(hidden: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    return hidden if weight is None else F.linear(hidden, weight, bias)
+def _project(hidden: Tensor, weight: Any, bias: Tensor | None, kernels: Kernels) -> Tensor:
+    if weight is None or is_narrower(weight, compute_dtype(hidden)):
+        return linear(hidden, weight, bias, kernels)
+    return F.linear(hidden, weight, bias)
 
 
-def _plain_losses(
-    hidden: Tensor, weight: Tensor | None, bias: Tensor | None, targets: Tensor
-) -> Tensor:
-    logits = _project(hidden, weight, bias).flatten(0, -2).float()
+def _for_products(weight: Any, dtype: torch.dtype) -> Any:
+    """A wider weight is cast once for all chunks. A narrower one is expanded by each product."""
+    return weight if weight is None or is_narrower(weight, dtype) else weight.to(dtype)
+
+
+def _plain_losses(inputs: HeadInputs, targets: Tensor) -> Tensor:
+    logits = inputs.logits().flatten(0, -2).float()
     losses = F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORED, reduction="none")
     return losses.view(targets.shape)
 
@@ -70,10 +78,12 @@ def _plain_losses(
 def token_losses(inputs: HeadInputs, targets: Tensor) -> Tensor:
     """In fp32 and the targets' shape; zero where one is ignored."""
     hidden, flat = inputs.hidden.flatten(0, -2), targets.flatten()
-    weight = None if inputs.weight is None else inputs.weight.to(compute_dtype(hidden))
+    weight = _for_products(inputs.weight, compute_dtype(hidden))
     losses = flat.float()
     for rows in chunks(hidden, weight, inputs.kernels.scoring_chunk_logits):
-        losses[rows] = _plain_losses(hidden[rows], weight, inputs.bias, flat[rows])
+        losses[rows] = _plain_losses(
+            inputs._replace(hidden=hidden[rows], weight=weight), flat[rows]
+        )
     return losses.view(targets.shape)
 
 
@@ -101,7 +111,7 @@ def chunked_loss(inputs: HeadInputs, of_chunk: ChunkLoss) -> Tensor:
     return _ChunkedLoss.apply(inputs.hidden.flatten(0, -2), *inputs[1:], of_chunk)
 
 
-def chunks(hidden: Tensor, weight: Tensor | None, logits: int) -> list[slice]:
+def chunks(hidden: Tensor, weight: Matrix | None, logits: int) -> list[slice]:
     """Their size is a power of two, so usual batches have one shape and one compiled graph."""
     size = max(MIN_CHUNK_TOKENS, logits // (hidden.shape[1] if weight is None else len(weight)))
     size = 1 << size.bit_length() - 1
@@ -115,27 +125,32 @@ class _ChunkedLoss(torch.autograd.Function):
     def forward(
         ctx: Any,
         hidden: Tensor,
-        weight: Tensor | None,
+        weight: Any,
         bias: Tensor | None,
         kernels: Kernels,
         of_chunk: ChunkLoss,
     ) -> Tensor:
         dtype = compute_dtype(hidden)
+        is_tiled = kernels.loss_head == "tiled" and getattr(weight, "dtype", None) == torch.bfloat16
+        sums = torch.float32, torch.bfloat16 if is_tiled else torch.float32, torch.float32
+        wanted = zip((hidden, weight, bias), sums, ctx.needs_input_grad, strict=False)
         grad_hidden, grad_weight, grad_bias = ctx.gradients = [
-            torch.zeros_like(tensor, dtype=torch.float32) if needed and tensor is not None else None
-            for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
+            torch.zeros_like(tensor, dtype=kind) if needed and tensor is not None else None
+            for tensor, kind, needed in wanted
         ]
-        weight, bias = (None if tensor is None else tensor.to(dtype) for tensor in (weight, bias))
+        weight, bias = _for_products(weight, dtype), None if bias is None else bias.to(dtype)
         total = hidden.new_zeros((), dtype=torch.float32)
         for rows in chunks(hidden, weight, kernels.chunk_logits):
             x = hidden[rows].to(dtype)
-            loss, grad = of_chunk(_project(x, weight, bias), rows)
+            loss, grad = of_chunk(_project(x, weight, bias, kernels), rows)
             total += loss
             if grad_bias is not None:
                 grad_bias += grad.sum(dim=0, dtype=torch.float32)
             if grad_hidden is not None:
-                grad_hidden[rows] = grad if weight is None else grad @ weight
-            if grad_weight is not None:
+                grad_hidden[rows] = _project_back(grad, weight, kernels)
+            if grad_weight is not None and is_tiled:
+                _add_in_tiles(grad_weight, grad, x, rows.start, kernels.tile, kernels.piece)
+            elif grad_weight is not None:
                 _add_product(grad_weight, grad.T, x, kernels)
             del grad
         return total
@@ -145,6 +160,30 @@ class _ChunkedLoss(torch.autograd.Function):
         gradients = ctx.gradients
         del ctx.gradients  # scaled in place, so good for one backward pass
         return *(None if g is None else g.mul_(grad_total) for g in gradients), None, None
+
+
+def _project_back(grad: Tensor, weight: Any, kernels: Kernels) -> Tensor:
+    if weight is not None and is_narrower(weight, grad.dtype):
+        return stored_linear(grad, weight, kernels, transposed=True)
+    return grad if weight is None else grad @ weight
+
+
+@torch.library.custom_op("mindtrain::add_in_tiles", mutates_args=["total"])
+def _add_in_tiles(
+    total: Tensor, grad: Tensor, x: Tensor, first: int, tile: int, piece: int
+) -> None:
+    """total += grad.T @ x in bf16, for the chunk from token `first` on, with no large temporary.
+
+    It is an operator so that the planner need not trace each tile.
+    """
+    for rows in row_tiles(total.shape, tile):
+        # No loss scale reaches this product, so it leaves fp16.
+        a, b = (t.float() if t.dtype == torch.float16 else t for t in (grad[:, rows].T, x))
+        if first:
+            key = derive_seed(0, "head", first, rows.start)
+            add_rounded(total[rows], a @ b, key, Kernels(piece=piece))
+        else:
+            total[rows] = a @ b
 
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor, kernels: Kernels) -> None:

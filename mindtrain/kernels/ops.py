@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from mindtrain.kernels.quantized import Quantized
+
 # The value is the position of the product's first factor among its arguments.
 MATRIX_PRODUCTS = {
     "mm": 0,
@@ -11,6 +13,7 @@ MATRIX_PRODUCTS = {
     "addmm_": 1,
     "_scaled_mm": 0,
     "fp32_matmul": 0,
+    "stored_mm": 0,
 }
 ATTENTION = (
     "_scaled_dot_product_flash_attention",
@@ -20,6 +23,15 @@ ATTENTION = (
     "_varlen_attn",
 )
 ATTENTION_BACKWARD = ("attention_gradients", *(f"{name}_backward" for name in ATTENTION))
+
+
+def product_width(name: str, arguments: Any) -> int:
+    """The columns of the result of one of the matrix products."""
+    second = arguments[MATRIX_PRODUCTS[name] + 1]
+    if name != "stored_mm":
+        return second.shape[-1]
+    weight = second if arguments[2] is None else Quantized(second, arguments[2])
+    return weight.shape[1 if arguments[3] else 0]
 
 
 def op_name(op: Any) -> str:

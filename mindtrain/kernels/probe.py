@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mindtrain.data.loading.batch import sequence_bounds
+from mindtrain.kernels import adamw
 from mindtrain.kernels.attention import Documents, attend, make_context
 from mindtrain.kernels.choice import REFERENCE, REFERENCES, Kernels, Workload, choose_kernels
 from mindtrain.kernels.grouped import group_ends, grouped_linear
@@ -15,8 +16,12 @@ from mindtrain.kernels.hardware import Hardware
 from mindtrain.kernels.linear import block_linear
 from mindtrain.kernels.loss import HeadInputs, cross_entropy_sum
 from mindtrain.kernels.norm import rms_norm
+from mindtrain.kernels.quantized import Quantized
 from mindtrain.kernels.rope import rotate
+from mindtrain.kernels.rounding import Noise
 from mindtrain.kernels.router import fp32_matmul
+from mindtrain.kernels.stored import stored_linear
+from mindtrain.kernels.sums import add_rounded
 
 _ROWS, _LENGTH, _WIDTH, _WINDOW = 2, 160, 48, 5
 # These are relative to the reference's norm. They pass rounding, and catch a wrong index or a NaN.
@@ -106,8 +111,11 @@ class _Trial:
     def loss_head(self, kernels: Kernels) -> list[Tensor]:
         tokens, kernels = 512, replace(kernels, chunk_logits=1)  # This makes two chunks.
         targets = torch.arange(tokens, device=self._device) % _LENGTH
+        stored = self._work.dtype if self._work.storage == "fp32" else torch.bfloat16
         return self._with_gradients(
-            lambda x, w: cross_entropy_sum(HeadInputs(x, w / 8, None, kernels), targets),
+            lambda x, w: cross_entropy_sum(
+                HeadInputs(x, (w / 8).to(stored), None, kernels), targets
+            ),
             (tokens, _WIDTH),
             (_LENGTH, _WIDTH),
         )
@@ -121,20 +129,56 @@ class _Trial:
         table = self._random(2, _LENGTH, 1, width // 2, dtype=torch.float32)
         return self._with_gradients(lambda x: rotate(x, table, kernels), (_ROWS, _LENGTH, 3, width))
 
+    def stored(self, kernels: Kernels) -> list[Tensor]:
+        results, kernels = [], replace(kernels, tile=1)  # This makes several tiles.
+        for weight in self._stored_matrices():
+            function = partial(stored_linear, weight=weight, kernels=kernels)
+            results += self._with_gradients(function, (_LENGTH, _WIDTH))
+        return results
+
+    def _stored_matrices(self) -> Iterator[Tensor | Quantized]:
+        yield self._random(_LENGTH, _WIDTH, dtype=torch.bfloat16)
+        for kind in ("nf4", "int8"):
+            matrix = Quantized.empty(torch.Size((_LENGTH, _WIDTH)), kind, self._device)
+            matrix.codes.copy_(torch.randint(256, matrix.codes.shape, generator=self._generator))
+            matrix.scales.copy_(self._random(*matrix.scales.shape) / 128)
+            yield matrix
+
+    def rounding(self, kernels: Kernels) -> list[Tensor]:
+        total, addend, weight = (self._random(4096, dtype=torch.bfloat16) for _ in range(3))
+        add_rounded(total, addend, 1, kernels)
+        first, second = torch.zeros_like(weight), torch.zeros_like(weight)
+        self._update(kernels.rounding, weight, first, second, Noise(1))
+        return [total, weight, first, second]
+
     def adamw8bit(self, kernels: Kernels) -> list[Tensor]:
-        """Takes one step from zero, with both betas at a half."""
-        grad = self._random(4096, dtype=torch.float32)
-        if kernels.adamw8bit == REFERENCE:
-            return [-grad.sign(), grad / 2, grad.square() / 2]
-        from torchao.optim.subclass_8bit import OptimState8bit
-
-        from mindtrain.kernels.triton.adamw8bit import Step, update
-
-        weight, block = torch.zeros_like(grad), 256
+        weight = torch.zeros(16 * adamw.BLOCK, device=self._device)
         first, second = (
-            OptimState8bit.zeros(grad.shape, signed, block, self._device, dtype=grad.dtype)
-            for signed in (True, False)
+            adamw.Coded(
+                weight.view(16, -1).byte(),
+                weight.new_zeros(16),
+                adamw.levels_of_codes(is_signed, self._device),
+            )
+            for is_signed in (True, False)
         )
-        step = Step(grad.new_zeros(()), grad.new_full((2,), 0.5), 1.0, 0.0, 0.5, 0.5, 1e-8)
-        update(weight, grad, first, second, step, block)
-        return [weight, first.dequantize(), second.dequantize()]
+        self._update(kernels.adamw8bit, weight, first, second, None)
+        return [weight, first.values(), second.values()]
+
+    def _update(
+        self,
+        kernel: str | None,
+        weight: Tensor,
+        first: adamw.Moment,
+        second: adamw.Moment,
+        noise: Noise | None,
+    ) -> None:
+        """Takes one step from zero, with both betas at a half."""
+        grad, half = self._random(len(weight), dtype=weight.dtype), 0.5
+        corrections = torch.full((2,), half, device=self._device)
+        step = adamw.Step(corrections.new_zeros(()), corrections, 1.0, 0.0, half, half, 1e-8)
+        if kernel == "triton":
+            from mindtrain.kernels.triton.adamw import update
+
+            update(weight, grad, first, second, step, noise)
+        else:
+            adamw.update(weight, grad, first, second, step, noise.draw(weight) if noise else None)

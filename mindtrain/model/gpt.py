@@ -18,7 +18,7 @@ from mindtrain.constants import MAX_SEQUENCES
 from mindtrain.kernels.attention import AttentionContext, Documents, KVCache, attend, make_context
 from mindtrain.kernels.choice import REFERENCES, Kernels, Workload, choose_kernels
 from mindtrain.kernels.hardware import detect_hardware
-from mindtrain.kernels.linear import block_linear, compute_dtype, working_weight
+from mindtrain.kernels.linear import block_linear, compute_dtype, lookup, working_weight
 from mindtrain.kernels.loss import Head, HeadInputs
 from mindtrain.kernels.norm import rms_norm
 from mindtrain.kernels.rope import rotate
@@ -90,15 +90,15 @@ class GPT(nn.Module):
         return results
 
     def embed(self, input_ids: Tensor) -> Tensor:
-        return F.embedding(input_ids, self.embedding)
+        return lookup(input_ids, working_weight(self, "embedding"), self.kernels)
 
     def block_inputs(self, x: Tensor, positions: Tensor) -> Tensor:
         if self.positions is not None:
-            x = x + F.embedding(positions, self.positions)
+            x = x + lookup(positions, self.positions, self.kernels)
         return F.dropout(x, self.config.dropout, self.training)
 
     def head_inputs(self, x: Tensor, kernels: Kernels) -> HeadInputs:
-        output_weight = self.embedding if self.config.tie_head else self.head
+        output_weight = working_weight(self, "embedding" if self.config.tie_head else "head")
         return HeadInputs(self.norm(x, kernels), output_weight, self.head_bias, kernels)
 
     def run_blocks(
@@ -204,7 +204,7 @@ class Linear(nn.Linear):
         self.projections = projections
 
     def forward(self, x: Tensor, kernels: Kernels = REFERENCES) -> Tensor:
-        # `working_weight` is the weight, or its 16-bit copy if the backend keeps one.
+        # `working_weight` is the weight, unless it is quantized or has a 16-bit copy.
         return block_linear(x, working_weight(self, "weight"), self.bias, kernels)
 
 
@@ -217,7 +217,8 @@ class RMSNorm(nn.RMSNorm):
 
 class LayerNorm(nn.LayerNorm):
     def forward(self, x: Tensor, kernels: Kernels = REFERENCES) -> Tensor:
-        return super().forward(x)  # torch's own is already fused on every device
+        weight, bias = self.weight.to(x.dtype), self.bias.to(x.dtype)  # they may be stored in bf16
+        return F.layer_norm(x, weight.shape, weight, bias, self.eps)  # fused on every device
 
 
 def make_norm(config: ModelConfig) -> nn.Module:

@@ -15,7 +15,7 @@ from mindtrain.model.spec import ModelSpec, Role, WeightSource, weight_generator
 
 class GPTSpec(ModelSpec):
     recomputation_modes = ("none", "selective", "ffn", "attention", "block", "segments")
-    reads_working_copies = True
+    reads_working_copies = reads_stored_weights = True
     needs_autocast = False
 
     def __init__(self, config: ModelConfig) -> None:
@@ -35,6 +35,9 @@ class GPTSpec(ModelSpec):
         }
 
     def initial_weights(self, seed: int, std: float | None = None) -> WeightSource:
+        if self.is_quantized:  # It has no such parameters, but is made from them.
+            return gpt_spec(self.config).initial_weights(seed, std)
+
         def weight(name: str, shape: torch.Size) -> Tensor:
             owner, info = self._owner(name), self.parameters[name]
             parameter, scale = self._skeleton.get_parameter(name), std or self.config.initial_std
@@ -49,6 +52,10 @@ class GPTSpec(ModelSpec):
         return weight
 
     @property
+    def embedding_shape(self) -> torch.Size:
+        return torch.Size((self.config.vocab_size, self.config.hidden_size))
+
+    @property
     def name(self) -> str:
         return self.config.preset
 
@@ -60,7 +67,7 @@ class GPTSpec(ModelSpec):
         return text
 
     def workload(self, dtype: torch.dtype) -> Workload:
-        return Workload(dtype, **self.config.kernel_needs)
+        return Workload(dtype, storage=self.storage, **self.config.kernel_needs)
 
     def flops_per_token(self, length: int) -> int:
         """Forward and backward, with causal attention counted by half and nothing recomputed."""
@@ -70,7 +77,7 @@ class GPTSpec(ModelSpec):
         ffn = (config.up_width + config.ffn_width) * visited
         block = config.hidden_size * (2 * queries + 2 * keys + ffn)
         products = config.num_layers * block + config.hidden_size * config.vocab_size
-        passes = 3 if self.parameters["embedding"].is_trained else 2  # frozen: no weight gradient
+        passes = 2 if self.names_with_role("adapter") else 3  # frozen: no weight gradient
         windows = (min(length, config.window_of(i) or length) for i in range(config.num_layers))
         spans = sum(2 * window - window**2 // length for window in windows)  # twice the mean keys
         return 2 * passes * products + 6 * queries * spans
@@ -103,7 +110,8 @@ class GPTSpec(ModelSpec):
 
     def _roles(self, model: nn.Module) -> dict[Tensor, Role]:
         assert isinstance(model, GPT)
-        tables = [table for table in (model.embedding, model.positions) if table is not None]
+        names = ("embedding", "embedding_codes", "positions")
+        tables = [table for name in names if (table := getattr(model, name, None)) is not None]
         routers = [m.router for m in model.modules() if isinstance(m, MixtureOfExperts)]
         return {**dict.fromkeys(tables, "embedding"), **dict.fromkeys(routers, "router")}
 

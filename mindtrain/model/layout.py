@@ -26,6 +26,13 @@ class Box(NamedTuple):
     def numel(self) -> int:
         return math.prod(self.size)
 
+    def flat_span(self, shape: torch.Size) -> slice:
+        """From its first element to its last, in a flattened tensor of that shape."""
+        strides = [shape[axis + 1 :].numel() for axis in range(len(shape))]
+        first = sum(at * stride for at, stride in zip(self.start, strides, strict=True))
+        reach = sum((size - 1) * stride for size, stride in zip(self.size, strides, strict=True))
+        return slice(first, first + reach + 1)
+
 
 class Piece(NamedTuple):
     """The values of one box of a tensor whose whole shape is `shape`."""

@@ -73,6 +73,14 @@ PRESETS: dict[str, dict[str, Any]] = {
         "rope_base": 1e4,
         "tie_head": False,
     },
+    "llama-3b": {
+        **_LLAMA3,
+        "hidden_size": 3072,
+        "num_layers": 28,
+        "num_heads": 24,
+        "ffn_ratio": 8 / 3,
+        "tie_head": True,
+    },
     "llama-8b": {**_LLAMA3, "hidden_size": 4096, "num_layers": 32, "num_heads": 32},
     "llama-70b": {**_LLAMA3, "hidden_size": 8192, "num_layers": 80, "num_heads": 64},
 }

@@ -3,6 +3,7 @@
 import copy
 import functools
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from types import MappingProxyType
@@ -33,6 +34,12 @@ class ParameterInfo(NamedTuple):
     role: Role
     is_trained: bool
     block: int | None  # the index of the block that holds it
+    dtype: torch.dtype = torch.float32
+    weights_per_element: int = 1  # 2 for codes of 4 bits, and 0 for their scales
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape.numel() * self.dtype.itemsize
 
 
 class ModelSpec:
@@ -59,6 +66,8 @@ class ModelSpec:
     auxiliary_losses: Mapping[str, float] = MappingProxyType({})  # their weights, by name
     has_identical_blocks = False  # so the planner may trace a few and extrapolate
     reads_working_copies = False
+    reads_stored_weights = False  # in bf16 or quantized, whatever it computes in
+    storage = "fp32"  # of its weights, as in Workload
     fp8_sizes: Mapping[str, int] | None = None  # the sizes of its fp8 products, if it has them
     supports_cuda_graphs = False
     needs_autocast = True  # with 16-bit weights too, since it may have fp32 buffers
@@ -84,7 +93,7 @@ class ModelSpec:
     def configured(self, vocab_size: int, *transforms: Transform) -> Self:
         """Returns a copy for one run, with its vocabulary and these further transforms."""
         spec = copy.copy(self)
-        for cached in ("_skeleton", "parameters"):
+        for cached in ("_skeleton", "parameters", "shared_with_blocks"):
             vars(spec).pop(cached, None)
         spec.vocab_size, spec.transforms = vocab_size, (*self.transforms, *transforms)
         return spec
@@ -139,15 +148,40 @@ class ModelSpec:
             if role not in get_args(Role):
                 raise ConfigError(f"{name} has the role {role!r}. Choose one of {get_args(Role)}.")
             role = getattr(p, "mindtrain_role", role)  # a transform names what it adds
-            infos[name] = ParameterInfo(p.shape, role, p.requires_grad, blocks.get(p))
+            stored = p.dtype, getattr(p, "mindtrain_weights_per_element", 1)
+            infos[name] = ParameterInfo(p.shape, role, p.requires_grad, blocks.get(p), *stored)
         return infos
+
+    @functools.cached_property
+    def shared_with_blocks(self) -> frozenset[str]:
+        """The parameters that a block holds together with another, or with the root."""
+        model, prefix = self._skeleton, f"{self.blocks}."
+        holders: dict[Tensor, set[str]] = defaultdict(set)
+        for name, p in model.named_parameters(remove_duplicate=False):
+            is_inside = name.startswith(prefix)
+            holders[p].add(name.removeprefix(prefix).partition(".")[0] if is_inside else "")
+        return frozenset(name for name, p in model.named_parameters() if len(holders[p]) > 1)
+
+    @property
+    def frozen_base(self) -> list[str]:
+        """The parameters that LoRA leaves as they are."""
+        infos = self.parameters.items() if self.names_with_role("adapter") else ()
+        return [name for name, info in infos if not info.is_trained]
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.storage not in ("fp32", "bf16")
 
     def names_with_role(self, role: Role) -> list[str]:
         return [name for name, info in self.parameters.items() if info.role == role]
 
     def count_parameters(self, trained_only: bool = False) -> int:
+        infos = (info for info in self.parameters.values() if info.is_trained or not trained_only)
+        return sum(info.shape.numel() * info.weights_per_element for info in infos)
+
+    def count_bytes(self, trained_only: bool = False) -> int:
         infos = self.parameters.values()
-        return sum(info.shape.numel() for info in infos if info.is_trained or not trained_only)
+        return sum(info.nbytes for info in infos if info.is_trained or not trained_only)
 
     @property
     def num_blocks(self) -> int:
@@ -172,7 +206,7 @@ class ModelSpec:
         return f"{self.num_blocks} blocks"
 
     def workload(self, dtype: torch.dtype) -> Workload:
-        return Workload(dtype)
+        return Workload(dtype, storage=self.storage)
 
     def flops_per_token(self, length: int) -> int | None:
         return None
@@ -278,7 +312,7 @@ def weight_generator(seed: int, name: str) -> torch.Generator:
 def materialize(
     model: nn.Module,
     weights: WeightSource,
-    device: torch.device | str,
+    device: torch.device | str | None,
     shard: Callable[[nn.Parameter], Any] = lambda parameter: None,
 ) -> None:
     """Replaces each parameter by one with values, one at a time. Tied weights stay tied."""
@@ -286,7 +320,7 @@ def materialize(
     for name, old in model.named_parameters(remove_duplicate=False):
         names_of.setdefault(old, []).append(name)
     for old, names in names_of.items():
-        new = nn.Parameter(weights(names[0], old.shape).to(device), old.requires_grad)
+        new = nn.Parameter(weights(names[0], old.shape).to(device=device), old.requires_grad)
         for name in names:
             set_tensor(model, name, new)
         shard(new)

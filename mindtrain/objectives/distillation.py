@@ -36,14 +36,14 @@ class Distillation(Objective):
     def sums(self, model: LanguageModel, batch: Batch) -> Sums:
         with torch.no_grad():
             teacher = self._teacher.run(batch, lambda inputs: {"inputs": inputs})["inputs"]
-        states = teacher.hidden.flatten(0, 1).to(teacher.weight.dtype)
+        states = teacher.hidden.flatten(0, 1)
         targets, mix = batch.targets.flatten(), (self.temperature, self.share)
 
         def head(inputs: HeadInputs) -> Sums:
             parts = []
 
             def of_chunk(logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
-                teacher_logits = F.linear(states[rows], teacher.weight, teacher.bias)
+                teacher_logits = teacher._replace(hidden=states[rows]).logits()
                 loss, grad, terms = _mixed_loss(logits, teacher_logits, targets[rows], *mix)
                 parts.append(terms)
                 return loss, grad

@@ -1,16 +1,19 @@
 """What the backends and the planner need to know about an optimizer."""
 
 import pkgutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from mindtrain.kernels.adamw import TEMPORARY_BYTES
 from mindtrain.kernels.choice import Kernels
 from mindtrain.model.layout import Piece
 from mindtrain.model.spec import ModelSpec
 from mindtrain.optim.config import OPTIMIZERS, OptimConfig
+from mindtrain.optim.piecewise import PiecewiseAdamW
 from mindtrain.optim.sharding import WHOLE, Sharding
 from mindtrain.optim.shares import ReadSlot, Share, Slots
 
@@ -18,7 +21,7 @@ Groups = list[dict[str, Any]]
 
 
 class OptimizerSpec:
-    """This describes torch's fused AdamW. A subclass overrides what differs in its optimizer."""
+    """This describes AdamW, torch's fused one in fp32. A subclass overrides what differs."""
 
     needs_whole_matrices = False  # and cannot gather them itself
     gathers_matrices = False  # so its temporaries are on the device, even with offload
@@ -26,6 +29,8 @@ class OptimizerSpec:
 
     def __init__(self, config: OptimConfig) -> None:
         self.config, self.name = config, config.name
+        self.rounds = config.param_dtype == "bf16"
+        self.moment_dtype = torch.bfloat16 if self.rounds else torch.float32
 
     def validate(self, spec: ModelSpec) -> None:
         """Raises ConfigError if this optimizer cannot train this model."""
@@ -41,6 +46,8 @@ class OptimizerSpec:
                 options = self._group_options(spec.parameters[name].role)
                 group = groups.setdefault(tuple(options.items()), {"params": [], **options})
                 group["params"].append(parameter)
+                if self.rounds:  # A parameter's name is a part of its noise's key.
+                    group.setdefault("names", {})[parameter] = name
         return list(groups.values())
 
     def _group_options(self, role: str) -> dict[str, Any]:
@@ -54,12 +61,16 @@ class OptimizerSpec:
         dtype: torch.dtype,
         sharding: Sharding = WHOLE,
     ) -> torch.optim.Optimizer:
+        if self.rounds:
+            return PiecewiseAdamW(groups, self.config, kernels, compiled, sharding)
         config, betas = self.config, (self.config.beta1, self.config.beta2)
         return torch.optim.AdamW(groups, lr=config.lr, betas=betas, eps=config.eps, fused=True)
 
     def state_bytes(self, spec: ModelSpec, kernels: Kernels, shards: int = 1) -> tuple[int, int]:
         """Returns the size of the state on all shards, and of an update's temporaries on each."""
-        return 8 * spec.count_parameters(trained_only=True), 0
+        state = 2 * self.moment_dtype.itemsize * spec.count_parameters(trained_only=True)
+        in_pieces = self.rounds and kernels.rounding != "triton"
+        return state, TEMPORARY_BYTES["plain"] * largest_piece(spec, kernels) if in_pieces else 0
 
     def allocate_state(
         self, optimizer: torch.optim.Optimizer, parameters: Iterable[Tensor]
@@ -68,8 +79,8 @@ class OptimizerSpec:
         for p in parameters:
             optimizer.state[p] = {
                 "step": torch.zeros((), dtype=torch.float32, device=p.device),
-                "exp_avg": torch.zeros_like(p),
-                "exp_avg_sq": torch.zeros_like(p),
+                "exp_avg": torch.zeros_like(p, dtype=self.moment_dtype),
+                "exp_avg_sq": torch.zeros_like(p, dtype=self.moment_dtype),
             }
 
     def export(self, optimizer: torch.optim.Optimizer, share: Share) -> Slots:
@@ -95,6 +106,34 @@ class OptimizerSpec:
 
 def optimizer_spec(config: OptimConfig) -> OptimizerSpec:
     return pkgutil.resolve_name(OPTIMIZERS[config.name].class_path)(config)
+
+
+def largest_piece(spec: ModelSpec, kernels: Kernels) -> int:
+    sizes = (info.shape.numel() for info in spec.parameters.values() if info.is_trained)
+    return min(kernels.piece, max(sizes))
+
+
+@contextmanager
+def restricted_to(optimizer: torch.optim.Optimizer, due: Container[Tensor]) -> Iterator[None]:
+    """Lets the optimizer see, and so update, only some of its parameters."""
+    groups = optimizer.param_groups
+    members = [group["params"] for group in groups]
+    for group in groups:
+        group["params"] = [parameter for parameter in group["params"] if parameter in due]
+    optimizer.param_groups = [group for group in groups if group["params"]]
+    try:
+        yield
+    finally:
+        optimizer.param_groups = groups
+        for group, parameters in zip(groups, members, strict=True):
+            group["params"] = parameters
+
+
+def seed_rounding(optimizer: torch.optim.Optimizer, seed: int) -> None:
+    """The seed must be the same on all ranks, and new in each step."""
+    for group in optimizer.param_groups:
+        if "names" in group:
+            group["seed"] = seed
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:

@@ -46,6 +46,10 @@ class OptimConfig:
     muon_momentum: float = setting(0.95, "Muon's momentum", at_least=0, below=1)
     muon_lr_scale: float = setting(1.0, "Muon's rate, as a multiple of lr", above=0)
     grad_clip: float = setting(1.0, "largest global gradient norm; 0: no clipping", at_least=0)
+    param_dtype: Literal["fp32", "bf16"] = setting(
+        "fp32",
+        "of the weights, gradients and moments; bf16 rounds stochastically, and implies --amp",
+    )
 
     def __post_init__(self) -> None:
         check_fields(self, "optim")

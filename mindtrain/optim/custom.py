@@ -39,6 +39,13 @@ class CustomOptimizer(OptimizerSpec):
         self.needs_whole_matrices = not self._is_elementwise(whole)
         self._warn_of_overridden_defaults()
 
+    def validate(self, spec: ModelSpec) -> None:
+        if self.rounds:
+            raise ConfigError(
+                f"{self.name} would lose its small updates in bf16. With --param-dtype bf16, use "
+                "--optimizer adamw, adamw8bit or muon, which round stochastically."
+            )
+
     def _group_options(self, role: str) -> dict[str, Any]:
         return super()._group_options(role) | {"role": role, "lr": self.config.lr}
 

@@ -1,39 +1,32 @@
 """AdamW with both moments in 8 bits, in torchao's format.
 
-Each rank cuts its own share of a parameter into blocks, so no block spans two ranks.
+Each rank cuts its own share of a parameter into blocks, so no block spans two ranks. A checkpoint
+has the moments in fp32, which any layout can read, and the scales that give the same codes again.
+With bf16 weights, a parameter that is whole on its rank is saved as its codes instead.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mindtrain.errors import require_extra
+from mindtrain.kernels.adamw import BLOCK, LOWEST_CODES, TEMPORARY_BYTES, Coded, levels_of_codes
 from mindtrain.kernels.choice import Kernels
-from mindtrain.model.layout import Box, Piece
+from mindtrain.model.layout import Box, Layout, Piece
 from mindtrain.model.spec import ModelSpec
-from mindtrain.optim.base import Groups, OptimizerSpec, parameters_of
-from mindtrain.optim.config import OptimConfig
+from mindtrain.optim.base import Groups, OptimizerSpec, largest_piece
+from mindtrain.optim.piecewise import MOMENTS, PiecewiseAdamW, moment_pieces
 from mindtrain.optim.sharding import WHOLE, Sharding
-from mindtrain.optim.shares import ReadSlot, Share, Slots
+from mindtrain.optim.shares import ReadSlot, Saved, Share, Slots
 
-BLOCK = 256  # values that share a scale
-PIECE = 2**20  # values updated at a time, which bounds the temporaries of an uncompiled update
 SMALLEST = 4096  # a smaller parameter keeps fp32 moments
-TEMPORARY_BYTES = 48  # per value of a piece
-_MOMENTS = {"exp_avg": True, "exp_avg_sq": False}  # whether each is signed
-
-
-def piece_sizes(count: int, whole: int) -> list[int]:
-    """For a share of `count` values, of a parameter with `whole`. The last few stay in fp32."""
-    in_blocks = _blocks(count, whole) * BLOCK
-    sizes = [PIECE] * (in_blocks // PIECE) + [in_blocks % PIECE, count - in_blocks]
-    return [size for size in sizes if size] or [0]
+_PARTS = ("codes", "scale", "rest")
 
 
 def _blocks(count: int, whole: int) -> int:
+    """For a share of `count` values, of a parameter with `whole`. The last few stay in fp32."""
     return count // BLOCK if whole >= SMALLEST else 0
 
 
@@ -50,229 +43,114 @@ class AdamW8bitSpec(OptimizerSpec):
         compiled: bool,
         dtype: torch.dtype,
         sharding: Sharding = WHOLE,
-    ) -> "AdamW8bit":
-        return AdamW8bit(groups, self.config, kernels, compiled, sharding)
+    ) -> PiecewiseAdamW:
+        return PiecewiseAdamW(groups, self.config, kernels, compiled, sharding)
 
     def state_bytes(self, spec: ModelSpec, kernels: Kernels, shards: int = 1) -> tuple[int, int]:
         sizes = [info.shape.numel() for info in spec.parameters.values() if info.is_trained]
         blocks = sum(shards * _blocks(size // shards, size) for size in sizes)
         state = 8 * sum(sizes) - blocks * (6 * BLOCK - 8)
-        piece = min(PIECE, max(sizes) // shards)
-        return state, 0 if kernels.adamw8bit == "triton" else TEMPORARY_BYTES * piece
+        piece = min(largest_piece(spec, kernels), max(sizes) // shards)
+        return state, 0 if kernels.adamw8bit == "triton" else TEMPORARY_BYTES["coded"] * piece
 
     def allocate_state(self, optimizer: Any, parameters: Iterable[Tensor]) -> None:
-        """The optimizer has made its own already."""
-        optimizer.follow_parameters()
+        for p in parameters:
+            blocks = _blocks(p.numel(), optimizer.sharding.layouts(p)[0].shape.numel())
+            state = optimizer.state[p] = {"step": torch.zeros((), device=p.device)}
+            for slot in MOMENTS:
+                state[f"{slot}_codes"] = p.new_zeros(blocks, BLOCK, dtype=torch.uint8)
+                state[f"{slot}_scale"] = torch.zeros(blocks, device=p.device)
+                state[f"{slot}_rest"] = torch.zeros(p.numel() - blocks * BLOCK, device=p.device)
 
     def export(self, optimizer: Any, share: Share) -> Slots:
-        first, total = optimizer.place_of_scales(share.tensor)
-        for slot, value in optimizer.export(share.tensor, share.span).items():
-            if slot in _MOMENTS:
-                yield from ((slot, piece) for piece in share.pieces_of_span(value))
-            elif value.dim() and share.replica == 0:
-                yield slot, Piece(torch.Size([total]), (first,), value)
-            elif share.is_first:
-                yield slot, Piece.whole(value)
+        state = optimizer.state[share.tensor]
+        first, total = _place_of_scales(optimizer.sharding, share.tensor)
+        if share.is_first:
+            yield "step", Piece.whole(state["step"])
+        for slot in MOMENTS:
+            scales = state[f"{slot}_scale"]
+            if len(scales) and share.replica == 0:
+                yield f"{slot}_scale", Piece(torch.Size([total]), (first,), scales)
+            if not (self.rounds and len(scales) and _is_whole(optimizer.sharding, share.tensor)):
+                values = _on_the_host(state, slot, share.span, optimizer.piece)
+                yield from ((slot, piece) for piece in share.pieces_of_span(values))
+                continue
+            for name in (f"{slot}_codes", f"{slot}_rest"):
+                own = share._replace(layout=Layout.whole(state[name].shape))
+                yield from ((name, piece) for piece in own.pieces(state[name]))
 
     def restore(self, optimizer: Any, share: Share, read: ReadSlot) -> None:
-        first, total = optimizer.place_of_scales(share.tensor)
-        count = _blocks(share.layout.numel, share.layout.shape.numel())
-
-        def own(slot: str) -> Tensor | None:
-            if (saved := read(slot)) is None:
-                return None
-            if slot in _MOMENTS:
-                return saved.fill(torch.empty(share.layout.numel), share.layout)
-            if slot == "step":
-                return saved.whole()
-            is_of_use = count and saved.shape == (total,)
-            return saved.read(Box((first,), (count,))) if is_of_use else None
-
-        optimizer.restore(share.tensor, own)
-
-
-class AdamW8bit(torch.optim.Optimizer):
-    _step_supports_amp_scaling = True  # torch's name for an optimizer that reads `found_inf`
-
-    def __init__(
-        self,
-        groups: Groups,
-        config: OptimConfig,
-        kernels: Kernels,
-        compiled: bool,
-        sharding: Sharding,
-    ) -> None:
-        import torchao.optim
-
-        super().__init__(groups, {"lr": config.lr})
-        device = parameters_of(self)[0].device
-        self.found_inf = torch.zeros((), device=device)
-        self._config, self._compiled, self._sharding = config, compiled, sharding
-        self._in_triton = kernels.adamw8bit == "triton"
-        self._pieces: dict[Tensor, list[Tensor]] = {}
-        levels = _levels(device)
-        states: dict[Tensor, dict[str, Any]] = {}
-        for parameter in parameters_of(self):
-            whole = sharding.layouts(parameter)[0].shape.numel()
-            pieces = _split(parameter, piece_sizes(parameter.numel(), whole))
-            self._pieces[parameter] = pieces
-            states |= {piece: _zero_state(piece, whole, levels) for piece in pieces}
-            if self._in_triton:  # one count for all its pieces, where a step may be skipped
-                count = torch.zeros((), device=device)
-                states |= {piece: states[piece] | {"step": count} for piece in pieces}
-        inner_groups = [
-            {
-                "params": [piece for p in group["params"] for piece in self._pieces[p]],
-                "weight_decay": group["weight_decay"],
-            }
-            for group in groups
-        ]
-        betas = (config.beta1, config.beta2)
-        self._inner = torchao.optim.AdamW8bit(inner_groups, config.lr, betas, config.eps)
-        self._inner.state.update(states)
-        self._group_pairs = list(zip(self.param_groups, self._inner.param_groups, strict=True))
-
-    def follow_parameters(self) -> None:
-        """The pieces are views, and fairscale moves the parameters into buckets of its own."""
-        for parameter in parameters_of(self):
-            pieces = self._pieces[parameter]
-            if pieces[0].data_ptr() != parameter.data_ptr():
-                views = self._split_alike(parameter, parameter)
-                for piece, view in zip(pieces, views, strict=True):
-                    piece.data = view
-
-    def _split_alike(self, parameter: Tensor, tensor: Tensor | None) -> list[Tensor]:
-        return _split(tensor, [len(piece) for piece in self._pieces[parameter]])
-
-    def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
-        self.follow_parameters()
-        if self._in_triton:
-            self._step_in_triton()
-        else:
-            self._step_in_torchao()
-
-    def _with_gradients(self, parameters: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-        for parameter in filter(Tensor.numel, parameters):
-            gradients = self._split_alike(parameter, parameter.grad)
-            yield from zip(self._pieces[parameter], gradients, strict=True)
-
-    def _step_in_triton(self) -> None:
-        from mindtrain.kernels.triton.adamw8bit import Step, update
-
-        betas, eps = (self._config.beta1, self._config.beta2), self._config.eps
-        counts = [self._states(parameter)[0]["step"] for parameter in parameters_of(self)]
-        torch._foreach_add_(counts, [1 - self.found_inf] * len(counts))
-        corrections = torch.stack([1 - torch.full_like(counts[0], b) ** counts[0] for b in betas])
-        for group in self.param_groups:
-            step = Step(
-                self.found_inf, corrections, group["lr"], group["weight_decay"], *betas, eps
-            )
-            for piece, gradient in self._with_gradients(group["params"]):
-                state = self._inner.state[piece]
-                update(piece, gradient, state["exp_avg"], state["exp_avg_sq"], step, BLOCK)
-
-    def _step_in_torchao(self) -> None:
-        if self.found_inf:  # a read from the device: torchao cannot skip by itself
-            return
-        for outer, inner in self._group_pairs:
-            inner["lr"].fill_(outer["lr"])
-        gradients = dict(self._with_gradients(parameters_of(self)))
-        for piece, gradient in gradients.items():
-            piece.grad = gradient
-        with nullcontext() if self._compiled else torch.compiler.set_stance("force_eager"):
-            self._inner.step()
-        self._inner.zero_grad()
-        _keep_second_moments_above_zero(self._inner.state[piece] for piece in gradients)
-
-    def _states(self, parameter: Tensor) -> list[dict[str, Any]]:
-        return [self._inner.state[piece] for piece in self._pieces[parameter]]
-
-    def place_of_scales(self, parameter: Tensor) -> tuple[int, int]:
-        """All ranks' scales are saved end to end. Returns where this one's start, and the total."""
-        layouts = self._sharding.layouts(parameter)
-        counts = [_blocks(layout.numel, layout.shape.numel()) for layout in layouts]
-        return sum(counts[: self._sharding.rank]), sum(counts)
-
-    def export(self, parameter: Tensor, span: slice = slice(None)) -> dict[str, Tensor]:
-        """Flat fp32 moments that any AdamW can take, and the scales that give the same codes."""
-        states = self._states(parameter)
-        exported = {"step": states[0]["step"].cpu()}
-        for slot in _MOMENTS:
-            moments = [state[slot] for state in states]
-            exported[slot] = _on_the_host(moments, *span.indices(parameter.numel())[:2])
-            if scales := [moment.scale.cpu() for moment in moments if hasattr(moment, "codes")]:
-                exported[f"{slot}_scale"] = torch.cat(scales)
-        return exported
-
-    def restore(self, parameter: Tensor, read: Callable[[str], Tensor | None]) -> None:
-        """`read` gives this rank's share of each saved slot."""
-        states, step = self._states(parameter), read("step")
-        for slot in _MOMENTS:
-            scales, at = read(f"{slot}_scale"), 0
-            for state, part in zip(states, self._split_alike(parameter, read(slot)), strict=True):
-                moment, part = state[slot], part.to(parameter.device)
-                state["step"].copy_(step)
-                if (
-                    scales is None
-                    or not hasattr(moment, "codes")
-                    or not _recover_codes(moment, part, scales[at:])
-                ):
-                    moment.copy_(part)
-                at += len(part) // BLOCK
-        _keep_second_moments_above_zero(states)
+        state, step = optimizer.state[share.tensor], read("step")
+        first, total = _place_of_scales(optimizer.sharding, share.tensor)
+        assert step is not None
+        state["step"].copy_(step.whole())
+        for slot, lowest_code in zip(MOMENTS, LOWEST_CODES, strict=True):
+            parts = {f"{slot}_{part}": read(f"{slot}_{part}") for part in _PARTS}
+            if all(parts.values()) and _is_whole(optimizer.sharding, share.tensor):
+                for name, part in parts.items():
+                    state[name].copy_(part.whole())  # type: ignore[union-attr]
+                continue
+            saved, scales, count = read(slot), parts[f"{slot}_scale"], len(state[f"{slot}_scale"])
+            assert saved is not None, slot
+            own = None
+            if count and scales and scales.shape == (total,):
+                own = scales.read(Box((first,), (count,))).to(share.tensor.device)
+            values = saved.fill(torch.empty(share.layout.numel), share.layout)
+            for span, moment in moment_pieces(state, slot, optimizer.piece):
+                if isinstance(moment, Coded):
+                    blocks = None if own is None else own[span.start // BLOCK : span.stop // BLOCK]
+                    _encode(moment, values[span].to(moment.codes.device), lowest_code, blocks)
+                else:
+                    moment.copy_(values[span])
 
 
-def _recover_codes(moment: Any, values: Tensor, scales: Tensor) -> bool:
-    """Returns whether it got these values back exactly. Another layout's scales do not fit."""
-    from torchao.optim.quant_utils import quantize_8bit_with_qmap
+def decoded(read: ReadSlot, slot: str, shape: torch.Size) -> Saved | None:
+    """A moment that was saved as its codes, for another optimizer or another layout to read."""
+    codes, scales, rest = (read(f"{slot}_{part}") for part in _PARTS)
+    if not (codes and scales and rest):
+        return None
+    require_extra("torchao", "Resuming a run of adamw8bit", extra="adamw8bit")
+    levels = levels_of_codes(MOMENTS[slot], torch.device("cpu"))
 
-    moment.scale.copy_(scales[: len(moment.scale)])
-    unit = values.view(-1, BLOCK) / moment.scale.clamp(min=1e-12)[:, None]
-    moment.codes.copy_(quantize_8bit_with_qmap(unit.flatten(), moment.qmap))
-    return moment.dequantize().equal(values)
+    def values_of(box: Box) -> Tensor:
+        span, blocks = box.flat_span(shape), codes.shape[0]
+        first = min(span.start // BLOCK, blocks)
+        count = min(-(-span.stop // BLOCK), blocks) - first
+        own = codes.read(Box((first, 0), (count, BLOCK))), scales.read(Box((first,), (count,)))
+        values = Coded(*own, levels).values()
+        if span.stop > blocks * BLOCK:
+            values = torch.cat((values, rest.whole()))
+        strides = torch.empty(shape, device="meta").stride()
+        return values.as_strided(box.size, strides, span.start - first * BLOCK)
+
+    return Saved(shape, values_of)
 
 
-def _on_the_host(moments: list[Any], start: int, stop: int) -> Tensor:
-    """Elements [start, stop) of these pieces in fp32, for which the device may have no room."""
-    values, at = torch.empty(stop - start), 0
-    for moment in moments:
-        first, last = max(start, at), min(stop, at + len(moment))
+def _is_whole(sharding: Sharding, parameter: Tensor) -> bool:
+    return len(sharding.layouts(parameter)) == 1
+
+
+def _place_of_scales(sharding: Sharding, parameter: Tensor) -> tuple[int, int]:
+    """All ranks' scales are saved end to end. Returns where this one's start, and the total."""
+    counts = [_blocks(layout.numel, layout.shape.numel()) for layout in sharding.layouts(parameter)]
+    return sum(counts[: sharding.rank]), sum(counts)
+
+
+def _encode(moment: Coded, values: Tensor, lowest_code: int, scales: Tensor | None) -> None:
+    """The saved scales give the same codes again, unless they are those of another layout."""
+    if scales is not None:
+        moment.store(values, lowest_code, scales)
+    if scales is None or not moment.values().equal(values):
+        moment.store(values, lowest_code)
+
+
+def _on_the_host(state: dict[str, Tensor], slot: str, span: slice, piece: int) -> Tensor:
+    """These elements of a moment in fp32, for which the device may have no room."""
+    values = torch.empty(span.stop - span.start)
+    for part, moment in moment_pieces(state, slot, piece):
+        first, last = max(span.start, part.start), min(span.stop, part.stop)
         if first < last:
-            plain = moment.dequantize() if hasattr(moment, "codes") else moment
-            values[first - start : last - start] = plain[first - at : last - at]
-        at += len(moment)
+            plain = moment.values() if isinstance(moment, Coded) else moment
+            own = plain[first - part.start : last - part.start]
+            values[first - span.start : last - span.start] = own
     return values
-
-
-def _keep_second_moments_above_zero(states: Iterable[dict[str, Any]]) -> None:
-    """A small gradient's square rounds to zero long before the gradient does.
-
-    The next update would then divide by almost nothing, and be hundreds of times too large.
-    """
-    for state in states:
-        if hasattr(state["exp_avg_sq"], "codes"):
-            state["exp_avg_sq"].codes.clamp_(min=1)
-
-
-def _split(tensor: Tensor | None, sizes: list[int]) -> list[Tensor]:
-    assert tensor is not None
-    return [part.detach() for part in tensor.detach().view(-1).split(sizes)]
-
-
-def _levels(device: torch.device) -> dict[bool, Tensor]:
-    """The value of each code, signed and not. torchao would give every piece its own copy."""
-    from torchao.optim.subclass_8bit import OptimState8bit
-
-    return {s: OptimState8bit.zeros((BLOCK,), s, BLOCK, device).qmap for s in _MOMENTS.values()}
-
-
-def _zero_state(piece: Tensor, whole: int, levels: dict[bool, Tensor]) -> dict[str, Tensor]:
-    from torchao.optim.subclass_8bit import OptimState8bit
-
-    def zeros(signed: bool) -> Tensor:
-        if not (blocks := _blocks(len(piece), whole)):
-            return torch.zeros_like(piece)
-        codes, scales = torch.zeros_like(piece, dtype=torch.uint8), piece.new_zeros(blocks)
-        return OptimState8bit(codes, scales, levels[signed], signed, dtype=piece.dtype)
-
-    return {"step": torch.tensor(0.0)} | {slot: zeros(signed) for slot, signed in _MOMENTS.items()}

@@ -1,6 +1,6 @@
 """torch's Muon on each hidden matrix, and AdamW on the rest."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -10,9 +10,11 @@ from torch.overrides import TorchFunctionMode
 
 from mindtrain.errors import ConfigError
 from mindtrain.kernels.choice import Kernels
+from mindtrain.kernels.rounding import rounded
 from mindtrain.model.spec import ModelSpec
 from mindtrain.optim.base import Groups, OptimizerSpec, parameters_of
 from mindtrain.optim.config import OptimConfig
+from mindtrain.optim.noise import ShareNoise, pieces
 from mindtrain.optim.sharding import WHOLE, Sharding, batch_limit
 
 MOMENTUM = "momentum_buffer"
@@ -42,7 +44,9 @@ class MuonSpec(OptimizerSpec):
         dtype: torch.dtype,
         sharding: Sharding = WHOLE,
     ) -> "Muon":
-        return Muon(groups, self.config, dtype == torch.bfloat16, sharding)
+        rest = [group for group in groups if "matrices" not in group]
+        adam = super().build(rest, kernels, compiled, dtype, sharding)
+        return Muon(groups, adam, self.config, dtype == torch.bfloat16, sharding, kernels.piece)
 
     def state_bytes(self, spec: ModelSpec, kernels: Kernels, shards: int = 1) -> tuple[int, int]:
         """A hidden matrix keeps one moment in place of Adam's two."""
@@ -55,7 +59,8 @@ class MuonSpec(OptimizerSpec):
         if shards > 1:  # a gathered batch, beside either that or the batch that this rank has lent
             batch = 4 * min(batch_limit(max(sizes)), max(sum(sizes) // shards, *sizes))
             temporaries = batch + max(temporaries, batch)
-        return super().state_bytes(spec, kernels)[0] - 4 * sum(sizes), temporaries
+        state, in_adam = super().state_bytes(spec, kernels)
+        return state - self.moment_dtype.itemsize * sum(sizes), max(temporaries, in_adam)
 
     def allocate_state(
         self, optimizer: torch.optim.Optimizer, parameters: Iterable[Tensor]
@@ -63,7 +68,7 @@ class MuonSpec(OptimizerSpec):
         matrices = optimizer.param_groups[-1]["matrices"]
         for p in parameters:
             if p in matrices:
-                optimizer.state[p] = {MOMENTUM: torch.zeros_like(p)}
+                optimizer.state[p] = {MOMENTUM: torch.zeros_like(p, dtype=self.moment_dtype)}
             else:
                 super().allocate_state(optimizer, [p])
 
@@ -79,16 +84,20 @@ class Muon(torch.optim.Optimizer):
     _step_supports_amp_scaling = True  # torch's name for an optimizer that reads `found_inf`
 
     def __init__(
-        self, groups: Groups, config: OptimConfig, in_bf16: bool, sharding: Sharding
+        self,
+        groups: Groups,
+        adam: torch.optim.Optimizer,
+        config: OptimConfig,
+        in_bf16: bool,
+        sharding: Sharding,
+        piece: int,
     ) -> None:
+        """`adam` has the other groups."""
         super().__init__(groups, {"lr": config.lr})
         self.found_inf = torch.zeros((), device=parameters_of(self)[0].device)
-        self._config, self._sharding = config, sharding
+        self._config, self._sharding, self._piece = config, sharding, piece
         self._precision: AbstractContextManager[Any] = nullcontext() if in_bf16 else _InFloat32()
-        rest = [group for group in self.param_groups if "matrices" not in group]
-        self._adam = torch.optim.AdamW(
-            rest, config.lr, betas=(config.beta1, config.beta2), eps=config.eps, fused=True
-        )
+        self._adam = adam
         self._adam.state = self.state
 
     @torch.no_grad()
@@ -102,8 +111,7 @@ class Muon(torch.optim.Optimizer):
     def _update_matrices(self, group: dict[str, Any]) -> None:
         """The gradient turns into the update, in place. Only one stage needs whole matrices."""
         skip, beta = self.found_inf.bool(), self._config.muon_momentum
-        for parameter in group["params"]:
-            gradient, momentum = parameter.grad, self.state[parameter][MOMENTUM]
+        for momentum, gradient in self._in_fp32(group, lambda p: self.state[p][MOMENTUM]):
             # To skip a step without reading from the device, the momentum is averaged with
             # itself, and the rate is zero.
             torch.where(skip, momentum, gradient, out=gradient)
@@ -112,8 +120,27 @@ class Muon(torch.optim.Optimizer):
         self._sharding.transform_gradients(matrices, self._orthogonalise)
         rate = ~skip * (group["lr"] * self._config.muon_lr_scale)
         kept = 1 - rate * group["weight_decay"]
+        for weight, update in self._in_fp32(group, lambda p: p):
+            weight.mul_(kept).addcmul_(update, rate)
+
+    def _in_fp32(
+        self, group: dict[str, Any], stored_of: Callable[[Tensor], Tensor]
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yields a tensor of each parameter and its gradient, for the caller to change in place.
+
+        Those in bf16 come as pieces in fp32, which are then rounded back.
+        """
         for parameter in group["params"]:
-            parameter.mul_(kept).addcmul_(parameter.grad, rate)
+            if "names" not in group:
+                yield stored_of(parameter), parameter.grad
+                continue
+            stored, gradient = stored_of(parameter).view(-1), parameter.grad.view(-1)
+            name = group["names"][parameter]
+            noise = ShareNoise(parameter, name, group.get("seed", 0), self._sharding)
+            for part in pieces(0, len(stored), self._piece):
+                values, own = stored[part].float(), gradient[part].float()
+                yield values, own
+                stored[part], gradient[part] = rounded(values, noise.of(part).draw(values)), own
 
     def _orthogonalise(self, matrices: Sequence[Tensor]) -> None:
         """torch's Muon gets each as a weight, as its gradient and as its momentum.
@@ -139,4 +166,8 @@ class _InFloat32(TorchFunctionMode):
     """torch's iteration is always in bf16, which many CPUs and older cards only emulate."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0].clone() if func is Tensor.bfloat16 else func(*args, **kwargs or {})
+        return (
+            args[0].to(torch.float32, copy=True)
+            if func is Tensor.bfloat16
+            else func(*args, **kwargs or {})
+        )

@@ -12,12 +12,24 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from mindtrain.kernels import cpu_attention
+from mindtrain.kernels import cpu_attention, stored
 from mindtrain.kernels.hardware import Hardware
-from mindtrain.kernels.ops import ATTENTION, ATTENTION_BACKWARD, MATRIX_PRODUCTS, op_name
+from mindtrain.kernels.ops import (
+    ATTENTION,
+    ATTENTION_BACKWARD,
+    MATRIX_PRODUCTS,
+    op_name,
+    product_width,
+)
 
 # Inductor calls these as they are, so their inputs and outputs exist in a compiled block too.
-_NEVER_FUSED = {*MATRIX_PRODUCTS, *ATTENTION, *ATTENTION_BACKWARD}
+_NEVER_FUSED = {
+    *MATRIX_PRODUCTS,
+    *ATTENTION,
+    *ATTENTION_BACKWARD,
+    "add_in_tiles",
+    "expand_quantized",
+}
 
 
 @dataclass(eq=False)
@@ -84,7 +96,7 @@ class AllocationLog(TorchDispatchMode):
         for tensor in outputs:
             self._note(tensor, sources)
         is_fused = self.may_fuse and name not in _NEVER_FUSED
-        if size := self._workspace(op, inputs, outputs):
+        if size := self._workspace(op, args, inputs, outputs):
             now = self._time
             self.allocations.append(Allocation(size, self.in_head, is_fused, born=now, died=now))
         if name == "bernoulli_" and self._hardware.is_cuda and sources:
@@ -94,15 +106,19 @@ class AllocationLog(TorchDispatchMode):
         is_widening = name == "_to_copy" and inputs[0].dtype == torch.float16
         self._widened_fp16 = self.allocations[-1:] if is_widening else None
         if name in _NEVER_FUSED:
-            self.flops += self._flops(name, inputs)
+            self.flops += self._flops(name, args, inputs)
             self.unfused_times.append(self._time)
             for tensor in (*outputs, *inputs):
                 self.materialise(tensor)
         return result
 
-    def _workspace(self, op: Any, inputs: list[Tensor], outputs: list[Tensor]) -> int:
+    def _workspace(self, op: Any, args: Any, inputs: list[Tensor], outputs: list[Tensor]) -> int:
         """Returns what an operator allocates and frees internally, which a trace cannot see."""
         on_cpu = self._hardware.device_type == "cpu"
+        if op_name(op) == "stored_mm":
+            return stored.workspace_bytes(*args)
+        if op_name(op) == "add_in_tiles":
+            return 4 * min(args[0].numel(), args[4])
         if op_name(op) in ATTENTION_BACKWARD:
             if on_cpu and op.namespace == "aten":  # a user's model; only our own kernel needs much
                 return 0
@@ -115,10 +131,13 @@ class AllocationLog(TorchDispatchMode):
             return sum(tensor.numel() for tensor in narrower) * outputs[0].itemsize
         return 0
 
-    def _flops(self, name: str, inputs: list[Tensor]) -> float:
+    def _flops(self, name: str, args: Any, inputs: list[Tensor]) -> float:
         if name in MATRIX_PRODUCTS:
-            first, second = inputs[MATRIX_PRODUCTS[name] :][:2]
-            return 2 * first.numel() * second.shape[-1]
+            return 2 * args[MATRIX_PRODUCTS[name]].numel() * product_width(name, args)
+        if name == "add_in_tiles":
+            return 2 * args[0].numel() * len(args[1])
+        if name == "expand_quantized":
+            return 0
         # Two products forward and five backward, each halved by the causal mask.
         keys = inputs[2].shape[2] if inputs[2].dim() == 4 else self._row_length
         return (5 if name in ATTENTION_BACKWARD else 2) * inputs[0].numel() * keys

@@ -91,7 +91,19 @@ class Plan:
 
     @cached_property
     def footprint(self) -> Footprint:
-        return self.backend.footprint()
+        held, settings = self.backend.footprint(), self.settings
+        if not (settings.offload_activations and self.world.hardware.is_cuda):
+            return held  # On a CPU, the trace has the parked inputs.
+        dtype = self.backend.dtype if held.casts_weights else self.backend.stream_dtype
+        count = self.model.num_blocks * (self.accumulation if settings.step_in_backward else 1)
+        parked = count * self.job.input_bytes(dtype) / settings.row_ranks
+        return dataclasses.replace(held, host=held.host + parked)
+
+    @property
+    def is_lean(self) -> bool:
+        """Whether a switch is on whose only purpose is to save memory."""
+        config = self.backend.config
+        return self.model.storage != "fp32" or config.is_blockwise or config.offload_activations
 
     @property
     def traced(self) -> Trace:
@@ -108,6 +120,8 @@ class Plan:
             kernels=self.backend.kernels,
             task=self.task,
             deterministic=self.settings.deterministic,
+            block_passes=self.backend.block_passes,
+            offloads_activations=self.settings.offload_activations,
         )
         return trace(step)
 
@@ -143,14 +157,15 @@ class Plan:
             "weights": held.weights,
             "gradients": now.gradients,
             "optimizer": held.optimizer,
-            "activations": moment.activations,
+            "activations": moment.activations + held.activations,
             "loss_head": moment.loss_head,
             "buffers": now.buffers,
             "workspaces": cublas_workspace(self.world.hardware),
             "offloaded": held.host if self.world.device.type == "cpu" else 0,
         }
         for name, spec in self.task.extra_models:
-            items[name] = self.backend.dtype.itemsize * spec.count_parameters()
+            plain = self.backend.dtype.itemsize * spec.count_parameters()
+            items[name] = plain if spec.storage == "fp32" else spec.count_bytes()
         return {name: round(size) for name, size in items.items()}
 
     @property
@@ -166,9 +181,9 @@ class Plan:
 
     @property
     def peak_bytes(self) -> int:
-        recomputes = self.world.hardware.is_cuda and self.settings.grad_checkpointing != "none"
+        recomputes = self.backend.config.grad_checkpointing != "none"
         traced = max(moment.activations + moment.loss_head for moment in self.traced.moments)
-        holes = round(_CUDA_RECOMPUTING_HOLES * traced) if recomputes else 0
+        holes = round(_CUDA_RECOMPUTING_HOLES * traced) * recomputes * self.world.hardware.is_cuda
         return (
             self._with_allowance(self.tensor_bytes) + holes + self._stream_pools + self.copy_in_peak
         )
@@ -201,7 +216,8 @@ class Plan:
     def fits(self, budget: int) -> bool:
         # Tracing a huge batch is slow, so a lower bound comes first: each block keeps so many
         # 16-bit copies of the residual stream.
-        copies = {"none": 8, "segments": 0}.get(self.settings.grad_checkpointing, 1)
+        copies = {"none": 8, "segments": 0}.get(self.backend.config.grad_checkpointing, 1)
+        copies = 0 if self.settings.offload_activations else copies
         stream = 2 * self.micro_batch * self.length * self.model.embedding_shape[-1]
         least = copies * stream * self.model.num_blocks // self.settings.row_ranks
         return max(self.floor_bytes, least) <= budget and self.peak_bytes <= budget

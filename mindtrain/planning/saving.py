@@ -22,6 +22,11 @@ def plan_state_copy(
         return StateCopy()
     if has_listeners:
         return StateCopy(0, by_steps, "a callback has an on_save")
+    is_short_of_host = plan.backend.config.is_blockwise and plan.settings.offload != "none"
+    if plan.is_lean and not plan.world.hardware.is_cuda:
+        is_short_of_host = True
+    if is_short_of_host and not (config.background or plan.model.frozen_base):
+        return StateCopy(0, by_steps, "this run saves memory (or add --checkpoint.background)")
     size = state_share_bytes(plan)
     if plan.world.hardware.is_cuda:
         needed, budget = (plan.footprint.host + size) / _USABLE_HOST_SHARE, None
@@ -41,10 +46,14 @@ def no_room(size: int, place: str = "the host's free memory") -> str:
 
 
 def state_share_bytes(plan: Plan) -> int:
-    """A checkpoint is in fp32, and the ranks divide it about evenly on every backend."""
-    spec, optimizer = plan.model, plan.optimizer
-    if optimizer.has_8bit_state:
+    """The ranks divide it about evenly on every backend. A frozen base needs no copy."""
+    spec, optimizer, backend = plan.model, plan.optimizer, plan.backend
+    weights = spec.count_bytes(trained_only=bool(spec.frozen_base))
+    if backend.config.name == "deepspeed":  # It holds them in fp32.
+        weights = 4 * spec.count_parameters(trained_only=bool(spec.frozen_base))
+    is_whole = backend.config.name not in ("fsdp", "deepspeed") or plan.world.size == 1
+    if optimizer.has_8bit_state and not (optimizer.rounds and is_whole):
         state = 8 * spec.count_parameters(trained_only=True)
     else:
-        state = optimizer.state_bytes(spec, plan.backend.kernels)[0]
-    return (4 * spec.count_parameters() + state) // plan.world.size
+        state = optimizer.state_bytes(spec, backend.kernels)[0]
+    return (weights + state) // plan.world.size

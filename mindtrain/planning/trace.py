@@ -9,8 +9,8 @@ import functools
 import gc
 import importlib
 import operator
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -19,6 +19,9 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
+from mindtrain.backends.chain import BlockChain
+from mindtrain.backends.parking import Parking
+from mindtrain.backends.transfers import Transfer, Transfers
 from mindtrain.constants import MAX_SEQUENCES
 from mindtrain.data.loading.batch import Batch
 from mindtrain.errors import ConfigError
@@ -32,6 +35,8 @@ from mindtrain.objectives.language_model import LanguageModel
 from mindtrain.objectives.loss import Loss
 from mindtrain.planning.allocations import AllocationLog, after_fusing
 from mindtrain.transforms.recompute import Recomputation, apply_recomputation
+from mindtrain.transforms.storage import frozen_dtype, upcast_when_used
+from mindtrain.transforms.tiling import tile_mlps
 from mindtrain.transforms.working_copies import WorkingCopies
 
 
@@ -65,6 +70,8 @@ class MicroStep:
     kernels: Kernels
     task: Task = Task()
     deterministic: bool = False
+    block_passes: int = 0
+    offloads_activations: bool = False
 
 
 class Moment(NamedTuple):
@@ -141,14 +148,34 @@ def _trace_blocks(step: MicroStep, count: int) -> Trace:
 def _run_micro_step(
     step: MicroStep, model: nn.Module, objective: Objective, log: AllocationLog
 ) -> None:
-    spec, stored = step.model, step.dtype if step.casts_weights else torch.float32
-    materialize(model, lambda _, shape: torch.empty(shape, dtype=stored), "cpu", log.ignore)
+    spec, blocks = step.model, step.model.blocks_of(model)
+
+    def blank(name: str, shape: torch.Size) -> Tensor:
+        stored = spec.parameters[name].dtype
+        is_cast = step.casts_weights and stored.is_floating_point
+        return torch.empty(shape, dtype=step.dtype if is_cast else stored)
+
+    def precision() -> AbstractContextManager[Any]:
+        casting = step.dtype != torch.float32 and (spec.needs_autocast or not step.casts_weights)
+        return torch.autocast("cpu", step.dtype if casting else None, casting, cache_enabled=False)
+
+    materialize(model, blank, "cpu", log.ignore)
     if step.keeps_copies:
         names = [n for n, _ in model.named_parameters() if spec.parameters[n].role == "hidden"]
         for copy in WorkingCopies(model, names, step.dtype).copies:
             log.ignore(copy)
+    if not step.casts_weights:
+        upcast_when_used(model, spec, step.dtype)
+    if step.offloads_activations:
+        tile_mlps(model)
     apply_recomputation(model, spec, step.recomputation)
-    _instrument(model, spec.blocks_of(model), log)
+    parking = Parking(_Transfers(log, step.hardware)) if step.offloads_activations else None
+    chain = _Chain(blocks, torch.device("cpu"), precision, parking) if step.block_passes else None
+    if parking and not chain:
+        parking.park_inputs_of(blocks)
+    # A chain's backward pass comes to a tied embedding twice. Only the second time counts.
+    early = {model.get_parameter(name) for name in spec.names_with_role("embedding") if chain}
+    _instrument(model, blocks, log, early)
 
     def forward(*inputs: Any, head: Head, **options: Any) -> Any:
         return model(*inputs, head=functools.partial(_logging_head, head, log), **options)
@@ -157,15 +184,50 @@ def _run_micro_step(
     inference: Any = functools.partial(nullcontext, LanguageModel(forward))
     objective.start(Context(torch.device("cpu"), None, inference, extras, list, 1, lambda x: x))
     loss = Loss(objective, spec)
-    casting = step.dtype != torch.float32 and (spec.needs_autocast or not step.casts_weights)
     with log, fusing(functools.partial(_as_if_fused, log)):
         batch = objective.batches([_example_batch(step)])[0].split(step.rows)[0]
         if batch.positions is not None and step.hardware.is_cuda:  # as Batch.to adds them
             bounds = batch.positions.new_zeros(step.rows + 1, dtype=torch.int32)
             batch = replace(batch, bounds=bounds)
-        with torch.autocast("cpu", step.dtype if casting else None, casting, cache_enabled=False):
+        with precision():
             sums = loss.sums(forward, batch)
         torch.stack([sums[term] for term in loss.weights]).sum().backward()
+        if chain:
+            early.clear()
+            log.may_fuse, before = True, log.flops
+            for index in reversed(range(len(chain))):
+                chain.backward(index, keep=step.block_passes == 2)
+            log.flops += (step.block_passes - 1) * (log.flops - before)
+
+
+class _Chain(BlockChain):
+    @contextmanager
+    def _drawing_as(self, state: list[Tensor]) -> Iterator[None]:
+        yield
+
+    def _random_state(self) -> list[Tensor]:
+        return []
+
+
+class _Transfers(Transfers):
+    """What is parked takes no memory on a card."""
+
+    def __init__(self, log: AllocationLog, hardware: Hardware) -> None:
+        super().__init__(torch.device("cpu"))
+        self._log, self._is_apart = log, hardware.is_cuda
+
+    def host_buffer(self, like: Tensor) -> Tensor:
+        buffer = super().host_buffer(like)
+        self._log.materialise(buffer)
+        if self._is_apart:
+            self._log.allocations[-1].size = 0
+        return buffer
+
+    def upload(self, on_host: Sequence[Tensor]) -> Transfer:
+        transfer = super().upload(on_host)
+        for tensor in transfer.finish():
+            self._log.materialise(tensor)
+        return transfer
 
 
 def _example_batch(step: MicroStep) -> Batch:
@@ -180,7 +242,11 @@ def _example_batch(step: MicroStep) -> Batch:
 def _extra_model(spec: ModelSpec, step: MicroStep, log: AllocationLog) -> LanguageModel:
     kernels = choose_kernels(step.hardware, step.task.workload(spec, step.dtype))
     model = spec.empty_model(_traceable(kernels)).requires_grad_(False).eval()
-    materialize(model, lambda _, shape: torch.empty(shape, dtype=step.dtype), "cpu", log.ignore)
+
+    def blank(name: str, shape: torch.Size) -> Tensor:
+        return torch.empty(shape, dtype=frozen_dtype(spec, name, step.dtype))
+
+    materialize(model, blank, "cpu", log.ignore)
     return LanguageModel(model)
 
 
@@ -208,10 +274,13 @@ def _as_if_fused(log: AllocationLog, function: Function) -> Function:
     return call
 
 
-def _instrument(model: nn.Module, blocks: nn.ModuleList, log: AllocationLog) -> None:
+def _instrument(
+    model: nn.Module, blocks: nn.ModuleList, log: AllocationLog, early: set[Any]
+) -> None:
     def release_gradient(parameter: Tensor) -> None:  # the backend's footprint accounts for it
         parameter.grad = None
-        log.finish_gradient(parameter.numel())
+        if parameter not in early:
+            log.finish_gradient(parameter.numel())
 
     def at_boundary(stream: Any, is_first: bool, is_last: bool) -> None:
         """Each block is compiled by itself, so what passes between two of them is stored."""

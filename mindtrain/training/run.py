@@ -29,9 +29,11 @@ from mindtrain.objectives.loss import Loss
 from mindtrain.optim.config import learning_rate, warmup_steps
 from mindtrain.planning import report
 from mindtrain.planning.plan import Plan
+from mindtrain.seeds import derive_seed
 from mindtrain.tokenizer.base import Tokenizer
 from mindtrain.tracking.metrics_file import Record, read_metrics
 from mindtrain.transforms.lora import with_new_adapters
+from mindtrain.transforms.storage import frozen_dtype, quantizing
 
 _MANY_PASSES = 4.5
 
@@ -73,6 +75,9 @@ class Run:
     def learning_rate(self, step: int) -> float:
         return learning_rate(self.plan.optimizer.config, step, self.total_steps)
 
+    def rounding_seed(self, step: int) -> int:
+        return derive_seed(self.seed, "rounding", step)
+
     def loader(
         self, world: World | None = None, micro_batch: int | None = None
     ) -> Generator[list[Batch], None, None]:
@@ -94,6 +99,7 @@ class Run:
             return self.resumed.stored_weight
         spec = self.plan.model
         weights = self.source.weights if self.source else spec.initial_weights(self.seed)
+        weights = quantizing(weights, spec, self.world.device)
         has_adapters = bool(spec.names_with_role("adapter"))
         return with_new_adapters(weights, spec, self.seed) if has_adapters else weights
 
@@ -154,14 +160,17 @@ class Run:
                         yield batch.to(world.device)
                         show(done * size * world.data_size)
 
-        def frozen(source: ModelSource) -> LanguageModel:
-            spec = source.spec
-            model = spec.load(
-                lambda *key: source.weight(*key).to(dtype), world.device, kernels_for(spec)
-            )
+        def frozen(spec: ModelSpec, source: ModelSource) -> LanguageModel:
+            weights = quantizing(source.weight, spec, world.device)
+
+            def weight(name: str, shape: torch.Size) -> torch.Tensor:
+                return weights(name, shape).to(frozen_dtype(spec, name, dtype))
+
+            model = spec.load(weight, world.device, kernels_for(spec))
             return LanguageModel(model.requires_grad_(False).eval())
 
-        extras = {name: frozen(source) for name, source in self.extra_models.items()}
+        specs = self.plan.task.extra_models
+        extras = {name: frozen(spec, self.extra_models[name]) for name, spec in specs}
         data = all_batches, self.data.sequences
         return Context(world.device, self.tokenizer, language_model, extras, *data, world.data_sum)
 
@@ -176,6 +185,8 @@ class Run:
         warmup = warmup_steps(optim, self.total_steps)
         unreached = ", so it never reaches that rate" if warmup > self.total_steps else ""
         flags = {
+            f"weights in {plan.model.storage}": plan.model.storage != "fp32",
+            "activations offloaded": settings.offload_activations,
             "TF32": settings.tf32,
             "compiled": settings.compile,
             "deterministic": settings.deterministic,

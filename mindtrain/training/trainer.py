@@ -52,6 +52,7 @@ def accumulate_and_update(
     batches: Sequence[Batch],
     lr: float,
     on_progress: Callable[[float], None] = lambda fraction: None,
+    seed: int = 0,  # for rounding to bf16
 ) -> StepResult:
     """Takes one optimizer step on this rank's micro-batches.
 
@@ -78,6 +79,7 @@ def accumulate_and_update(
             local_sums[name] = local_sums.get(name, 0) + value.detach()
         return loss.weighted_mean(sums, global_counts)  # Σ over terms of weight × sum / count
 
+    backend.begin_step(seed)
     for number, batch in enumerate(batches, 1):
         # The backend calls this function with its wrapped model, under autocast, and then calls
         # backward(). `last` lets it put off the gradients' all-reduce until the last micro-batch.
@@ -152,6 +154,7 @@ class Trainer:
         error ends the run, since the other ranks would be left waiting in a collective.
         """
         run, backend, lr = self.run, self.run.backend, self.run.learning_rate(self.step + 1)
+        seed = run.rounding_seed(self.step + 1)
         if not self.model.training:  # a callback has left it so
             self.model.train()
 
@@ -165,7 +168,9 @@ class Trainer:
             # This splits nothing, unless the size was halved or the objective made larger batches.
             micro_batches = [part for batch in batches for part in batch.split(rows)]
             try:
-                return accumulate_and_update(backend, run.loss, micro_batches, lr, show_progress)
+                return accumulate_and_update(
+                    backend, run.loss, micro_batches, lr, show_progress, seed
+                )
             except RuntimeError as error:
                 # Another micro-batch size rounds differently, which --deterministic forbids.
                 may_halve = rows > 1 and not backend.config.deterministic

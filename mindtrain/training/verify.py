@@ -21,11 +21,13 @@ from mindtrain.backends.world import World
 from mindtrain.checkpoint.tensors import weight_key
 from mindtrain.console import say
 from mindtrain.kernels.choice import REFERENCES
+from mindtrain.model.spec import WeightSource
 from mindtrain.objectives.loss import Loss
 from mindtrain.optim.base import (
     OptimizerSpec,
     fill_missing_gradients,
     parameters_of,
+    seed_rounding,
     set_learning_rate,
 )
 from mindtrain.optim.config import learning_rate
@@ -33,6 +35,7 @@ from mindtrain.training.assembly.inputs import Inputs
 from mindtrain.training.assembly.runs import open_trial_run
 from mindtrain.training.run import Run
 from mindtrain.training.trainer import accumulate_and_update
+from mindtrain.transforms.storage import as_stored
 
 # Adam turns a rounding error in a gradient near zero into a whole step for that weight, so the
 # weights are compared as one vector, against the distance that they have moved.
@@ -41,6 +44,7 @@ _REDUCED = {"loss": 2e-2, "grad_norm": 2e-2, "weights": 0.25}
 _FP8 = {"loss": 5e-2, "grad_norm": 0.1, "weights": 0.5}
 # The first update uses its moments before they are rounded, so it and the next gradient are exact.
 _EIGHT_BIT = {"loss": 1e-3, "grad_norm": 3e-3, "weights": 4e-2, "first_two_steps": 1e-4}
+_PLAIN = replace(REFERENCES, stream_dtype=torch.float32)
 _ATTEMPTS_PER_STEP = 20
 # Plain attention keeps a length × length matrix for each head, so longer rows recompute it.
 _LONGEST_WITHOUT_RECOMPUTING = 512
@@ -85,7 +89,7 @@ def verify(inputs: Inputs, steps: int) -> dict[str, Any]:
 def _limits(config: BackendConfig, optimizer: OptimizerSpec) -> dict[str, float]:
     if config.precision == "fp8":
         return _FP8
-    if config.precision != "fp32" or config.tf32:
+    if config.precision != "fp32" or config.tf32 or optimizer.rounds:
         return _REDUCED
     return _EIGHT_BIT if optimizer.has_8bit_state else _EXACT
 
@@ -103,22 +107,20 @@ def _reference(run: Run, rates: list[float]) -> Trajectory:
 def train_plainly(run: Run, rates: list[float], device: torch.device) -> Trajectory:
     say(f"Training {len(rates)} steps of plain fp32 on {device}.")
     spec, world, optim = run.plan.model, World(device), run.plan.optimizer
-    model = spec.load(run.first_weights(), device, REFERENCES)
+    model = spec.load(_in_fp32(run), device, _PLAIN)
     if run.source:
         run.source.load_buffers(model)
     for block in spec.blocks_of(model) if run.plan.length > _LONGEST_WITHOUT_RECOMPUTING else ():
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     objective = run.plan.task.make_objective()
-    objective.start(
-        run.context(partial(evaluating, model), world, torch.float32, lambda _: REFERENCES)
-    )
+    objective.start(run.context(partial(evaluating, model), world, torch.float32, lambda _: _PLAIN))
     if optim.has_8bit_state:
         optim = OptimizerSpec(replace(optim.config, name="adamw"))
     optimizer = optim.build(optim.groups(spec, model), REFERENCES, False, torch.float32)
     optim.allocate_state(optimizer, parameters_of(optimizer))
     loss, history = Loss(objective, spec), []
     with closing(run.loader(world, run.plan.global_batch)) as loader:
-        for lr in rates:
+        for step, lr in enumerate(rates, 1):
             # One row at a time, so that it fits wherever the run itself does.
             rows = [row for batch in objective.batches(next(loader)) for row in batch.split(1)]
             counts = {t: max(sum(loss.counts(row)[t] for row in rows), 1) for t in loss.weights}
@@ -132,10 +134,22 @@ def train_plainly(run: Run, rates: list[float], device: torch.device) -> Traject
             history.append((mean, _clip(model, optim.config.grad_clip or torch.inf)))
             fill_missing_gradients(optimizer)
             set_learning_rate(optimizer, lr)
+            seed_rounding(optimizer, run.rounding_seed(step))
             optimizer.step()
             optimizer.zero_grad()
     weights = {name: parameter.detach().cpu() for name, parameter in model.named_parameters()}
     return Trajectory(torch.tensor(history, dtype=torch.float64), weights)
+
+
+def _in_fp32(run: Run) -> WeightSource:
+    """The first weights as the run rounds them. The reference then rounds with the run's noise."""
+    stored = as_stored(run.first_weights(), run.plan.model)
+
+    def weight(name: str, shape: torch.Size) -> Tensor:
+        tensor = stored(name, shape)
+        return tensor.float() if tensor.is_floating_point() else tensor
+
+    return weight
 
 
 def _clip(model: torch.nn.Module, limit: float) -> float:
@@ -150,11 +164,12 @@ def _train(run: Run, rates: list[float]) -> Tensor:
     run.allocate()
     history = []
     with closing(run.loader()) as loader:
-        for lr in rates:
+        for step, lr in enumerate(rates, 1):
+            seed = run.rounding_seed(step)
             batches = run.loss.objective.batches(next(loader))
             batches = [part for batch in batches for part in batch.split(run.plan.micro_batch)]
             for _ in range(_ATTEMPTS_PER_STEP):  # fp16 skips steps until its loss scale settles
-                result = accumulate_and_update(run.backend, run.loss, batches, lr)
+                result = accumulate_and_update(run.backend, run.loss, batches, lr, seed=seed)
                 if result.applied:
                     break
             metrics = result.metrics(run.loss, run.world)
@@ -163,10 +178,11 @@ def _train(run: Run, rates: list[float]) -> Tensor:
 
 
 def _weight_differences(run: Run, expected: dict[str, Tensor]) -> dict[str, float]:
-    names, first = {weight_key(name): name for name in expected}, run.first_weights()
+    names, first = {weight_key(name): name for name in expected}, _in_fp32(run)
     error = moved = largest = 0.0
     for key, actual in run.backend.gather_state(weight_key("")):
         if name := names.get(key):
+            actual, expected[name] = actual.float(), expected[name].float()
             error += (actual - expected[name]).square().sum().item()
             moved += (expected[name] - first(name, actual.shape)).square().sum().item()
             largest = max(largest, (actual - expected[name]).abs().max().item())

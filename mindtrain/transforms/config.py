@@ -1,6 +1,7 @@
 """LoRA's settings. Their keys are in the model's section, as in `model.lora_rank`."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from mindtrain.errors import ConfigError
 from mindtrain.fields import check_fields, setting
@@ -19,6 +20,9 @@ class LoraConfig:
         True, "also train the embeddings of the special tokens that the base has not learned"
     )
     lora_token_ids: tuple[int, ...] = setting((), "the ids of those that it finds, and of any more")
+    quantize_base: Literal["none", "nf4", "int8"] = setting(
+        "none", "keep LoRA's frozen base, and a teacher, in 4 or 8 bits"
+    )
 
     def __post_init__(self) -> None:
         check_fields(self, "model")

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import (
     create_selective_checkpoint_contexts,
 )
 
-from mindtrain.kernels.ops import ATTENTION, MATRIX_PRODUCTS, op_name
+from mindtrain.kernels.ops import ATTENTION, MATRIX_PRODUCTS, op_name, product_width
 from mindtrain.model.spec import ModelSpec
 
 # It is called as checkpoint(function, *args), is not reentrant, and restores the random state.
@@ -78,7 +78,7 @@ def _recomputed_forward(own: Checkpointer | None) -> Callable[..., Any]:
 def _keep_costly(widths: tuple[int, ...], ctx: Any, op: Any, *args: Any, **_: Any) -> Any:
     """Attention and the FFN's first product are three quarters of what a block would redo."""
     name = op_name(op)
-    widening = name in MATRIX_PRODUCTS and args[MATRIX_PRODUCTS[name] + 1].shape[-1] in widths
+    widening = name in MATRIX_PRODUCTS and product_width(name, args) in widths
     # The experts' kept rows are in the order of the first routing, so it must not be redone: a
     # near tie that fell the other way would shift them.
     keep = widening or name in (*ATTENTION, "topk")

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from mindtrain.errors import ConfigError
 from mindtrain.kernels.linear import compute_dtype
 from mindtrain.kernels.loss import HeadInputs
+from mindtrain.kernels.stored import Widened, is_narrower
 from mindtrain.model.gpt import GPT
 
 _ALIGNMENT = 8  # A GPU's fast matrix products need widths that are multiples of this.
@@ -37,7 +38,8 @@ def add_token_rows(model: nn.Module, ids: tuple[int, ...]) -> None:
 
 def _embed(model: Any, input_ids: Tensor) -> Tensor:
     x, rows = GPT.embed(model, input_ids), model.embedding_rows
-    return x + (input_ids[..., None] == model.trained_tokens).to(rows.dtype) @ rows
+    changes = (input_ids[..., None] == model.trained_tokens).to(rows.dtype) @ rows
+    return x + changes.to(x.dtype)
 
 
 def _head_inputs(model: Any, *arguments: Any) -> HeadInputs:
@@ -51,7 +53,8 @@ def _head_inputs(model: Any, *arguments: Any) -> HeadInputs:
     readers = F.pad(
         (torch.arange(len(weight), device=ids.device)[:, None] == ids).to(dtype), padding
     )
-    return inputs._replace(
-        hidden=torch.cat((hidden, changes), dim=-1),
-        weight=torch.cat((weight.to(dtype), readers), dim=-1),
-    )
+    if is_narrower(weight, dtype):
+        weight = Widened(weight, readers)
+    else:
+        weight = torch.cat((weight.to(dtype), readers), dim=-1)
+    return inputs._replace(hidden=torch.cat((hidden, changes), dim=-1), weight=weight)

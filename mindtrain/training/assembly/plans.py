@@ -32,7 +32,9 @@ from mindtrain.planning.search import fit_budget, usable_budget
 from mindtrain.planning.trace import Task
 from mindtrain.training.assembly.inputs import Inputs
 from mindtrain.training.callbacks.base import CallbackList
+from mindtrain.transforms.config import LoraConfig
 from mindtrain.transforms.lora import with_lora
+from mindtrain.transforms.storage import with_storage
 
 _DEFAULT_BATCH_SIZE = 8
 
@@ -69,15 +71,21 @@ def check_start(config: Config, inputs: Inputs) -> None:
 def make_plan(config: Config, inputs: Inputs, settings: BackendConfig, world: World) -> Plan:
     """`settings` are the backend's as this machine will run them."""
     assert config.train.global_batch and config.train.batch_size, "with_global_batch comes first"
-    spec = with_lora(_model_spec(config, inputs), config.model.lora)
+    lora, optim = config.model.lora, config.optim
+    _check_quantization(lora, inputs)
+    spec = with_lora(_model_spec(config, inputs), lora)
+    spec = with_storage(spec, optim.param_dtype, lora.quantize_base if lora.is_enabled else "none")
     sequences = 2 if inputs.kind == "pairs" else 1  # a row holds both sides of its pairs
-    extras = tuple((name, source.spec) for name, source in inputs.extra_models.items())
+    extras = tuple(
+        (name, with_storage(source.spec, optim.param_dtype, lora.quantize_base))
+        for name, source in inputs.extra_models.items()
+    )
+    if lora.is_enabled:  # Adapters stay in fp32.
+        optim = replace(optim, param_dtype="fp32")
     factory = inputs.users_optimizer
     return Plan(
         model=spec,
-        optimizer=CustomOptimizer(config.optim, factory, spec)
-        if factory
-        else optimizer_spec(config.optim),
+        optimizer=CustomOptimizer(optim, factory, spec) if factory else optimizer_spec(optim),
         settings=settings,
         world=replace(world, hosts=None),
         length=config.data.max_seq_len * sequences,
@@ -85,6 +93,14 @@ def make_plan(config: Config, inputs: Inputs, settings: BackendConfig, world: Wo
         micro_batch=config.train.batch_size,
         task=Task(inputs.make_objective, inputs.kind != "text", sequences, extras),
     )
+
+
+def _check_quantization(lora: LoraConfig, inputs: Inputs) -> None:
+    if lora.quantize_base != "none" and not (lora.is_enabled or inputs.extra_models):
+        raise ConfigError(
+            "--quantize-base is for frozen weights, and this run has none (DPO scores its "
+            "reference once, and keeps no copy). Add --lora-rank 16, or use --param-dtype bf16."
+        )
 
 
 def _model_spec(config: Config, inputs: Inputs) -> ModelSpec:

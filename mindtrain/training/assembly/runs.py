@@ -26,7 +26,7 @@ from mindtrain.checkpoint.reading import Checkpoint
 from mindtrain.config import resume
 from mindtrain.config.schema import Config
 from mindtrain.console import say
-from mindtrain.errors import ConfigError, DataError, MindtrainError
+from mindtrain.errors import ConfigError, DataError, MindtrainError, require_extra
 from mindtrain.evaluation.config import parse_task
 from mindtrain.evaluation.exams import read_exam
 from mindtrain.evaluation.questions import Question
@@ -161,6 +161,8 @@ def assemble(inputs: Inputs, settings: BackendConfig, world: World) -> Run:
     if resumed:
         resume.check_resume(config, components, resumed)
     make_backend(settings, world, plan.job).validate()
+    if config.model.quantize_base != "none" and not (resumed and not inputs.extra_models):
+        require_extra("torchao", "--quantize-base", extra="qlora")
     world = _with_working_kernels(plan, world)
     plan = _apply_budget(asked, replace(plan, world=replace(world, hosts=None)), world)
     if plans.leaves_batch_size_open(asked):  # a resume chooses again, for its own devices
@@ -213,7 +215,7 @@ def _with_working_kernels(plan: Plan, world: World) -> World:
 
 
 def _apply_budget(asked: Config, plan: Plan, world: World) -> Plan:
-    reuse_freed_memory(world.device)
+    reuse_freed_memory(world.device, sparingly=plan.is_lean)
     if asked.memory.budget is None:
         refuse_if_beyond_the_machine(plan)
         return plan

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from mindtrain.backends.channel import SideChannel
 from mindtrain.backends.memory import free_host_memory
+from mindtrain.checkpoint.base import FrozenBase
 from mindtrain.checkpoint.config import CheckpointConfig
 from mindtrain.checkpoint.folders import step_folder
 from mindtrain.checkpoint.manifest import Manifest
@@ -25,7 +26,18 @@ from mindtrain.training.callbacks.base import Callback, is_due
 from mindtrain.training.metrics import LazyRecord
 
 if TYPE_CHECKING:
+    from mindtrain.training.run import Run
     from mindtrain.training.trainer import Trainer
+
+
+def _frozen_base(run: Run) -> FrozenBase:
+    base = FrozenBase(run.plan.model.frozen_base)
+    if run.resumed:
+        before = run.resumed.manifest
+        # Otherwise this run has rounded the base, or holds it in more bits.
+        if before.settings["optim"].get("param_dtype") == run.settings["optim"]["param_dtype"]:
+            base.remember(run.resumed.folder, before.files)
+    return base
 
 
 class Checkpointer(Callback):
@@ -41,7 +53,8 @@ class Checkpointer(Callback):
     def on_start(self, trainer: Trainer) -> None:
         run = trainer.run
         self._other_states(trainer)  # state that cannot be saved fails now, and not hours later
-        self._copy, self._snapshot = run.plan.state_copy, Snapshot()
+        base = _frozen_base(run)
+        self._copy, self._snapshot = run.plan.state_copy, Snapshot(base.keys)
         trainer.resources.callback(self._snapshot.release)
         trainer.resources.callback(self._finish_pending)
         self._thread = trainer.resources.enter_context(ThreadPoolExecutor(1, "mindtrain-save"))
@@ -49,7 +62,7 @@ class Checkpointer(Callback):
         shapes = {name: info.shape for name, info in run.plan.model.parameters.items()}
         with trainer.meter.pause_timer():
             self._writer = CheckpointWriter(
-                run.out_dir, SideChannel(run.world), run.config_yaml, run.tokenizer, shapes
+                run.out_dir, SideChannel(run.world), run.config_yaml, run.tokenizer, shapes, base
             )
             if self._copy.from_start:  # so that no save waits for pages, or changes the peak
                 self._take_copy(trainer)

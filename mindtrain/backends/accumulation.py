@@ -1,0 +1,44 @@
+"""Adding up gradients in bf16. Rounded to the nearest, a sum stops growing at 256 terms."""
+
+import weakref
+from collections import Counter
+from collections.abc import Mapping
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from mindtrain.kernels.choice import Kernels
+from mindtrain.kernels.sums import add_rounded
+from mindtrain.seeds import derive_seed
+
+
+class RoundedSums:
+    def __init__(self, kernels: Kernels, rank: int) -> None:
+        self._kernels, self._rank, self._seed = kernels, rank, 0
+        self._terms = Counter[str]()
+
+    def begin_step(self, seed: int) -> None:
+        self._seed, self._terms = seed, Counter()
+
+    def add(self, name: str, total: Tensor | None, gradient: Tensor) -> Tensor:
+        """Returns the sum, which is `total` itself if there is one."""
+        self._terms[name] = 0 if total is None else self._terms[name] + 1
+        if total is None:
+            return gradient
+        key = derive_seed(self._seed, "gradient", name, self._terms[name], self._rank)
+        add_rounded(total, gradient, key, self._kernels)
+        return total
+
+    def take_over(self, parameters: Mapping[str, Tensor]) -> None:
+        """Adds to each `.grad` before autograd does, which then adds zero."""
+        for name, parameter in parameters.items():
+            if parameter.requires_grad:
+                parameter.register_hook(
+                    partial(self._before_autograd, name, weakref.ref(parameter))
+                )
+
+    def _before_autograd(self, name: str, parameter: weakref.ref, gradient: Tensor) -> Tensor:
+        if self.add(name, getattr(parameter(), "grad", None), gradient) is gradient:
+            return gradient
+        return torch.zeros((), dtype=gradient.dtype, device=gradient.device).expand_as(gradient)

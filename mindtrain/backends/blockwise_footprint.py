@@ -1,0 +1,79 @@
+"""What `blockwise.py` holds at each moment of a step."""
+
+from mindtrain.backends.base import Footprint, Held, Job, Progress, Sizes
+from mindtrain.backends.config import BackendConfig
+
+
+def blockwise_footprint(
+    job: Job,
+    config: BackendConfig,
+    state: tuple[int, int],
+    input_bytes: int,
+    passes: int,
+    is_cuda: bool,
+) -> Footprint:
+    """`state` is the optimizer's `state_bytes`, and `input_bytes` that of one block's input."""
+    spec, sizes, accumulates = job.model, Sizes(job.model), job.accumulation > 1
+    offloads, streams, in_backward = (
+        config.offload != "none",
+        config.offload == "all",
+        config.step_in_backward,
+    )
+    infos = spec.parameters.values()
+    block_weights = max(
+        sum(p.nbytes for p in infos if p.block == i) for i in range(spec.num_blocks)
+    )
+    in_blocks = sum(info.nbytes for info in infos if info.block is not None)
+    width, state_width = (
+        spec.count_bytes(trained_only=True) / sizes.trained,
+        state[0] / sizes.trained,
+    )
+    block, root = max(sizes.trained_blocks), sizes.trained_root
+    is_tied = not spec.names_with_role("head")
+
+    # One block is at work, the next is arriving, and the one before is leaving.
+    weights_on_the_way = 2 * block_weights * streams
+    if in_backward:
+        beside_a_block = offloads * 3 * state_width * block + streams * width * block
+    else:
+        beside_a_block = width * block * (1 + accumulates)
+
+    def during(at: Progress) -> Held:
+        place = sizes.place(at.finished)
+        has_all = accumulates or (is_tied and at.finished > 0)
+        of_root = (
+            root if has_all else min(at.finished, sizes.head) + place.finished * (not place.weights)
+        )
+        if not place.weights:
+            return Held(width * min(root, of_root), weights_on_the_way / 2 * (at.finished == 0))
+        of_block = block if accumulates else place.finished
+        return Held(width * (of_root + of_block), weights_on_the_way + beside_a_block)
+
+    # The trace has one micro-batch. The others keep their inputs, and a gradient for each pass.
+    inputs = 0 if config.offload_activations and is_cuda else spec.num_blocks
+    others = (job.accumulation - 1) * (inputs + passes) * input_bytes * in_backward
+    kept = (inputs + 1) * input_bytes * (passes == 2)
+
+    # In the update, the root's gradients go one by one, and its state visits a tensor at a time.
+    tensors = [info.shape.numel() for info in infos if info.block is None and info.is_trained]
+    visits = [state_width * size for size in tensors]
+    visits += [] if in_backward else [(state_width + width) * block + block_weights * streams] * 3
+    left = [sum(tensors[done:]) for done in range(len(visits))]
+    updating = max(
+        (
+            width * left[i] + offloads * sum(visits[max(0, i - 1) : i + 2])
+            for i in range(len(visits))
+        ),
+        default=0,
+    )
+    gradients = width * (root + block)
+    return Footprint(
+        weights=spec.count_bytes() - in_blocks * streams,
+        gradients=gradients,
+        optimizer=0 if offloads else state[0],
+        during=during,
+        late_buffers=max(updating, width * block) - gradients + state[1] + kept,
+        activations=others,
+        host=offloads * (state[0] + width * (sizes.trained - root) * (not in_backward))
+        + in_blocks * streams,
+    )
