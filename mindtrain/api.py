@@ -31,14 +31,22 @@ def fit(config: ConfigSource, **arguments: Any) -> dict[str, Any]:
 
 
 def plan(
-    config: ConfigSource, *, world_size: int = 1, card: str | None = None, **parts: Any
+    config: ConfigSource,
+    *,
+    world_size: int = 1,
+    card: str | None = None,
+    largest: str | None = None,
+    **parts: Any,
 ) -> dict[str, Any]:
     """Returns what `mindtrain plan --json` prints. `parts` are `model` and so on, as in `fit`."""
     from mindtrain.config.resolve import load_config
+    from mindtrain.interop.sources import without_weights
     from mindtrain.training.assembly.inputs import Inputs
-    from mindtrain.training.assembly.plans import preview
+    from mindtrain.training.assembly.preview import preview
 
-    return preview(Inputs(load_config(config, world_size), **parts), world_size, None, card)[0]
+    with without_weights():
+        inputs = Inputs(load_config(config, world_size), **parts)
+        return preview(inputs, world_size, None, card, largest)[0]
 
 
 def verify(config: ConfigSource, *, steps: int = 5, **parts: Any) -> dict[str, Any]:

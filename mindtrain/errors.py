@@ -21,6 +21,12 @@ class ConfigError(MindtrainError):
     """A setting, or a combination of settings, that cannot be right."""
 
 
+class NothingFitsError(ConfigError):
+    """`flags` are the cheapest change that would fit. The command line shows them as a command."""
+
+    flags = ""
+
+
 class DataError(MindtrainError):
     """A data file, tokenizer or cache that cannot be used."""
 

@@ -47,6 +47,12 @@ class Transfers:
         """It frees the tensors of the download before it."""
         self._leaving = None
         self._leaving = Transfer(on_device, self._copy(on_host, on_device))
+        self._destination = on_host[0]
+
+    def free_source_of(self, on_host: Tensor) -> None:
+        """Frees the tensors of the last download, if it went there."""
+        if self._leaving and self._destination is on_host:
+            self._leaving = None
 
     def wait(self) -> None:
         """Makes the host's buffers safe to read."""

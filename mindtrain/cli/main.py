@@ -6,6 +6,7 @@ import io
 import json
 import os
 import re
+import shlex
 import sys
 import time
 import traceback
@@ -24,7 +25,13 @@ from mindtrain.cli.results import Export, Report
 from mindtrain.cli.training import Fit, Plan, Prepare, Tokenizer, Verify
 from mindtrain.config.schema import Config
 from mindtrain.console import surviving_lost_output, tolerate_any_encoding
-from mindtrain.errors import ConfigError, MindtrainError, did_you_mean, require_extra
+from mindtrain.errors import (
+    ConfigError,
+    MindtrainError,
+    NothingFitsError,
+    did_you_mean,
+    require_extra,
+)
 from mindtrain.fields import choices
 from mindtrain.redaction import redact
 from mindtrain.tracking.metrics_file import json_line
@@ -75,7 +82,7 @@ def _reporting_errors(words: list[str], launch: Launch) -> int:
         # The ranks of a node have the same settings, and so the same mistakes in them.
         repeated = launch.local_rank > 0 and isinstance(error, ConfigError)
         if launch.rank == 0 or not (error.on_every_rank or repeated):
-            _print_error(f"error: {error}", launch)
+            _print_error(f"error: {error}{_amended_command(error, words, launch)}", launch)
         return 2 if isinstance(error, ConfigError) else 1
     except BrokenPipeError:
         return 141
@@ -89,6 +96,12 @@ def _reporting_errors(words: list[str], launch: Launch) -> int:
     except KeyboardInterrupt:
         _print_error("Interrupted.", launch)
         return 130
+
+
+def _amended_command(error: MindtrainError, words: list[str], launch: Launch) -> str:
+    if not (isinstance(error, NothingFitsError) and error.flags):
+        return ""
+    return f"\nThe cheapest, as a command:\n  {launch.program} {shlex.join(words)} {error.flags}"
 
 
 def _print_error(text: str, launch: Launch) -> None:

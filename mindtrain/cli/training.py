@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from mindtrain import api
 from mindtrain.cli.command import FromConfig
@@ -101,12 +101,17 @@ class Plan(FromConfig):
     world_size: int = setting(1, "number of devices", at_least=1)
     node_size: int | None = setting(None, "devices per node; default: up to 8", at_least=1)
     card: str | None = setting(None, "3060, 3090, 4090, A100 or H100; default: this machine")
+    largest: Literal["model", "row"] | None = setting(
+        None, "plan for the largest model of this shape that fits, or for the longest row"
+    )
 
     def run(self, settings: Settings) -> dict[str, Any]:
-        inputs = _inputs(self.resolve(settings, self.world_size))
-        from mindtrain.training.assembly.plans import preview
+        from mindtrain.interop.sources import without_weights
+        from mindtrain.training.assembly.preview import preview
 
-        record, text = preview(inputs, self.world_size, self.node_size, self.card)
+        with without_weights():
+            inputs = _inputs(self.resolve(settings, self.world_size))
+            record, text = preview(inputs, self.world_size, self.node_size, self.card, self.largest)
         print(text)
         return record
 

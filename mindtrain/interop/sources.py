@@ -2,6 +2,9 @@
 
 import functools
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from mindtrain.checkpoint import manifest
@@ -15,6 +18,7 @@ from mindtrain.interop.reading.hugging_face import (
     CONFIG,
     download,
     has_weights,
+    read_architecture,
     read_folder,
 )
 from mindtrain.interop.reading.peft import AdaptedModel
@@ -25,6 +29,17 @@ _PART_OF_A_FOLDER = re.compile(
     r"(pytorch_|adapter_)?model(-\d+-of-\d+|\.rank-\d+)?\.(safetensors|bin)|.*\.json"
 )
 _MOST_ADAPTERS = 8
+_needs_weights = ContextVar("needs_weights", default=True)
+
+
+@contextmanager
+def without_weights() -> Iterator[None]:
+    """Meanwhile a Hugging Face model needs only its config.json, and no weights are fetched."""
+    token = _needs_weights.set(False)
+    try:
+        yield
+    finally:
+        _needs_weights.reset(token)
 
 
 def open_source(name: str, adapters: int = 0) -> ModelSource:
@@ -42,7 +57,7 @@ def open_source(name: str, adapters: int = 0) -> ModelSource:
     if _has_adapter(path) or ((path / CONFIG).is_file() and not is_ours):
         return _open_folder(path, str(path.absolute()), adapters)
     if not path.exists() and "/" in name and path.parts[0] != "runs" and is_hub_name(name):
-        return _open_folder(download(name), name, adapters)
+        return _open_folder(download(name, _needs_weights.get()), name, adapters)
     if not path.exists() and is_hub_name(name):
         hint = suggest_path(path) or " A model on the hub is named OWNER/NAME."
         raise CheckpointError(f"{path} does not exist.{hint}")
@@ -55,7 +70,7 @@ def _has_adapter(folder: Path) -> bool:
 
 def _open_folder(folder: Path, name: str, adapters: int) -> ModelSource:
     if not _has_adapter(folder):
-        return read_folder(folder, name)
+        return (read_folder if _needs_weights.get() else read_architecture)(folder, name)
     if adapters == _MOST_ADAPTERS:
         raise CheckpointError(f"more than {_MOST_ADAPTERS} adapters name each other as their base.")
     model = AdaptedModel(folder, name, functools.partial(_open_base, folder, name, adapters + 1))

@@ -109,6 +109,8 @@ def choose_kernels(hardware: Hardware, work: Workload) -> Kernels:
     stored = best("stored", triton=triton and is_quantized, tiled=True)
     # Without the first, a gradient in fp32 and a chunk's in bf16 would be held beside it.
     head = best("loss_head", chunked_fp32_out=ampere and half, tiled=is_narrow, chunked=True)
+    # A quantized head has no gradient, which is what makes large chunks worth their memory.
+    chunk_logits = _chunk_logits(hardware) // (2 if cuda and is_quantized else 1)
     return Kernels(
         attention=attention if has_blocks else None,
         packed_attention=packed_attention if has_blocks and work.is_packed else None,
@@ -124,9 +126,9 @@ def choose_kernels(hardware: Hardware, work: Workload) -> Kernels:
         stream_dtype=work.dtype if is_narrow else None,
         tile=2**25 if cuda else 2**20,
         piece=2**17 if cpu else 2**22 if triton and on_device else 2**20,
-        chunk_logits=_chunk_logits(hardware),
+        chunk_logits=chunk_logits,
         # Scoring is never compiled, and must take no more memory than a step that is.
-        scoring_chunk_logits=_chunk_logits(hardware) // (4 if cuda else 1),
+        scoring_chunk_logits=chunk_logits // (4 if cuda else 1),
     )
 
 

@@ -35,7 +35,7 @@ class GPTSpec(ModelSpec):
         }
 
     def initial_weights(self, seed: int, std: float | None = None) -> WeightSource:
-        if self.is_quantized:  # It has no such parameters, but is made from them.
+        if self.in_fp32:  # A quantized model lacks the parameters that it is made from.
             return gpt_spec(self.config).initial_weights(seed, std)
 
         def weight(name: str, shape: torch.Size) -> Tensor:

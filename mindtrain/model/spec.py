@@ -68,6 +68,7 @@ class ModelSpec:
     reads_working_copies = False
     reads_stored_weights = False  # in bf16 or quantized, whatever it computes in
     storage = "fp32"  # of its weights, as in Workload
+    in_fp32: "ModelSpec | None" = None  # the spec that one with another storage was made from
     fp8_sizes: Mapping[str, int] | None = None  # the sizes of its fp8 products, if it has them
     supports_cuda_graphs = False
     needs_autocast = True  # with 16-bit weights too, since it may have fp32 buffers

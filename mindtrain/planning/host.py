@@ -18,7 +18,7 @@ def host_shortage(plan: Plan, free: int) -> str:
         return ""
     cures = "Free some, ask the scheduler or the container for more, or use more nodes"
     if plan.settings.offload != "none":
-        cures += "; or leave out --offload"
+        cures += "; or leave out --offload, or add --param-dtype bf16 --optimizer adamw8bit"
     return (
         f"The host's memory will not do: {plan.world.node_size} rank(s) need "
         f"{format_bytes(node_bytes(plan))} of it, and {format_bytes(free)} is free. {cures}."

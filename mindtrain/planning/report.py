@@ -13,9 +13,10 @@ from mindtrain.planning.plan import Plan
 _UTILISATION = {False: 0.3, True: 0.4}  # assumed, by whether the blocks are compiled
 _LABELS = {
     "loss_head": "loss head",
-    "buffers": "communication buffers",
+    "buffers": "buffers",
     "workspaces": "cuBLAS workspaces",
 }
+_SAVINGS = ("offload", "step_in_backward", "offload_activations")
 _IF_ANY = ("offloaded", "workspaces")
 
 
@@ -24,6 +25,7 @@ def describe_model(plan: Plan) -> str:
     total, trained = spec.count_parameters(), spec.count_parameters(trained_only=True)
     text = f"{spec.name}: {total:,} parameters, {spec.describe()}, vocabulary {spec.vocab_size:,}"
     who = "LoRA" if spec.names_with_role("adapter") else "the run"
+    text += f", stored in {spec.storage}" if spec.storage != "fp32" else ""
     return text if trained == total else f"{text}; {who} trains {trained:,}"
 
 
@@ -43,6 +45,9 @@ def chosen_flags(plan: Plan) -> str:
     flags += f" --grad-checkpointing {settings.grad_checkpointing}"
     if settings.recompute_layers:
         flags += f" --recompute-layers {settings.recompute_layers}"
+    flags += f" --offload {settings.offload}" if settings.offload != "none" else ""
+    flags += " --step-in-backward" if settings.step_in_backward else ""
+    flags += " --offload-activations" if settings.offload_activations else ""
     if settings.name != "single":
         flags += f" --backend {settings.name}"
     flags += "".join(f" --{name.replace('_', '-')} {size}" for name, size in settings.mesh.items())
@@ -60,7 +65,9 @@ def itemised(plan: Plan) -> str:
         if plan.settings.compile
         else "traced",
         "loss head": "traced",
-        "communication buffers": "modelled" if plan.items["buffers"] else "",
+        "buffers": "modelled: for communication, offload and the update"
+        if plan.items["buffers"]
+        else "",
         "allowance": f"{format_bytes(plan.runtime_bytes)} for {runtime}, "
         "the rest for fragmentation",
     }
@@ -91,6 +98,8 @@ def _allowance(plan: Plan) -> int:
 
 def modes(plan: Plan) -> dict[str, dict[str, float]]:
     plans = {mode: plan.with_mode(mode) for mode in plan.model.recomputation_modes}
+    if plans["none"].backend.config.grad_checkpointing != "none":  # Another switch recomputes.
+        return {}
     return {
         mode: {
             "peak_bytes": other.peak_bytes,
@@ -102,6 +111,10 @@ def modes(plan: Plan) -> dict[str, dict[str, float]]:
 
 
 def modes_table(plan: Plan) -> str:
+    if not modes(plan):
+        return (
+            "Every block is recomputed, whatever --grad-checkpointing says: only its input is kept."
+        )
     header = f"{'--grad-checkpointing':<24}{'peak':>11}{'saved':>8}{'extra compute':>15}"
     rows = (
         f"  {mode:<22}{format_bytes(m['peak_bytes']):>11}"
@@ -159,6 +172,9 @@ def out_of_memory(plan: Plan, error: RuntimeError) -> str:
         "--amp": settings.precision == "fp32",
         "--backend fsdp": may_shard and sharded.floor_bytes < plan.floor_bytes,
         "--optimizer adamw8bit": plan.optimizer.name == "adamw",
+        "--param-dtype bf16": plan.model.storage == "fp32",
+        "--quantize-base nf4": bool(plan.model.frozen_base) and plan.model.storage != "nf4",
+        "--offload-activations": not settings.offload_activations,
         "--backend auto --offload all": settings.offload != "all",
     }
     cause = ". ".join(str(error).split(". ")[:3])
@@ -183,7 +199,8 @@ def as_record(plan: Plan) -> dict[str, Any]:
         "grad_accum": plan.accumulation,
         "grad_checkpointing": settings.grad_checkpointing,
         "recompute_layers": settings.recompute_layers,
-        **{name: getattr(settings, name) for name in MESH_SWITCHES},
+        "weights": plan.model.storage,
+        **{name: getattr(settings, name) for name in (*_SAVINGS, *MESH_SWITCHES)},
         "kernels": plan.backend.kernels.names(),
         "native_options": plan.backend.native_options(),
     }

@@ -1,16 +1,14 @@
-"""The cheapest settings that fit a budget: the least sharding, then the least recomputation."""
+"""The cheapest settings that fit a budget: the least sharding and offload, then recomputation."""
 
 import bisect
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from mindtrain.backends.config import MESH_SWITCHES, SHARDING_SWITCHES, BackendConfig
 from mindtrain.console import format_bytes, say
-from mindtrain.errors import ConfigError
 from mindtrain.kernels.hardware import Hardware
-from mindtrain.optim.eight_bit import AdamW8bitSpec
 from mindtrain.planning.config import MemoryConfig
 from mindtrain.planning.host import node_bytes
 from mindtrain.planning.plan import Plan
@@ -23,8 +21,8 @@ _SHARDINGS = (
     {"name": "fsdp"},
 )
 _SHARDINGS_OF_WHOLE_MATRICES = ({"name": "fairscale"},)
+_OFFLOADS = ("none", "optimizer", "all")
 _MOST_FILLER = 0.1
-_SHORTEST_SUGGESTION = 128
 _DETERMINISTIC_SHARE = 0.9  # of a card, which leaves room for a desktop
 
 
@@ -44,23 +42,64 @@ def usable_budget(
     return min(budget, free)
 
 
-def fit_budget(asked: Plan, budget: int, may_shard: bool) -> Plan:
+def fit_budget(
+    asked: Plan, budget: int, may_shard: bool, free_host: float = math.inf
+) -> Plan | None:
     """`asked` has the largest micro-batch to consider. The recipe never changes."""
     if asked.fits(budget):
         return asked
-    for sharded in _shardings(asked, may_shard):
-        if _leanest(sharded).fits(budget):
-            lean = _least_recomputation(sharded.with_micro_batch(1), budget)
-            if lean.settings.recompute_layers:  # just enough for one row, so not for two
-                return lean
-            choices = [lean.with_micro_batch(rows) for rows in _micro_batches(asked)]
-            return _first_that_fits(choices, budget)
-    raise ConfigError(_refusal(asked, budget, may_shard))
+    if (way := cheapest_way(asked, budget, may_shard, free_host)) is None:
+        return None
+    lean = _least_recomputation(way.with_micro_batch(1), budget)
+    if lean.settings.recompute_layers:  # just enough for one row, so not for two
+        return lean
+    choices = [lean.with_micro_batch(rows) for rows in _micro_batches(asked)]
+    return _first_that_fits(choices, budget)
+
+
+def cheapest_way(asked: Plan, budget: int, may_shard: bool, free_host: float) -> Plan | None:
+    """The first of `ways` that fits a row at a time, with every block recomputed."""
+    fitting = (way for way in ways(asked, may_shard, free_host) if leanest(way).fits(budget))
+    return next(fitting, None)
+
+
+def ways(asked: Plan, may_shard: bool, free_host: float) -> Iterator[Plan]:
+    """The settings that leave the result alone, from the fastest to the leanest."""
+    yield from _shardings(asked, may_shard)
+    if asked.world.size > 1 and may_shard and not _has_chosen_sharding(asked):
+        asked = sharded if (sharded := asked.with_settings(name="fsdp")).is_possible else asked
+    if not asked.settings.cuda_graphs:
+        for changes in _savings(asked):
+            way = asked.with_settings(**changes)
+            if way.is_possible and node_bytes(leanest(way)) <= free_host:
+                yield way
+
+
+def _savings(asked: Plan) -> Iterator[dict[str, Any]]:
+    """None of them turns off what was asked for."""
+    settings, parked = asked.backend.config, {"offload_activations": True}
+    yield parked
+    if settings.name not in ("single", "ddp"):
+        return
+    offloads = _OFFLOADS[_OFFLOADS.index(settings.offload) + 1 :] * asked.world.hardware.is_cuda
+    changes: list[dict[str, Any]] = [{"offload": what} for what in offloads]
+    # Without clipping it would meet a gradient that is not finite in another way. A user's model
+    # may turn out to compute between its blocks.
+    if asked.optimizer.config.grad_clip and asked.model.reads_stored_weights:
+        changes += [change | {"step_in_backward": True} for change in ({}, *changes)]
+    for change in changes:
+        change |= {"name": settings.name}
+        yield from (change, change | parked)
+
+
+def _has_chosen_sharding(asked: Plan) -> bool:
+    switches = (*SHARDING_SWITCHES, "step_in_backward")
+    return any(getattr(asked.settings, s) != getattr(BackendConfig, s) for s in switches)
 
 
 def _shardings(asked: Plan, may_shard: bool) -> Iterator[Plan]:
     yield asked
-    chosen = any(getattr(asked.settings, s) != getattr(BackendConfig, s) for s in SHARDING_SWITCHES)
+    chosen = _has_chosen_sharding(asked)
     if may_shard and asked.world.size > 1 and not chosen:
         whole = asked.optimizer.needs_whole_matrices
         choices = _SHARDINGS_OF_WHOLE_MATRICES if whole else _SHARDINGS
@@ -84,7 +123,7 @@ def _ranks_then_tensor(shape: tuple[int, int, int]) -> tuple[int, int]:
     return math.prod(shape), shape[1]
 
 
-def _leanest(plan: Plan) -> Plan:
+def leanest(plan: Plan) -> Plan:
     return plan.with_micro_batch(1).with_mode("block")
 
 
@@ -116,57 +155,3 @@ def _micro_batches(asked: Plan) -> list[int]:
 def _first_that_fits(plans: Sequence[Plan], budget: int) -> Plan:
     """The plans must be in order of falling memory, and the last must fit."""
     return plans[bisect.bisect_left(plans, True, hi=len(plans) - 1, key=lambda p: p.fits(budget))]
-
-
-def _refusal(asked: Plan, budget: int, may_shard: bool) -> str:
-    leanest = [_leanest(plan) for plan in _shardings(asked, may_shard)]
-    # Tracing them all would be slow. The last has the largest mesh, and so the least activations.
-    lightest = min(leanest, key=lambda plan: plan.floor_bytes)
-    best = min(lightest, leanest[-1], key=lambda plan: plan.peak_bytes)
-    cures = [
-        f"--memory-budget {math.ceil(best.peak_bytes / 2**30 * 10) / 10}GiB, if the device has it"
-    ]
-    for flags, plan in _alternatives(best, asked.backend.config, budget):
-        host = f", and {format_bytes(node_bytes(plan))} of host memory" if node_bytes(plan) else ""
-        cures.append(f"{flags} ({format_bytes(plan.peak_bytes)}{host})")
-    return (
-        f"Nothing fits {format_bytes(budget)}: a row at a time with every block recomputed needs "
-        f"{format_bytes(best.peak_bytes)}. These would fit:\n  " + "\n  ".join(cures)
-    )
-
-
-def _alternatives(lean: Plan, asked: BackendConfig, budget: int) -> Iterator[tuple[str, Plan]]:
-    """Yields changes that only the user may make: of each kind, the mildest that fits."""
-    replace, plain = dataclasses.replace, {s: getattr(BackendConfig, s) for s in SHARDING_SWITCHES}
-    unsharded = lean.with_settings(name="auto", **plain)
-    given = [f"--{s.replace('_', '-')}" for s in plain if getattr(asked, s) != plain[s]]
-    instead = f", in place of {' and '.join(given)}" if given else ""
-    eight_bit = AdamW8bitSpec(replace(lean.optimizer.config, name="adamw8bit"))
-    smaller = {"--optimizer adamw8bit": replace(lean, optimizer=eight_bit)}
-    if lean.world.device.type == "cuda" and asked.precision == "fp32":
-        both = {
-            f"--amp {flags}": plan.with_settings(precision="bf16")
-            for flags, plan in smaller.items()
-        }
-        smaller = {"--amp": lean.with_settings(precision="bf16")} | smaller | both
-    lengths = [lean.length >> n for n in (1, 2, 3) if lean.length >> n >= _SHORTEST_SUGGESTION]
-    sides = lean.task.sequences_per_example
-    counts = [count for count in (2, 4, 8, 16, 64) if count > lean.world.size]
-
-    def on(devices: int) -> Plan:
-        world = replace(lean.world, size=devices, node_size=devices)
-        return replace(unsharded.with_settings(name="fsdp"), world=world)
-
-    kinds: list[dict[str, Plan]] = [
-        smaller,
-        {
-            f"--backend auto --offload {what}{instead}": unsharded.with_settings(offload=what)
-            for what in ("optimizer", "all")
-        },
-        {f"--max-seq-len {length // sides}": replace(lean, length=length) for length in lengths},
-        {f"--backend fsdp on {count} devices{instead}": on(count) for count in counts},
-    ]
-    for kind in kinds:
-        enough = ((f, plan) for f, plan in kind.items() if plan.is_possible and plan.fits(budget))
-        if found := next(enough, None):
-            yield found

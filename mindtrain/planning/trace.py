@@ -100,25 +100,28 @@ def trace(step: MicroStep) -> Trace:
     tail = 1 + per_block + tables  # from the first block on
     head = len(two.moments) - tail + 1
 
+    def grown(moment: Moment, before: Moment, after: Moment, times: int) -> Moment:
+        more = Moment(*(m + (b - a) * times for m, a, b in zip(moment, before, after, strict=True)))
+        # Further blocks' inputs are on the host, and take nothing from a card.
+        return moment._replace(finished=more.finished) if is_parked else more
+
+    is_parked = step.offloads_activations and step.hardware.is_cuda
+
     def extended(short: list[Moment], long: list[Moment]) -> list[Moment]:
         """Returns the moments of the last two blocks and of the first two."""
         last = [*zip(short[:head], long[:head], strict=True)]
         first = [*zip(short[-tail:], long[-tail:], strict=True)]
         return [
-            *(_grown(b, a, b, extra - 1) for a, b in last),
-            *(_grown(m, *last[-1], extra - 1) for m in long[head : head + per_block]),
-            *(_grown(m, *first[0], extra - 1) for m in long[-tail - per_block : -tail]),
-            *(_grown(b, a, b, extra - 1) for a, b in first),
+            *(grown(b, a, b, extra - 1) for a, b in last),
+            *(grown(m, *last[-1], extra - 1) for m in long[head : head + per_block]),
+            *(grown(m, *first[0], extra - 1) for m in long[-tail - per_block : -tail]),
+            *(grown(b, a, b, extra - 1) for a, b in first),
         ]
 
     flops = two.flops + (three.flops - two.flops) * extra
     return Trace(
         extended(two.moments, three.moments), flops, extended(two.handovers, three.handovers)
     )
-
-
-def _grown(moment: Moment, before: Moment, after: Moment, times: int) -> Moment:
-    return Moment(*(m + (b - a) * times for m, a, b in zip(moment, before, after, strict=True)))
 
 
 def _trace_blocks(step: MicroStep, count: int) -> Trace:

@@ -185,7 +185,6 @@ class Run:
         warmup = warmup_steps(optim, self.total_steps)
         unreached = ", so it never reaches that rate" if warmup > self.total_steps else ""
         flags = {
-            f"weights in {plan.model.storage}": plan.model.storage != "fp32",
             "activations offloaded": settings.offload_activations,
             "TF32": settings.tf32,
             "compiled": settings.compile,

@@ -23,6 +23,7 @@ _TABLES = ("embedding", "head")
 
 @functools.lru_cache(maxsize=32)
 def with_storage(spec: ModelSpec, param_dtype: str, quantize_base: str = "none") -> ModelSpec:
+    spec = spec.in_fp32 or spec
     storage = param_dtype if quantize_base == "none" else quantize_base
     if storage == "fp32":
         return spec
@@ -38,7 +39,7 @@ def with_storage(spec: ModelSpec, param_dtype: str, quantize_base: str = "none")
             raise ConfigError(f"nf4 needs rows of even length, unlike {odd[0]}'s. Use int8.")
         transforms.append(functools.partial(_quantize_matrices, kinds))
     stored = spec.configured(spec.vocab_size, *transforms)
-    stored.storage = storage
+    stored.storage, stored.in_fp32 = storage, spec
     return stored
 
 

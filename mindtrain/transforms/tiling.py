@@ -11,6 +11,9 @@ from mindtrain.kernels.choice import Kernels
 from mindtrain.kernels.loss import MIN_CHUNK_TOKENS
 from mindtrain.model.gpt import MLP
 
+# With more, attention would hold the peak anyway, and compiling and planning would take longer.
+_MOST_TILES = 8
+
 
 def tile_mlps(model: nn.Module) -> None:
     for module in model.modules():
@@ -19,13 +22,14 @@ def tile_mlps(model: nn.Module) -> None:
 
 
 def _forward_in_tiles(mlp: Any, x: Tensor, kernels: Kernels) -> Tensor:
-    """A tile has as many inner values as a chunk of the loss has logits, and is recomputed."""
+    """Each tile is recomputed in the backward pass."""
 
     def plain(tile: Tensor) -> Tensor:
         return MLP.forward(mlp, tile, kernels)
 
-    tokens = max(MIN_CHUNK_TOKENS, kernels.chunk_logits // mlp.up.out_features)
-    tiles = x.flatten(0, -2).split(1 << tokens.bit_length() - 1)
+    tokens = x.flatten(0, -2)
+    least = max(MIN_CHUNK_TOKENS, kernels.tile // mlp.up.out_features)
+    tiles = tokens.split(max(1 << least.bit_length() - 1, -(-len(tokens) // _MOST_TILES)))
     if len(tiles) == 1:
         return plain(x)
     results = [checkpoint(plain, t, use_reentrant=False, preserve_rng_state=False) for t in tiles]

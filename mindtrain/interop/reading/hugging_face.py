@@ -5,6 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from mindtrain.errors import CheckpointError, ConfigError
 from mindtrain.hub import download_snapshot
 from mindtrain.interop.families import FAMILIES
@@ -20,13 +23,15 @@ _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _MAX_JSON_BYTES = 2**25
 
 
-def download(name: str) -> Path:
+def download(name: str, with_weights: bool = True) -> Path:
     def fetch(*patterns: str) -> Path:
         return download_snapshot(name, patterns, CheckpointError)
 
     folder = fetch(CONFIG, ADAPTER_CONFIG, *ADAPTER_WEIGHTS, *TOKENIZER_FILES)
     if not (folder / ADAPTER_CONFIG).exists():
         _read_config(folder, name)  # An unknown architecture is refused before the large files.
+    if not with_weights:
+        return folder
     folder = fetch("model*.safetensors", "model.safetensors.index.json")
     if not any(folder.glob("model*.safetensors")):
         folder = fetch("pytorch_model*.bin", "pytorch_model.bin.index.json")
@@ -43,6 +48,23 @@ def read_folder(folder: Path, name: str) -> ForeignModel:
     embedding = family.layout(config, tensors)["embedding"][0].name
     config = replace(config, tie_head=config.tie_head and shares_head(tensors, embedding))
     return ForeignModel(name, config, family.layout(config, tensors), tensors, tokenizer_in(folder))
+
+
+class Architecture(ForeignModel):
+    """A model of which only config.json is at hand. That is enough for a plan."""
+
+    def __post_init__(self) -> None:
+        pass
+
+    def weight(self, name: str, shape: torch.Size) -> Tensor:
+        raise CheckpointError(f"{self.name} is needed with its weights. Give the whole model.")
+
+
+def read_architecture(folder: Path, name: str) -> ForeignModel:
+    """Weights that are at hand are read too, since they may show an untied head."""
+    if has_weights(folder) and all(file.exists() for file in _weight_files(folder)):
+        return read_folder(folder, name)
+    return Architecture(name, _read_config(folder, name)[1], {}, {}, tokenizer_in(folder))
 
 
 def has_weights(folder: Path) -> bool:

@@ -1,32 +1,25 @@
-"""From the inputs to a plan: the batch, the budget, and what `mindtrain plan` prints."""
+"""From the inputs to a plan: the batch and the budget."""
 
 import math
-import sys
-from contextlib import suppress
 from dataclasses import replace
-from typing import Any
-
-import torch
 
 from mindtrain.backends.config import BackendConfig
-from mindtrain.backends.devices import adapt_to_device, choose_device, describe_device, require_fp8
-from mindtrain.backends.memory import free_host_memory, free_memory
+from mindtrain.backends.memory import free_host_memory
 from mindtrain.backends.world import World
 from mindtrain.checkpoint.manifest import Manifest
 from mindtrain.config.resume import check_initialisation
 from mindtrain.config.schema import Config
 from mindtrain.console import format_bytes, say
-from mindtrain.errors import CheckpointError, ConfigError
-from mindtrain.kernels.hardware import detect_hardware
+from mindtrain.errors import ConfigError
 from mindtrain.model.gpt_spec import gpt_spec
 from mindtrain.model.presets import from_preset
 from mindtrain.model.spec import ModelSpec
 from mindtrain.optim.base import optimizer_spec
 from mindtrain.optim.custom import CustomOptimizer
 from mindtrain.planning import report
-from mindtrain.planning.cards import find_card
 from mindtrain.planning.host import host_shortage
 from mindtrain.planning.plan import Plan, StateCopy
+from mindtrain.planning.refusal import refusal
 from mindtrain.planning.saving import plan_state_copy
 from mindtrain.planning.search import fit_budget, usable_budget
 from mindtrain.planning.trace import Task
@@ -131,7 +124,10 @@ def fit_to_budget(
         memory.is_auto and memory.raise_batch_size and hardware.is_cuda
     ):
         plan = plan.with_micro_batch(plan.rows_per_rank)
-    plan = fit_budget(plan, budget, may_shard=asked.backend.name == "auto")
+    limits = budget, asked.backend.name == "auto", free_host_memory() if on_this_host else math.inf
+    if (fitted := fit_budget(plan, *limits)) is None:
+        raise refusal(plan, *limits, is_pretrained=bool(asked.checkpoint.init_from))
+    plan = fitted
     if on_this_host and (shortage := host_shortage(plan, free_host_memory())):
         raise ConfigError(shortage)
     say(
@@ -150,59 +146,3 @@ def state_copy(inputs: Inputs, plan: Plan, steps: range, free_host: int) -> Stat
     has_listeners = bool(CallbackList(inputs.callbacks).listening_to("on_save"))
     budget = config.memory.budget_bytes(free_host)
     return plan_state_copy(plan, config.checkpoint, steps, has_listeners, free_host, budget)
-
-
-def preview(
-    inputs: Inputs, devices: int, node_size: int | None, card_name: str | None
-) -> tuple[dict[str, Any], str]:
-    """Plans for a named card or for this machine, with no data. Returns a record, and text."""
-    if devices < 1:
-        raise ConfigError(f"world_size must be at least 1, not {devices}.")
-    config, card = inputs.config, find_card(card_name) if card_name else None
-    device = torch.device("cuda") if card else choose_device(config.backend.device)
-    hardware = card.hardware if card else detect_hardware(device)
-    world = World(device, size=devices, node_size=node_size or min(devices, 8), hardware=hardware)
-    require_fp8(config.backend, hardware, f"the {card.name}" if card else describe_device(device))
-    settings = config.backend if card else adapt_to_device(config.backend, device)
-    if any("://" in path for path in config.data.paths):  # assume the costlier, to spare a download
-        inputs.kind = inputs.objective.data_kind or "conversations"
-    if config.checkpoint.init_from and not config.checkpoint.resume:
-        with suppress(CheckpointError):  # a plan needs no tokenizer, and a bare file has none
-            config = inputs.completed_config()
-        check_start(config, inputs)
-    elif not config.checkpoint.resume:
-        config = inputs.completed_config()
-    plan = make_plan(with_global_batch(config, devices), inputs, settings, world)
-    plan.backend.validate()
-    free = card.memory if card else free_memory(world)
-    plan, budget = fit_to_budget(config, plan, free, on_this_host=not card)
-    lengths = config.train.steps, config.train.stop_after, sys.maxsize
-    # A named card is in another machine, whose host is taken to have room.
-    free_host = sys.maxsize if card else free_host_memory() // world.node_size
-    copy = state_copy(inputs, plan, range(1, min(filter(None, lengths))), free_host)
-    plan = replace(plan, state_copy=copy)
-    limit = budget or free
-    fits = plan.peak_bytes <= limit
-    place = card.name if card else f"this machine's {device.type}"
-    verdict = f"It {'fits' if fits else 'does NOT fit'} {format_bytes(limit)} on {place}."
-    if not fits:
-        verdict += " --memory-budget auto looks for settings that do, or lists what to change."
-    elif device.type != "cuda":
-        verdict += " To plan for a GPU, add --card 3090."
-    if shortage := host_shortage(plan, free_host_memory()):
-        fits = fits and bool(card)  # a named card may be in another machine
-        verdict += f"\n{'If the card is in this machine: ' if card else ''}{shortage}"
-
-    asked = {"precision": config.backend.precision, "compile": config.backend.compile}
-    on_gpu = plan if device.type == "cuda" else plan.with_settings(**asked)
-    sections = (
-        f"model    {report.describe_model(plan)}\n"
-        f"batch    {report.chosen_flags(plan)}, at length {plan.length}\n"
-        f"kernels  {report.describe_kernels(plan)}\nbackend  {report.describe_backend(plan)}",
-        report.itemised(plan),
-        verdict,
-        report.modes_table(plan),
-        report.cards_table(on_gpu, config.train.steps),
-    )
-    record = {"fits": fits, "limit_bytes": limit, "modes": report.modes(plan)}
-    return report.as_record(plan) | record, "\n\n".join(sections)

@@ -110,6 +110,9 @@ def _write_native_options(run: Run) -> dict[str, dict[str, Any]]:
         "grad_accum": backend.job.accumulation,
         "grad_checkpointing": settings.grad_checkpointing,
         "recompute_layers": settings.recompute_layers,
+        "offload": settings.offload,
+        "step_in_backward": settings.step_in_backward,
+        "offload_activations": settings.offload_activations,
     }
     sections: dict[str, dict[str, Any]] = {
         "kernels": backend.kernels.names(),

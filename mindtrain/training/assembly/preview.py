@@ -1,0 +1,105 @@
+"""What `mindtrain plan` prints."""
+
+import math
+import sys
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from mindtrain.backends.devices import adapt_to_device, choose_device, describe_device, require_fp8
+from mindtrain.backends.memory import free_host_memory, free_memory
+from mindtrain.backends.world import World
+from mindtrain.config.schema import Config
+from mindtrain.console import format_bytes
+from mindtrain.errors import CheckpointError, ConfigError
+from mindtrain.kernels.hardware import detect_hardware
+from mindtrain.planning import report
+from mindtrain.planning.cards import find_card
+from mindtrain.planning.host import host_shortage
+from mindtrain.planning.plan import Plan
+from mindtrain.training.assembly.inputs import Inputs
+from mindtrain.training.assembly.largest import largest_that_fits
+from mindtrain.training.assembly.plans import (
+    check_start,
+    fit_to_budget,
+    make_plan,
+    state_copy,
+    with_global_batch,
+)
+
+
+def preview(
+    inputs: Inputs,
+    devices: int,
+    node_size: int | None,
+    card_name: str | None,
+    largest: str | None = None,
+) -> tuple[dict[str, Any], str]:
+    """Plans for a named card or for this machine, with no data. Returns a record, and text."""
+    if devices < 1:
+        raise ConfigError(f"world_size must be at least 1, not {devices}.")
+    config, card = inputs.config, find_card(card_name) if card_name else None
+    device = torch.device("cuda") if card else choose_device(config.backend.device)
+    hardware = card.hardware if card else detect_hardware(device)
+    world = World(device, size=devices, node_size=node_size or min(devices, 8), hardware=hardware)
+    require_fp8(config.backend, hardware, f"the {card.name}" if card else describe_device(device))
+    settings = config.backend if card else adapt_to_device(config.backend, device)
+    if any("://" in path for path in config.data.paths):  # assume the costlier, to spare a download
+        inputs.kind = inputs.objective.data_kind or "conversations"
+    if config.checkpoint.init_from and not config.checkpoint.resume:
+        with suppress(CheckpointError):  # a plan needs no tokenizer, and a bare file has none
+            config = inputs.completed_config()
+        check_start(config, inputs)
+    elif not config.checkpoint.resume:
+        config = inputs.completed_config()
+    free, reverse = card.memory if card else free_memory(world), {}
+
+    def plan_of(config: Config) -> Plan:
+        return make_plan(with_global_batch(config, devices), inputs, settings, world)
+
+    plan_of(config).backend.validate()
+    if largest:
+        if largest == "model" and inputs.users_model:
+            raise ConfigError("Only the built-in GPT can be resized. Use --largest row.")
+        room = math.inf if card else free_host_memory()
+        config, reverse["largest"] = largest_that_fits(largest, config, plan_of, free, room)
+    plan = plan_of(config)
+    plan, budget = fit_to_budget(config, plan, free, on_this_host=not card)
+    lengths = config.train.steps, config.train.stop_after, sys.maxsize
+    # A named card is in another machine, whose host is taken to have room.
+    free_host = sys.maxsize if card else free_host_memory() // world.node_size
+    copy = state_copy(inputs, plan, range(1, min(filter(None, lengths))), free_host)
+    plan = replace(plan, state_copy=copy)
+    limit = budget or free
+    fits = plan.peak_bytes <= limit
+    place = card.name if card else f"this machine's {device.type}"
+    verdict = f"It {'fits' if fits else 'does NOT fit'} {format_bytes(limit)} on {place}."
+    if not fits:
+        verdict += " --memory-budget auto looks for settings that do, or lists what to change."
+    elif device.type != "cuda":
+        verdict += " To plan for a GPU, add --card 3090."
+    if shortage := host_shortage(plan, free_host_memory()):
+        fits = fits and bool(card)  # a named card may be in another machine
+        verdict += f"\n{'If the card is in this machine: ' if card else ''}{shortage}"
+
+    asked = {"precision": config.backend.precision, "compile": config.backend.compile}
+    on_gpu = plan if device.type == "cuda" else plan.with_settings(**asked)
+    sections = (
+        *([f"The largest {largest} that fits: {reverse['largest']}"] if largest else []),
+        f"model    {report.describe_model(plan)}\n"
+        f"batch    {report.chosen_flags(plan)}, at length {plan.length}\n"
+        f"kernels  {report.describe_kernels(plan)}\nbackend  {report.describe_backend(plan)}",
+        report.itemised(plan),
+        verdict,
+        report.modes_table(plan),
+        report.cards_table(on_gpu, config.train.steps),
+    )
+    record = {
+        "max_seq_len": config.data.max_seq_len,
+        "fits": fits,
+        "limit_bytes": limit,
+        "modes": report.modes(plan),
+    }
+    return report.as_record(plan) | record | reverse, "\n\n".join(sections)
