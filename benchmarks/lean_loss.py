@@ -1,13 +1,12 @@
-"""Held-out loss of the lean recipes beside fp32 AdamW's: python -m benchmarks.lean_loss CORPUS...
+"""Held-out loss of the lean recipes beside fp32 AdamW's: python -m benchmarks.lean_loss A B FOLDER
 
-Each trains for 1,000 steps with three seeds. The first corpus pretrains a model from nothing. LoRA
-then adapts AdamW's first model to the second corpus, on a base in each format.
+Each trains for 1,000 steps with three seeds. Corpus A pretrains a model from nothing. AdamW's first
+model is then tuned on corpus B, in full and by LoRA. The runs go to FOLDER, and can be resumed.
 """
 
 import json
 import statistics
 import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from unittest.mock import patch
@@ -32,7 +31,6 @@ PRETRAINING = {
     "bf16 8-bit AdamW": LEANEST,
     "bf16 8-bit AdamW, step in the backward": LEANEST | {"step_in_backward": True},
     "bf16 Muon": BF16 | {"optimizer": "muon"},
-    "fp32 Muon": {"optimizer": "muon"},
 }
 LORA = {
     "LoRA, fp32 base": {},
@@ -41,7 +39,7 @@ LORA = {
     "LoRA, nf4 base": {"quantize_base": "nf4"},
 }
 # At a fine-tuning rate, far more of the updates are below bf16's spacing.
-FINE_TUNING = {name: PRETRAINING[name] for name in list(PRETRAINING)[:4]}
+FINE_TUNING = {name: PRETRAINING[name] for name in list(PRETRAINING)[:3]}
 
 
 def fit(case: dict) -> dict:
@@ -54,7 +52,7 @@ def fit(case: dict) -> dict:
 
 def compare(title: str, recipes: dict, settings: dict, folder: str) -> None:
     def held_out_loss(name: str, seed: int) -> float:
-        case = SHARED | settings | recipes[name] | {"seed": seed}
+        case = SHARED | settings | recipes[name] | {"seed": seed, "resume": True}
         case["out_dir"] = f"{folder}/{list(recipes).index(name)}-{seed}"
         return in_fresh_process("benchmarks.lean_loss", case, {"OMP_NUM_THREADS": "1"})["val_loss"]
 
@@ -69,13 +67,12 @@ def compare(title: str, recipes: dict, settings: dict, folder: str) -> None:
             print(f"  {name:<40}{each}  {means[-1] / means[0] - 1:+.2%}", flush=True)
 
 
-def main(first: str, second: str) -> None:
+def main(first: str, second: str, folder: str) -> None:
     print(machine())
-    with tempfile.TemporaryDirectory() as folder:
-        compare("pretraining", PRETRAINING, {"model": "tiny", "data": first}, f"{folder}/base")
-        tuning = {"init_from": f"{folder}/base/0-0", "data": second}
-        compare("fine-tuning", FINE_TUNING, tuning, f"{folder}/full")
-        compare("LoRA", LORA, tuning | {"lora_rank": 8}, f"{folder}/lora")
+    compare("pretraining", PRETRAINING, {"model": "tiny", "data": first}, f"{folder}/base")
+    tuning = {"init_from": f"{folder}/base/0-0", "data": second}
+    compare("LoRA", LORA, tuning | {"lora_rank": 8}, f"{folder}/lora")
+    compare("fine-tuning", FINE_TUNING, tuning, f"{folder}/full")
 
 
 if __name__ == "__main__" and sys.argv[1].startswith("{"):

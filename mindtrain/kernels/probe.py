@@ -157,7 +157,7 @@ class _Trial:
             adamw.Coded(
                 weight.view(16, -1).byte(),
                 weight.new_zeros(16),
-                adamw.levels_of_codes(is_signed, self._device),
+                adamw.codebook(is_signed, self._device),
             )
             for is_signed in (True, False)
         )

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mindtrain.errors import require_extra
-from mindtrain.kernels.adamw import BLOCK, LOWEST_CODES, TEMPORARY_BYTES, Coded, levels_of_codes
+from mindtrain.kernels.adamw import BLOCK, LOWEST_CODES, TEMPORARY_BYTES, Coded, codebook
 from mindtrain.kernels.choice import Kernels
 from mindtrain.model.layout import Box, Layout, Piece
 from mindtrain.model.spec import ModelSpec
@@ -110,14 +110,14 @@ def decoded(read: ReadSlot, slot: str, shape: torch.Size) -> Saved | None:
     if not (codes and scales and rest):
         return None
     require_extra("torchao", "Resuming a run of adamw8bit", extra="adamw8bit")
-    levels = levels_of_codes(MOMENTS[slot], torch.device("cpu"))
+    book = codebook(MOMENTS[slot], torch.device("cpu"))
 
     def values_of(box: Box) -> Tensor:
         span, blocks = box.flat_span(shape), codes.shape[0]
         first = min(span.start // BLOCK, blocks)
         count = min(-(-span.stop // BLOCK), blocks) - first
         own = codes.read(Box((first, 0), (count, BLOCK))), scales.read(Box((first,), (count,)))
-        values = Coded(*own, levels).values()
+        values = Coded(*own, book).values()
         if span.stop > blocks * BLOCK:
             values = torch.cat((values, rest.whole()))
         strides = torch.empty(shape, device="meta").stride()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mindtrain.kernels import adamw
-from mindtrain.kernels.adamw import BLOCK, Coded, Moment, Step, levels_of_codes
+from mindtrain.kernels.adamw import BLOCK, Coded, Moment, Step, codebook
 from mindtrain.kernels.choice import Kernels
 from mindtrain.kernels.rounding import Noise
 from mindtrain.optim.config import OptimConfig
@@ -26,10 +26,10 @@ def moment_pieces(state: dict[str, Tensor], slot: str, size: int) -> Iterator[tu
     coded, plain = 0, state[slot if slot in state else f"{slot}_rest"].view(-1)
     if slot not in state:
         codes, scales = state[f"{slot}_codes"], state[f"{slot}_scale"]
-        coded, levels = codes.numel(), levels_of_codes(MOMENTS[slot], codes.device)
+        coded, book = codes.numel(), codebook(MOMENTS[slot], codes.device)
         for part in pieces(0, coded, size):
             blocks = slice(part.start // BLOCK, part.stop // BLOCK)
-            yield part, Coded(codes[blocks], scales[blocks], levels)
+            yield part, Coded(codes[blocks], scales[blocks], book)
     for part in pieces(coded, coded + len(plain), size):
         yield part, plain[part.start - coded : part.stop - coded]
 

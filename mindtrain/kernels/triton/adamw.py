@@ -20,7 +20,11 @@ def update(
 ) -> None:
     """All tensors are flat, and both moments are of one kind."""
     is_quantized = isinstance(first, Coded)
-    moments = [part for m in (first, second) for part in (m if isinstance(m, Coded) else [m] * 3)]
+    moments = [
+        part
+        for m in (first, second)
+        for part in ((m.codes, m.scales, m.book.levels) if isinstance(m, Coded) else [m] * 3)
+    ]
     positions = noise.positions if noise and isinstance(noise.positions, Tensor) else None
     _update[(triton.cdiv(len(weight), BLOCK * _BLOCKS_PER_PROGRAM),)](
         *(weight, grad, *moments, step.skip, step.corrections, len(weight)),
