@@ -14,7 +14,9 @@ from mindtrain.cli.main import main
 from mindtrain.data.loading.batch import Batch
 from mindtrain.kernels.choice import REFERENCES
 from mindtrain.model.gpt_spec import gpt_spec
+from mindtrain.model.layout import Layout
 from mindtrain.optim.base import optimizer_spec, parameters_of
+from mindtrain.optim.shares import Saved, Share
 
 ROOT = Path(__file__).resolve().parents[1]
 SMALL = {
@@ -41,6 +43,21 @@ def make_optimizer(config, groups, kernels=REFERENCES, dtype=torch.float32):
     optimizer = spec.build(groups, kernels, False, dtype)
     spec.allocate_state(optimizer, parameters_of(optimizer))
     return optimizer
+
+
+def export_state(config, optimizer, weight):
+    """One whole parameter's optimizer state, by slot, as a checkpoint would hold it."""
+    slots = optimizer_spec(config).export(optimizer, Share(weight, Layout.whole(weight.shape)))
+    return {slot: piece.values.clone() for slot, piece in slots}
+
+
+def restore_state(config, optimizer, weight, state):
+    def read(slot):
+        return (
+            Saved(state[slot].shape, lambda box: state[slot][box.slices]) if slot in state else None
+        )
+
+    optimizer_spec(config).restore(optimizer, Share(weight, Layout.whole(weight.shape)), read)
 
 
 def before_each_step(monkeypatch, action):
@@ -111,6 +128,7 @@ def tensors(run):
     found = {}
     for path in last_checkpoint(run).glob("*.safetensors"):
         stem, _, rank = path.stem.partition(".")
+        stem = "model" if stem == "base" else stem
         with safe_open(path, "pt") as file:
             shapes = file.metadata()
         for entry, values in load_file(path).items():
@@ -118,7 +136,7 @@ def tensors(run):
                 found[f"{stem}/{entry}"] = values
                 continue
             name, start = entry.rsplit("@", 1)
-            whole = torch.full(json.loads(f"[{shapes[name]}]"), torch.nan)
+            whole = torch.full(json.loads(f"[{shapes[name]}]"), torch.nan).to(values.dtype)
             place = zip(json.loads(f"[{start}]"), values.shape, strict=True)
             whole = found.setdefault(f"{stem}/{name}", whole)
             whole[tuple(slice(at, at + size) for at, size in place)] = values

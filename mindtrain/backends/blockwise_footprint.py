@@ -38,16 +38,23 @@ def blockwise_footprint(
     else:
         beside_a_block = width * block * (1 + accumulates)
 
+    def of_root(at: Progress) -> int:
+        if at.finished == sizes.trained:
+            return root
+        # A step in the backward pass comes to the embeddings only after all micro-batches' heads.
+        early = root if is_tied else sizes.head
+        is_last = at.finished >= sizes.trained - (root - sizes.head)
+        if not accumulates or (is_last and not is_cuda):  # A CPU adds to an embedding's in place.
+            finished_tables = max(0, at.finished - (sizes.trained - root + sizes.head))
+            return min(root, early * (at.finished > 0) + finished_tables)
+        return early if in_backward and not is_last else root
+
     def during(at: Progress) -> Held:
         place = sizes.place(at.finished)
-        has_all = accumulates or (is_tied and at.finished > 0)
-        of_root = (
-            root if has_all else min(at.finished, sizes.head) + place.finished * (not place.weights)
-        )
         if not place.weights:
-            return Held(width * min(root, of_root), weights_on_the_way / 2 * (at.finished == 0))
+            return Held(width * of_root(at), 0)
         of_block = block if accumulates else place.finished
-        return Held(width * (of_root + of_block), weights_on_the_way + beside_a_block)
+        return Held(width * (of_root(at) + of_block), weights_on_the_way + beside_a_block)
 
     # The trace has one micro-batch. The others keep their inputs, and a gradient for each pass.
     inputs = 0 if config.offload_activations and is_cuda else spec.num_blocks

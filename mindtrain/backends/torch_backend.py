@@ -113,7 +113,9 @@ class TorchBackend(Backend):
             with self._precision():
                 # The libraries average over the ranks, and on a mesh several have the same loss.
                 loss = loss_fn(self.wrapped) * self.world.data_size
-            (loss * self._loss_scale.scale if self._loss_scale else loss).backward()
+            scaled = loss * self._loss_scale.scale if self._loss_scale else loss
+            # A chain's passes may come to parts of this graph again. The rest goes with `loss`.
+            scaled.backward(retain_graph=self.block_passes > 0)
 
     def _micro_step(self, last: bool) -> AbstractContextManager[Any]:
         return nullcontext()

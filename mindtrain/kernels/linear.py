@@ -69,14 +69,6 @@ def working_weight(module: nn.Module, name: str) -> Tensor | Quantized:
     return weight if copy is None else _WorkingCopy.apply(weight, copy)
 
 
-def lookup(ids: Tensor, table: Tensor | Quantized, kernels: Kernels | None) -> Tensor:
-    """F.embedding, in the residual stream's dtype."""
-    dtype = kernels.stream_dtype if kernels else None
-    if isinstance(table, Tensor):
-        return F.embedding(ids, table).to(dtype or table.dtype)
-    return expanded(table[ids], dtype or torch.float32, kernels or REFERENCES)
-
-
 class _WorkingCopy(torch.autograd.Function):
     """Computes with the 16-bit copy, and sends the gradient to the fp32 parameter."""
 

@@ -17,8 +17,9 @@ from torch import Tensor, nn
 from mindtrain.constants import MAX_SEQUENCES
 from mindtrain.kernels.attention import AttentionContext, Documents, KVCache, attend, make_context
 from mindtrain.kernels.choice import REFERENCES, Kernels, Workload, choose_kernels
+from mindtrain.kernels.embedding import lookup
 from mindtrain.kernels.hardware import detect_hardware
-from mindtrain.kernels.linear import block_linear, compute_dtype, lookup, working_weight
+from mindtrain.kernels.linear import block_linear, compute_dtype, working_weight
 from mindtrain.kernels.loss import Head, HeadInputs
 from mindtrain.kernels.norm import rms_norm
 from mindtrain.kernels.rope import rotate

@@ -211,7 +211,9 @@ class Plan:
 
     def _with_allowance(self, tensors: int) -> int:
         pages = _CUDA_PAGES if self.world.hardware.is_cuda else 0
-        return round(tensors * (1 + _FRAGMENTATION)) + pages + self.runtime_bytes
+        # A lean run on a CPU gives each large tensor's pages back as soon as it is freed.
+        share = 0 if self.is_lean and self.world.device.type == "cpu" else _FRAGMENTATION
+        return round(tensors * (1 + share)) + pages + self.runtime_bytes
 
     def fits(self, budget: int) -> bool:
         # Tracing a huge batch is slow, so a lower bound comes first: each block keeps so many

@@ -20,7 +20,11 @@ from tests.support import ROOT, SMALL, command, flags, series
     ("settings", "message"),
     [
         ({"backend": "ddp", "zero_stage": 2}, "no --zero-stage. Use --backend deepspeed"),
-        ({"backend": "single", "offload": "all"}, "no --offload"),
+        ({"backend": "fairscale", "offload": "all"}, "no --offload"),
+        ({"backend": "fsdp", "step_in_backward": True}, "no --step-in-backward"),
+        ({"quantize_base": "nf4"}, "Add --lora-rank"),
+        ({"quantize_base": "nf4", "lora_rank": 2, "zero_stage": 2}, "Use --backend fsdp"),
+        ({"param_dtype": "bf16", "optim.class_path": "torch.optim.SGD"}, "round stochastically"),
         ({"backend": "fsdp", "offload": "optimizer"}, "Use --offload all"),
         ({"cuda_graphs": True}, "Add --compile"),
         ({"zero_stage": 0}, "Use --backend ddp"),
@@ -45,8 +49,8 @@ def test_a_wrong_combination_is_refused_with_the_cure(fit, tmp_path, settings, m
     [
         {"backend": "ddp"},
         {"backend": "fairscale"},
-        {"offload": "all"},
-        {"offload": "optimizer"},
+        {"backend": "fsdp", "offload": "all"},
+        {"backend": "deepspeed", "offload": "optimizer"},
         {"zero_stage": 3, "offload": "all"},
     ],
     ids=str,

@@ -10,16 +10,21 @@ import pytest
 import torch
 
 from mindtrain.kernels import probe
+from mindtrain.kernels.adamw import Step
 from mindtrain.kernels.choice import Kernels, Workload
 from mindtrain.kernels.grouped import group_ends, grouped_linear
 from mindtrain.kernels.hardware import Hardware
 from mindtrain.kernels.loss import loss_head
+from mindtrain.kernels.quantized import quantize
 from mindtrain.kernels.rope import rotate
+from mindtrain.kernels.rounding import Noise
+from mindtrain.kernels.stored import expanded
+from mindtrain.kernels.sums import add_rounded
 from mindtrain.model.presets import from_preset
-from mindtrain.optim.base import update_unless
+from mindtrain.optim.base import seed_rounding, update_unless
 from mindtrain.optim.config import OptimConfig
 from tests.kernels.support import assert_same_function, grouped_by_formula, randoms
-from tests.support import make_optimizer, random_gpt
+from tests.support import export_state, make_optimizer, random_gpt, restore_state
 
 pytestmark = pytest.mark.cuda_build
 TRITON = Kernels(grouped_mm="triton", rope="triton", adamw8bit="triton")
@@ -88,13 +93,16 @@ def test_8_bit_adamw_follows_torchaos_through_a_skipped_step_and_a_resume():
                 weight.grad = torch.randn(weight.shape, generator=generator)
                 weight.grad += torch.nan if step == 1 else 0
             update_unless(torch.tensor(step == 1), optimizer, config.lr)
-        return [optimizer.export(weight) | {"weight": weight.detach()} for weight in weights]
+        return [
+            export_state(config, optimizer, weight) | {"weight": weight.detach()}
+            for weight in weights
+        ]
 
     weights, optimizer = build(TRITON, randoms(*shapes))
     halfway = train(weights, optimizer, range(3))
     resumed_weights, resumed = build(TRITON, weights)
     for weight, state in zip(resumed_weights, halfway, strict=True):
-        resumed.restore(weight, state.get)
+        restore_state(config, resumed, weight, state)
     ours = train(weights, optimizer, range(3, 5))
     torch.testing.assert_close(train(resumed_weights, resumed, range(3, 5)), ours, atol=0, rtol=0)
 
@@ -117,8 +125,58 @@ def test_8_bit_adamw_makes_no_jump_where_a_square_is_too_small_for_8_bits():
     assert 1 < weight.abs().min() <= weight.abs().max() <= 2  # AdamW steps by at most its rate.
 
 
+@pytest.mark.parametrize("name", ["adamw", "adamw8bit"])
+def test_an_update_in_bf16_rounds_as_the_reference_does(name):
+    config, results = OptimConfig(name=name, param_dtype="bf16"), []
+    for kernels in (replace(TRITON, rounding="triton", piece=2048), Kernels()):
+        weight = randoms((17, 300))[0].detach().bfloat16().requires_grad_()
+        groups = [{"params": [weight], "weight_decay": 0.3, "names": {weight: "w"}}]
+        optimizer = make_optimizer(config, groups, kernels)
+        for step in range(3):
+            weight.grad = torch.randn(
+                17, 300, generator=torch.Generator().manual_seed(step)
+            ).bfloat16()
+            seed_rounding(optimizer, 2**40 * step + 2**31)
+            update_unless(torch.tensor(step == 1), optimizer, 1e-3)
+        results.append(export_state(config, optimizer, weight) | {"weight": weight.detach()})
+    assert (results[0]["weight"] != randoms((17, 300))[0].bfloat16()).float().mean() > 0.2
+    for key, expected in results[1].items():
+        assert (~results[0][key].isclose(expected, rtol=1e-5)).float().mean() < 5e-3, key
+
+
+def test_an_update_takes_its_noise_from_given_positions():
+    from mindtrain.kernels.triton.adamw import update
+
+    step = Step(torch.zeros(()), torch.ones(2), 1e-3, 0.0, 0.0, 0.0, 1e-8)
+    results, order = [], torch.randperm(3000)
+    for positions in (0, order.int()):
+        weight, grad, first, second = torch.ones(4, 3000, dtype=torch.bfloat16)
+        update(weight, grad, first, second, step, Noise(5, positions))
+        results.append(weight)
+    assert results[0][order].equal(results[1]) and not results[0].equal(results[1])
+
+
+def test_a_sum_in_bf16_is_the_references_bit_for_bit():
+    totals, addend = torch.randn(3001).bfloat16().repeat(2, 1), torch.randn(3001).bfloat16() / 64
+    addend[7] = torch.nan
+    for total, kernels in zip(
+        totals, (Kernels(rounding="triton"), Kernels(piece=512)), strict=True
+    ):
+        add_rounded(total, addend, 2**31 - 1000, kernels)
+    torch.testing.assert_close(*totals, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("kind", ["nf4", "int8"])
+def test_dequantizing_is_the_references(kind):
+    matrix = quantize(torch.randn(3, 37, 96), kind, torch.device("cpu"))
+    for dtype in TOLERANCES:
+        assert expanded(matrix, dtype, Kernels(stored="triton")).equal(matrix.to(dtype))
+
+
 def test_the_start_up_probe_passes_them():
-    work = Workload(torch.float32, 16, (24, 20), has_8bit_state=True)
+    work = Workload(
+        torch.float32, 16, (24, 20), has_8bit_state=True, storage="nf4", rounds_weights=True
+    )
     hardware = Hardware("cuda", (8, 6))
     assert list(probe.failures(hardware, work, torch.device("cpu"))) == []
     assert list(probe.failures(hardware, replace(work, head_width=50), torch.device("cpu"))) == []

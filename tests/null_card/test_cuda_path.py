@@ -11,6 +11,8 @@ pytestmark = [pytest.mark.cuda_build, pytest.mark.timeout(2400)]
 
 BOTH = ("3090", "H100")
 TEXT, CHATS, PAIRS = (f"--data {{{d}}} --tokenizer {{v6400}}" for d in ("text", "chats", "pairs"))
+# A null card's host memory is real, and a whole 8B model would need 30 GiB of it.
+CUT_DOWN = "--num-layers 3 --hidden-size 1536 --model.num_heads 24 --global-batch 2"
 # What each shipped config leaves to the user, and its number of ranks.
 CONFIGS = {
     **dict.fromkeys(
@@ -20,6 +22,8 @@ CONFIGS = {
     **dict.fromkeys(("rtx3090-sft", "rtx3090-lora"), ("--data {chats} --init-from {trained}", 1)),
     "rtx3090-dpo": ("--data {pairs} --init-from {trained}", 1),
     "rtx3090-distill": ("--data {text} --teacher {trained}", 1),
+    **dict.fromkeys(("rtx3090-3b", "rtx3090-8b"), (f"{TEXT} {CUT_DOWN}", 1)),
+    "rtx3090-qlora": (f"{CHATS} {CUT_DOWN}", 1),
     **dict.fromkeys(("2xh100", "pile"), ("--data {text} --tokenizer {v50304}", 2)),
     **dict.fromkeys(("fsdp", "zero"), ("--data {text} --tokenizer {v32000}", 2)),
 }
@@ -43,6 +47,7 @@ SHIPPED = [
     for compiled in (True, False)
     # The configs for `tiny` do not compile as they are shipped, so one card will do for that.
     if not (compiled and card == "H100" and "v2048" in CONFIGS[name][0])
+    and not (card == "H100" and CUT_DOWN in CONFIGS[name][0])
 ]
 MODES = ("selective", "ffn", "attention", "block", "segments")
 WINDOWED = "--max-seq-len 1024 --model.sliding_window 128 --model.global_layers 1"
@@ -72,6 +77,22 @@ SWITCHES = [
     small("3090", f"{CHATS} --objective sft --lora-rank 8 --model.lora_token_ids 1 2"),
     small("3090", WINDOWED),
     small("H100", f"{WINDOWED} --model.head_size 256"),
+]
+LEAN = [
+    small(card, f"--num-layers 4 {flags}", to_the_end=True)
+    for card, flags in [
+        ("3090", "--param-dtype bf16"),
+        ("3090", "--param-dtype bf16 --optimizer muon --step-in-backward --dropout 0.1"),
+        ("3090", "--offload all --offload-activations"),
+        ("H100", "--offload all --offload-activations --step-in-backward --optimizer adamw8bit"),
+        ("3090", "--model minimind2-moe --lora-rank 8 --quantize-base int8"),
+        ("3090", "--objective distill --teacher {trained} --quantize-base nf4"),
+    ]
+]
+LEAN_ON_TWO_RANKS = [
+    small("H100", "--backend fsdp --param-dtype bf16 --offload-activations", 2),
+    small("H100", "--backend fsdp --lora-rank 8 --quantize-base nf4", 2),
+    small("H100", "--backend ddp --param-dtype bf16 --step-in-backward", 2),
 ]
 BACKENDS = {
     "ddp": "--backend ddp",
@@ -156,6 +177,7 @@ OWN_MODEL = [
 ]
 ALL = [*SHIPPED, *SWITCHES, *ON_TWO_RANKS, *BUDGETS, *COMPILED_AND_RECOMPUTED]
 ALL += [*ON_THE_OLDEST_TORCH, *OWN_MODEL, *ON_A_MESH, *SHARDED_OPTIMIZERS, UNACCUMULATED]
+ALL += [*LEAN, *LEAN_ON_TWO_RANKS]
 
 
 def each(cases):
@@ -170,11 +192,11 @@ def launches(events, pattern=""):
 
 
 def waits(case):
-    """DeepSpeed's engine reads the gradient's norm, and an offloaded update is the host's work.
+    """DeepSpeed's engine reads the gradient's norm, and a step that offloads ends with a wait.
 
     Expert ranks read how many tokens they are to exchange.
     """
-    return any(word in case.line for word in ("zero", "offload", "expert-parallel"))
+    return any(word in case.line for word in ("zero", "offload", "-8b", "qlora", "expert-parallel"))
 
 
 def test_no_shipped_config_is_left_out():
@@ -198,7 +220,7 @@ def test_a_steady_step_never_waits_for_the_device(seen):
     assert step["upload"].keys() == {"pinned"}
 
 
-@each([*SHIPPED, *(case for case in SWITCHES if "--compile" not in case.line)])
+@each([*SHIPPED, *LEAN, *(case for case in SWITCHES if "--compile" not in case.line)])
 def test_the_plan_is_within_3_percent_of_the_allocator(seen):
     assert seen["planned"] == pytest.approx(seen["allocated"], rel=0.03)
 
@@ -212,6 +234,14 @@ def test_a_sharded_plan_is_within_3_percent_from_the_start_on(seen):
 @each([case for case in ON_TWO_RANKS if "offload optimizer" in case.line])
 def test_zero_offloads_to_pinned_memory_that_is_not_rounded_up(seen):
     assert seen["step"]["download"]["pinned"] > 0
+    assert seen["pinned_by_torch"] < 0.05 * seen["planned_host"]
+
+
+@each([case for case in (*LEAN, *SHIPPED) if waits(case) and case.ranks == 1])
+def test_our_own_offload_is_pinned_and_waits_at_most_once_a_step(seen):
+    step = seen["step"]
+    assert step["download"].keys() == step["upload"].keys() == {"pinned"}
+    assert sum(step.get("sync", {}).values()) == (seen["settings"]["offload"] != "none")
     assert seen["pinned_by_torch"] < 0.05 * seen["planned_host"]
 
 
@@ -287,7 +317,7 @@ KERNELS = [
     (small("3090", "--precision fp32 --hidden-size 400"), "attention", "efficient", "fmha", 8),
     (small("H100", "--model minimind2-moe --deterministic"), "attention", "flash", "flash_", 8),
     (small("H100", "--precision fp8"), "linear", "fp8", "cublasLtMatmul", 48),
-    (small("3090", "--optimizer adamw8bit"), "adamw8bit", "triton", "^_update$", 15),
+    (small("3090", "--optimizer adamw8bit"), "adamw8bit", "triton", "^_update$", 14),
 ]
 
 
@@ -305,7 +335,7 @@ def test_packed_rows_keep_their_heads_width_and_one_graph(seen):
 
 
 @each([small("3090", "--optimizer adamw8bit")])
-def test_8_bit_adamw_takes_a_launch_for_each_million_weights(seen):
+def test_8_bit_adamw_takes_about_one_launch_for_each_tensor(seen):
     assert launches(seen["step"], "^_update$") < 30
     assert launches(seen["step"]) < 700
 

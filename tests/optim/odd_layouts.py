@@ -1,5 +1,6 @@
 """As a program on three ranks: optimizers on shares cut in every way, against whole parameters."""
 
+import functools
 import itertools
 from dataclasses import replace
 from types import SimpleNamespace
@@ -9,6 +10,7 @@ from torch import nn
 
 from mindtrain.backends import matrices
 from mindtrain.backends.config import BackendConfig
+from mindtrain.backends.devices import DTYPES
 from mindtrain.backends.registry import open_world
 from mindtrain.backends.state import RankState
 from mindtrain.checkpoint.tensors import SavedState
@@ -17,7 +19,7 @@ from mindtrain.model.gpt_spec import gpt_spec
 from mindtrain.model.layout import Box, Layout, assemble
 from mindtrain.model.presets import from_preset
 from mindtrain.optim import sharding
-from mindtrain.optim.base import optimizer_spec, parameters_of, update_unless
+from mindtrain.optim.base import optimizer_spec, parameters_of, seed_rounding, update_unless
 from mindtrain.optim.config import OptimConfig
 
 RANKS = 3
@@ -56,17 +58,17 @@ class State(dict, SavedState):
 class Training:
     """With no `cut`, this rank trains whole parameters by itself."""
 
-    def __init__(self, world, optimizer, cut=None, saved=None):
+    def __init__(self, world, optimizer, cut=None, saved=None, param_dtype="fp32"):
         self.world = world if cut else replace(world, rank=0, size=1, hosts=None)
         cut_of = cut or (lambda name, shape, rank: Layout.whole(shape))
         self.shares, layouts = {}, {}
         for name, info in MODEL.parameters.items():
             each = [cut_of(name, info.shape, rank) for rank in range(self.world.size)]
             whole = saved[f"model/{name}"] if saved else START(name, info.shape)
-            own = each[self.world.rank]
+            whole, own = whole.to(DTYPES[param_dtype]), each[self.world.rank]
             share = nn.Parameter(local(whole, own) if cut else whole.clone())
             self.shares[name], layouts[share] = (share, own), each
-        spec = optimizer_spec(OptimConfig(name=optimizer))
+        spec = optimizer_spec(OptimConfig(name=optimizer, param_dtype=param_dtype))
         groups = spec.groups_of(MODEL, {name: share for name, (share, _) in self.shares.items()})
         ranks = matrices.Sharded(layouts.get, world.device) if cut else sharding.WHOLE
         self.optimizer = spec.build(groups, REFERENCES, False, torch.float32, ranks)
@@ -81,7 +83,8 @@ class Training:
             torch.manual_seed(step)
             for share, layout in self.shares.values():
                 gradient = torch.randn(layout.shape) * (torch.nan if step == 1 else 1)
-                share.grad = local(gradient, layout).view_as(share)
+                share.grad = local(gradient, layout).view_as(share).to(share.dtype)
+            seed_rounding(self.optimizer, step)
             update_unless(torch.tensor(step == 1), self.optimizer, 0.01)
         own = [(key, p._replace(values=p.values.clone())) for key, p in self.state.export()]
         pieces = list(itertools.chain(*self.world.gather(own)))
@@ -89,7 +92,7 @@ class Training:
 
 
 def local(whole, layout):
-    return torch.cat([torch.empty(0), *(whole[box.slices].flatten() for box in layout.boxes)])
+    return torch.cat([whole.new_empty(0), *(whole[box.slices].flatten() for box in layout.boxes)])
 
 
 def check_muon(world):
@@ -135,15 +138,28 @@ def check_8_bits(world):
         resumed = Training(world, "adamw8bit", cut, saved).train(3)
         torch.testing.assert_close(resumed, final, atol=0, rtol=0)
         assert 0 < moved_apart(Training(world, "adamw", CUTS[0], saved).train(3), expected) < 0.02
-    moments = [v for state in training.optimizer._inner.state.values() for v in state.values()]
-    held = sum(
-        v.codes.nbytes + v.scale.nbytes if hasattr(v, "codes") else v.nbytes for v in moments
-    )
+    held = sum(v.nbytes for state in training.optimizer.state.values() for v in state.values())
     planned = training.state.spec.state_bytes(MODEL, REFERENCES, RANKS)[0]
     assert sum(world.gather(held)) <= planned < 2.6 * MODEL.count_parameters()  # a tiny model's
+
+
+def check_rounding(world):
+    """The noise goes by an element's place in the whole parameter, however that is cut up."""
+    in_bf16 = functools.partial(Training, world, param_dtype="bf16")
+    expected = in_bf16("adamw").train(0, 1, 2)
+    for cut in CUTS:
+        for key, value in in_bf16("adamw", cut).train(0, 1, 2).items():
+            # A CPU rounds the last elements of a tensor otherwise than those in its vectors.
+            assert (value != expected[key]).float().mean() < 1e-3, key
+    coded = in_bf16("adamw8bit")
+    saved, final = coded.train(0, 1, 2), coded.train(3)
+    assert any(key.endswith("_codes") for key in saved)
+    for optimizer, cut in itertools.product(("adamw", "adamw8bit"), CUTS):
+        assert moved_apart(in_bf16(optimizer, cut, saved).train(3), final) < 0.02
 
 
 if __name__ == "__main__":
     with open_world(BackendConfig(name="ddp", device="cpu")) as (_, world):
         check_muon(world)
         check_8_bits(world)
+        check_rounding(world)

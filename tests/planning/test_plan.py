@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 import json
 import re
@@ -7,6 +8,7 @@ import torch
 
 from mindtrain.backends.config import BackendConfig
 from mindtrain.backends.world import World
+from mindtrain.config.resolve import load_config
 from mindtrain.kernels.choice import choose_kernels
 from mindtrain.kernels.hardware import Hardware
 from mindtrain.model.gpt_spec import gpt_spec
@@ -18,6 +20,7 @@ from mindtrain.planning.cards import find_card
 from mindtrain.planning.config import MemoryConfig
 from mindtrain.planning.plan import Plan
 from mindtrain.planning.search import fit_budget, usable_budget
+from mindtrain.training.assembly import largest
 from mindtrain.training.callbacks.evaluation import Evaluator
 from tests.support import command, flags, process, records, series, write_records
 
@@ -52,6 +55,10 @@ def planned(capsys, line):
         {"optimizer": "muon", "batch_size": 1},
         {"objective": "sft", "model": "tiny-moe"},
         {"objective": "sft", "lora_rank": 4},
+        {"objective": "sft", "lora_rank": 4, "quantize_base": "nf4", "offload_activations": True},
+        {"param_dtype": "bf16", "precision": "fp32", "grad_accum": 2, "batch_size": 4},
+        {"step_in_backward": True, "grad_accum": 3},
+        {"offload": "all", "grad_accum": 2},
         {"objective": "dpo", "grad_checkpointing": "block"},
         {"objective": "distill", "batch_size": 4},
         {"model": "tiny-moe", "grad_checkpointing": "selective", "dropout": 0.1},
@@ -198,13 +205,60 @@ def test_a_deterministic_budget_does_not_follow_the_free_memory(capsys):
     assert "bit for bit only if" in capsys.readouterr().err
 
 
-def test_what_cannot_fit_is_refused_with_what_would(capsys):
-    line = "--model llama-1b --amp --max-seq-len 1024 --card 3090 --memory-budget 16GiB "
+def test_a_budget_offloads_as_little_as_it_must_and_never_changes_the_recipe():
+    asked = plan_of("llama-1b", rows=1, overrides={"num_layers": 4}, precision="bf16")
+    least = asked.with_mode("block").peak_bytes
+    chosen = fit_budget(asked, least - 2**29, True)
+    assert (chosen.settings.offload, chosen.settings.step_in_backward) == ("optimizer", False)
+    assert (chosen.model, chosen.optimizer) == (asked.model, asked.optimizer)
+    without_host = fit_budget(asked, least - 2**28, True, free_host=0)
+    assert (without_host.settings.offload, without_host.settings.step_in_backward) == ("none", True)
+    assert fit_budget(asked, 2**30, True) is None
+
+
+def test_what_cannot_fit_is_refused_with_the_cheapest_command_that_would(capsys):
+    line = "--model llama-1b --num-layers 2 --max-seq-len 256 --card 3090 --memory-budget 2.2GiB"
     plan, said = planned(capsys, line)
     assert plan is None
-    cures = re.findall(r"^  (--(?:optimizer|backend auto).*) \(", said, re.MULTILINE)
-    assert len(cures) == 2
-    assert all(planned(capsys, line + cure)[0]["fits"] for cure in cures)
+    (amended,) = re.findall(r"^  mindtrain plan (.*)", said, re.MULTILINE)
+    assert amended.startswith(line) and "--param-dtype bf16" in amended
+    assert planned(capsys, amended)[0]["fits"]
+
+
+LEAN = "--card 3090 --memory-budget null --config rtx3090-"
+
+
+@pytest.mark.slow
+def test_the_shipped_configs_are_predicted_to_fit_a_3090(capsys):
+    small, large, qlora = (planned(capsys, f"{LEAN}{n}.yaml")[0] for n in ("3b", "8b", "qlora"))
+    assert (small["parameters"], small["fits"], small["offload"]) == (3_212_749_824, True, "none")
+    assert large["fits"] and 4 * large["parameters"] * 0.9 < large["host_bytes"] <= 56 * 2**30
+    assert qlora["peak_bytes"] <= 7 * 2**30
+
+
+def test_a_plan_needs_only_a_config_json(capsys, tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 99}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=4)
+    config.save_pretrained(tmp_path)
+    plan = planned(capsys, f"--init-from {tmp_path}")[0]
+    assert plan["parameters"] == transformers.LlamaForCausalLM(config).num_parameters()
+    assert "no model.safetensors" in command(capsys, "fit", "--init-from", tmp_path)[2]
+
+
+@pytest.mark.parametrize("what", ["model", "row"])
+def test_the_largest_that_fits_is_one_step_short_of_not_fitting(what):
+    config = load_config({"model": "tiny", "model.max_positions": 4096, "batch_size": 2})
+
+    def plan_for(config):
+        model = dataclasses.asdict(config.model.gpt) | {"num_layers": 1}
+        del model["preset"]
+        return dataclasses.replace(plan_of(rows=2, overrides=model), length=config.data.max_seq_len)
+
+    choices = {"model": largest._models, "row": largest._rows}[what](config)
+    room = plan_for(choices[5][0]).peak_bytes
+    assert largest.largest_that_fits(what, config, plan_for, room, 0) == choices[5]
 
 
 def test_a_fit_that_cannot_fit_is_refused_before_any_work(capsys, tmp_path, monkeypatch):
