@@ -10,7 +10,14 @@ SHAPE = {"model": "minimind2-small", "batch_size": 16, "max_seq_len": 512, "prec
 RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 BLOCK = {"grad_checkpointing": True}
 THEIRS = {"plain": {}, "checkpointing": BLOCK, "checkpointing, compiled": BLOCK | {"compile": True}}
-OURS = {"block": BLOCK, "block, adamw8bit": BLOCK | {"optimizer": "adamw8bit"}}
+EIGHT_BIT = BLOCK | {"optimizer": "adamw8bit"}
+BF16 = EIGHT_BIT | {"param_dtype": "bf16"}
+OURS = {
+    "block": BLOCK,
+    "block, adamw8bit": EIGHT_BIT,
+    "the same in bf16": BF16,
+    "leanest": BF16 | {"step_in_backward": True, "offload_activations": True},
+}
 
 
 def peak_mib(trainer: str, settings: dict) -> float:
