@@ -18,7 +18,7 @@ from torch import Tensor
 
 from mindtrain.backends.base import Footprint, Update
 from mindtrain.backends.blockwise_footprint import blockwise_footprint
-from mindtrain.backends.chain import BlockChain
+from mindtrain.backends.chain import OTHER_BACKENDS, BlockChain
 from mindtrain.backends.matrices import Replicated
 from mindtrain.backends.norm import total_norm
 from mindtrain.backends.offloading import GRADIENT, STATE, WEIGHT, Offloader, Unit
@@ -52,7 +52,7 @@ class BlockwiseBackend(TorchBackend):
         if self.config.step_in_backward and (shared := self.job.model.shared_with_blocks):
             raise ConfigError(
                 f"--step-in-backward would update {min(shared)} before all its users are done, "
-                "since a block shares it. Use --offload optimizer."
+                f"since a block shares it. {OTHER_BACKENDS}"
             )
 
     @property
@@ -108,7 +108,7 @@ class BlockwiseBackend(TorchBackend):
             weight = weights(name, shape)
             if streams and self._block_of(name) is not None:
                 return self._transfers.host_buffer(weight).copy_(weight)
-            return weight.to(self.world.device)
+            return weight.to(self.world.device).contiguous()  # as its state is on the host
 
         materialize(self.model, placed, None)
 
@@ -135,7 +135,8 @@ class BlockwiseBackend(TorchBackend):
             for unit in self._units:
                 self._offloader.manage(unit, _EVERYTHING[config.offload != "all" :])
         parking = Parking(self._transfers) if config.offload_activations else None
-        self._chain = BlockChain(self.blocks, self.world.device, self._precision, parking)
+        is_users = not self.job.model.reads_stored_weights
+        self._chain = BlockChain(self.blocks, self.world.device, self._precision, parking, is_users)
         for index, block in enumerate(self.blocks if config.offload == "all" else ()):
             block.forward = partial(self._with_weights, index, block.forward)
         self._norms: list[Tensor] = []
@@ -177,10 +178,16 @@ class BlockwiseBackend(TorchBackend):
 
     def accumulate(self, loss_fn: Callable[[Forward], Tensor], last: bool) -> None:
         super().accumulate(loss_fn, last)
+        if any(parameter.grad is not None for unit in self._units for parameter in unit):
+            raise ConfigError(
+                "Training a block at a time needs blocks that reach the loss only through the "
+                f"tensors that they return, bare or in a tuple, list or dict. {OTHER_BACKENDS}"
+            )
         if not self.config.step_in_backward:
             for unit in self._backward((WEIGHT, GRADIENT), changed=(GRADIENT,)):
                 if last:
                     self._norms.append(self._complete(unit))
+            self._transfers.free_downloaded()  # or it would last through the next loss head
 
     def step(self, lr: float) -> Update:
         norms, self._norms, updated = self._norms, [], (WEIGHT, STATE)

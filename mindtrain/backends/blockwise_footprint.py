@@ -32,11 +32,10 @@ def blockwise_footprint(
     is_tied = not spec.names_with_role("head")
 
     # One block is at work, the next is arriving, and the one before is leaving.
-    weights_on_the_way = 2 * block_weights * streams
-    if in_backward:
-        beside_a_block = offloads * 3 * state_width * block + streams * width * block
-    else:
-        beside_a_block = width * block * (1 + accumulates)
+    of_state = offloads * in_backward * state_width * block
+    at_work = block_weights * streams + of_state
+    arriving = at_work + width * block * (accumulates and not in_backward)
+    leaving = of_state + width * block * (streams or not in_backward)
 
     def of_root(at: Progress) -> int:
         if at.finished == sizes.trained:
@@ -53,8 +52,10 @@ def blockwise_footprint(
         place = sizes.place(at.finished)
         if not place.weights:
             return Held(width * of_root(at), 0)
-        of_block = block if accumulates else place.finished
-        return Held(width * (of_root(at) + of_block), weights_on_the_way + beside_a_block)
+        # A compiled backward pass hands over all of a block's gradients at its end.
+        of_block = block if accumulates or config.compile else place.finished
+        beside = arriving * bool(place.next_weights) + leaving * bool(place.previous_gradients)
+        return Held(width * (of_root(at) + of_block), at_work + beside)
 
     # The trace has one micro-batch. The others keep their inputs, and a gradient for each pass.
     inputs = 0 if config.offload_activations and is_cuda else spec.num_blocks

@@ -17,19 +17,31 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflat
 from torch.utils.weak import WeakIdKeyDictionary
 
 from mindtrain.backends.parking import Parked, Parking
+from mindtrain.errors import ConfigError
+
+OTHER_BACKENDS = "Leave out --step-in-backward, and offload with --backend fsdp or deepspeed."
+_OUT_OF_ORDER = (
+    "Training a block at a time needs a model that runs each block once, and in their order. "
+    + OTHER_BACKENDS
+)
 
 
 @dataclass
 class _Gradient:
     """Of a block's output. A second backward pass reuses the first part, and redoes the other."""
 
+    block: int
     from_root: Tensor | None = None
     from_blocks: Tensor | None = None
+    is_spent: bool = False
 
     def take_from(self, output: Tensor) -> None:
+        if self.is_spent:
+            raise ConfigError(_OUT_OF_ORDER)
         self.from_root, output.grad = _sum(self.from_root, output.grad), None
 
     def pop(self) -> Tensor | None:
+        self.is_spent = True
         total, self.from_blocks = _sum(self.from_root, self.from_blocks), None
         return total
 
@@ -55,7 +67,10 @@ class BlockChain:
         device: torch.device,
         precision: Callable[[], AbstractContextManager[Any]],
         parking: Parking | None,
+        copies_outputs: bool = False,
     ) -> None:
+        """`copies_outputs` is for a model that may change a block's output in place."""
+        self._copies_outputs = copies_outputs
         self._device, self._precision, self._parking = device, precision, parking
         self._forwards = [block.forward for block in blocks]
         self._calls: list[list[_Call]] = [[] for _ in blocks]
@@ -76,24 +91,28 @@ class BlockChain:
         if not torch.is_grad_enabled():
             return self._forwards[index](*inputs, **options)
         leaves, structure = tree_flatten((inputs, options))
-        arguments = [self._input(x) if _needs_gradient(x) else x for x in leaves]
+        arguments = [self._input(x, index) if _needs_gradient(x) else x for x in leaves]
         call = _Call(arguments, structure, [], self._random_state())
         # The graph is made and dropped, so that this pass has the kernels of the one to come.
         leaves, structure = tree_flatten(self._forwards[index](*inputs, **options))
-        results = [self._cut(x, call) if _needs_gradient(x) else x for x in leaves]
+        results = [self._cut(x, call, index) if _needs_gradient(x) else x for x in leaves]
         self._calls[index].append(call)
         return tree_unflatten(results, structure)
 
-    def _input(self, x: Tensor) -> _Input:
-        origin = self._gradient_of.get(x)
+    def _input(self, x: Tensor, index: int) -> _Input:
+        origin, version = self._gradient_of.get(x, (None, None))
+        origin = origin if version == x._version else None
+        if origin and origin.block >= index:
+            raise ConfigError(_OUT_OF_ORDER)
         if origin is None and (x.grad_fn or isinstance(x, nn.Parameter)):
             origin = get_gradient_edge(x)
         return _Input(self._parking.park(x) if self._parking else x.detach(), origin)
 
-    def _cut(self, output: Tensor, call: _Call) -> Tensor:
-        output, gradient = output.detach().requires_grad_(), _Gradient()
+    def _cut(self, output: Tensor, call: _Call, index: int) -> Tensor:
+        output, gradient = output.detach().requires_grad_(), _Gradient(index)
         output.register_post_accumulate_grad_hook(gradient.take_from)
-        self._gradient_of[output] = gradient
+        output = output.clone() if self._copies_outputs else output
+        self._gradient_of[output] = gradient, output._version
         call.outputs.append(gradient)
         return output
 

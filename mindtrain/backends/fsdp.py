@@ -178,9 +178,11 @@ class FSDPBackend(TorchBackend):
         def take(name: str, parameter: Tensor) -> None:
             share, arrived, parameter.grad = shares[name], parameter.grad, None
             assert arrived is not None
+            if arrived.is_cpu and device.type == "cuda":  # Older FSDPs leave its copy running.
+                torch.cuda.current_stream(device).synchronize()
             share.grad = sums.add(name, share.grad, _local(arrived))
 
-        shares, sums = self._shares, self._sums
+        shares, sums, device = self._shares, self._sums, self.world.device
         for name, parameter in self.parameters.items():
             if parameter.requires_grad:
                 parameter.register_post_accumulate_grad_hook(partial(take, name))

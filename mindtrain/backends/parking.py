@@ -21,7 +21,7 @@ class Parked:
         self._arriving = self._arriving or self._transfers.upload([self._on_host])
 
     def fetch(self) -> Tensor:
-        self._transfers.free_source_of(self._on_host)
+        self._transfers.free_downloaded(to=self._on_host)
         arriving, self._arriving = self._arriving, None
         return (arriving or self._transfers.upload([self._on_host])).finish()[0]
 

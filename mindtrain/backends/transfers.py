@@ -49,9 +49,9 @@ class Transfers:
         self._leaving = Transfer(on_device, self._copy(on_host, on_device))
         self._destination = on_host[0]
 
-    def free_source_of(self, on_host: Tensor) -> None:
-        """Frees the tensors of the last download, if it went there."""
-        if self._leaving and self._destination is on_host:
+    def free_downloaded(self, to: Tensor | None = None) -> None:
+        """Frees the tensors of the last download, or only if it went `to` that buffer."""
+        if self._leaving and (to is None or to is self._destination):
             self._leaving = None
 
     def wait(self) -> None:

@@ -16,6 +16,8 @@ from mindtrain.optim.config import OPTIMIZERS
 # With another value, the saved data position would mean nothing.
 _FIXED_ON_RESUME = ("data.max_seq_len", "train.seed", "objective.name")
 _RECIPE = ("model.", "optim.", "objective.", "train.steps", "train.epochs", "train.global_batch")
+# Older checkpoints do not name these.
+_ONCE_FIXED = {"model.quantize_base": "none", "optim.param_dtype": "fp32"}
 _START_ANEW = (
     "Flags and --config win over the saved settings: leave them out, or start a new run from "
     "these weights with --init-from."
@@ -120,7 +122,7 @@ def _changed_arguments(config: Config, source: Checkpoint) -> list[str]:
 
 
 def _changes(config: Config, source: Checkpoint) -> dict[str, str]:
-    before, now = flatten(source.manifest.settings), flatten(config.saved_settings())
+    before, now = _ONCE_FIXED | flatten(source.manifest.settings), flatten(config.saved_settings())
     return {
         key: f"{key} was {before[key]}, now {value}"
         for key, value in now.items()

@@ -180,6 +180,7 @@ def _add_in_tiles(
         # No loss scale reaches this product, so it leaves fp16.
         a, b = (t.float() if t.dtype == torch.float16 else t for t in (grad[:, rows].T, x))
         if first:
+            # The key need not change with the step, as the values that it rounds are ever new.
             key = derive_seed(0, "head", first, rows.start)
             add_rounded(total[rows], a @ b, key, Kernels(piece=piece))
         else:

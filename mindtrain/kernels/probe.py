@@ -148,7 +148,8 @@ class _Trial:
         total, addend, weight = (self._random(4096, dtype=torch.bfloat16) for _ in range(3))
         add_rounded(total, addend, 1, kernels)
         first, second = torch.zeros_like(weight), torch.zeros_like(weight)
-        self._update(kernels.rounding, weight, first, second, Noise(1))
+        for positions in (0, torch.arange(4096, 0, -1, dtype=torch.int32, device=self._device)):
+            self._update(kernels.rounding, weight, first, second, Noise(1, positions))
         return [total, weight, first, second]
 
     def adamw8bit(self, kernels: Kernels) -> list[Tensor]:
@@ -161,7 +162,9 @@ class _Trial:
             )
             for is_signed in (True, False)
         )
-        self._update(kernels.adamw8bit, weight, first, second, None)
+        noise = Noise(1) if self._work.rounds_weights else None
+        weight = weight.bfloat16() if noise else weight
+        self._update(kernels.adamw8bit, weight, first, second, noise)
         return [weight, first.values(), second.values()]
 
     def _update(
@@ -172,7 +175,7 @@ class _Trial:
         second: adamw.Moment,
         noise: Noise | None,
     ) -> None:
-        """Takes one step from zero, with both betas at a half."""
+        """Takes one step, with both betas at a half."""
         grad, half = self._random(len(weight), dtype=weight.dtype), 0.5
         corrections = torch.full((2,), half, device=self._device)
         step = adamw.Step(corrections.new_zeros(()), corrections, 1.0, 0.0, half, half, 1e-8)

@@ -12,7 +12,7 @@ def add_rounded(total: Tensor, addend: Tensor, key: int, kernels: Kernels) -> No
     if kernels.rounding == "triton":
         from mindtrain.kernels.triton import rounding
 
-        rounding.add(total, addend, Noise(key))
+        rounding.add(total, addend.contiguous(), Noise(key))
         return
     for start in range(0, len(total), kernels.piece):
         part = slice(start, start + kernels.piece)

@@ -56,8 +56,8 @@ def _needs(plan: Plan) -> str:
 def _fewer_bits(asked: Plan) -> Changes:
     amp = ""
     if asked.world.hardware.is_cuda and asked.settings.precision == "fp32":
-        amp, asked = "--amp ", asked.with_settings(precision="bf16")
-        yield "--amp", asked
+        amp, asked = "--precision bf16 ", asked.with_settings(precision="bf16")
+        yield amp.strip(), asked
     if asked.model.frozen_base:
         yield from ((amp + flags, plan) for flags, plan in _smaller_bases(asked))
     elif not isinstance(asked.optimizer, CustomOptimizer):
@@ -94,9 +94,9 @@ def _adapted(asked: Plan, is_pretrained: bool) -> Changes:
 
 
 def _offloaded(asked: Plan) -> Changes:
-    """A budget offloads by itself only where no library shards."""
+    """A budget offloads by itself only the built-in GPT, and only where no library shards."""
     is_sharded = asked.world.size > 1 or asked.backend.config.name not in ("single", "ddp")
-    if asked.world.hardware.is_cuda and is_sharded:
+    if asked.world.hardware.is_cuda and (is_sharded or not asked.model.reads_stored_weights):
         for what in ("optimizer", "all"):
             flags = f"--backend auto --offload {what}{_undoing(asked, but='offload')}"
             yield flags, _unsharded(asked).with_settings(offload=what)

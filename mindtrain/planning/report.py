@@ -7,6 +7,7 @@ import torch
 
 from mindtrain.backends.config import MESH_SWITCHES
 from mindtrain.console import format_bytes, format_duration
+from mindtrain.optim.config import OPTIMIZERS
 from mindtrain.planning.cards import CARDS, Card
 from mindtrain.planning.plan import Plan
 
@@ -165,6 +166,7 @@ def out_of_memory(plan: Plan, error: RuntimeError) -> str:
     halved = f"--batch-size {plan.micro_batch // 2} --global-batch {plan.global_batch}"
     recomputes_all = settings.grad_checkpointing == "block" and not settings.recompute_layers
     may_shard = plan.world.size > 1 and sharded.is_possible
+    is_lora = bool(plan.model.frozen_base)
     helps = {
         "--memory-budget with less than the device has free": plan.is_traceable,
         halved: plan.micro_batch > 1,
@@ -172,8 +174,11 @@ def out_of_memory(plan: Plan, error: RuntimeError) -> str:
         "--amp": settings.precision == "fp32",
         "--backend fsdp": may_shard and sharded.floor_bytes < plan.floor_bytes,
         "--optimizer adamw8bit": plan.optimizer.name == "adamw",
-        "--param-dtype bf16": plan.model.storage == "fp32",
-        "--quantize-base nf4": bool(plan.model.frozen_base) and plan.model.storage != "nf4",
+        "--param-dtype bf16": plan.model.storage == "fp32"
+        and (is_lora or plan.optimizer.name in OPTIMIZERS),
+        "--quantize-base nf4": is_lora
+        and plan.model.reads_stored_weights
+        and plan.model.storage != "nf4",
         "--offload-activations": not settings.offload_activations,
         "--backend auto --offload all": settings.offload != "all",
     }

@@ -79,13 +79,13 @@ def _savings(asked: Plan) -> Iterator[dict[str, Any]]:
     """None of them turns off what was asked for."""
     settings, parked = asked.backend.config, {"offload_activations": True}
     yield parked
-    if settings.name not in ("single", "ddp"):
+    # A user's model may turn out not to run a block at a time.
+    if settings.name not in ("single", "ddp") or not asked.model.reads_stored_weights:
         return
     offloads = _OFFLOADS[_OFFLOADS.index(settings.offload) + 1 :] * asked.world.hardware.is_cuda
     changes: list[dict[str, Any]] = [{"offload": what} for what in offloads]
-    # Without clipping it would meet a gradient that is not finite in another way. A user's model
-    # may turn out to compute between its blocks.
-    if asked.optimizer.config.grad_clip and asked.model.reads_stored_weights:
+    # Without clipping it would meet a gradient that is not finite in another way.
+    if asked.optimizer.config.grad_clip:
         changes += [change | {"step_in_backward": True} for change in ({}, *changes)]
     for change in changes:
         change |= {"name": settings.name}

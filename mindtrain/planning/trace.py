@@ -172,8 +172,13 @@ def _run_micro_step(
     if step.offloads_activations:
         tile_mlps(model)
     apply_recomputation(model, spec, step.recomputation)
+    is_users = not spec.reads_stored_weights
     parking = Parking(_Transfers(log, step.hardware)) if step.offloads_activations else None
-    chain = _Chain(blocks, torch.device("cpu"), precision, parking) if step.block_passes else None
+    chain = (
+        _Chain(blocks, torch.device("cpu"), precision, parking, is_users)
+        if step.block_passes
+        else None
+    )
     if parking and not chain:
         parking.park_inputs_of(blocks)
     # A chain's backward pass comes to a tied embedding twice. Only the second time counts.

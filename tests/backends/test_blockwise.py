@@ -1,5 +1,6 @@
 """--step-in-backward, and offload with no library, beside the plain single device."""
 
+import functools
 import weakref
 
 import pytest
@@ -103,13 +104,14 @@ class Gated(nn.Module):
         super().__init__()
         self.embedding, self.head = nn.Embedding(vocabulary, 8), nn.Linear(8, vocabulary)
         self.layers = nn.ModuleList(nn.Bilinear(8, 8, 8) for _ in range(3))
+        self.layers[0].weight = nn.Parameter(torch.randn(8, 8, 8).mT / 8)  # not contiguous
         self.gate, self.norm = nn.Parameter(torch.randn(8)), nn.LayerNorm(8)
 
     def forward(self, ids):
         x = self.embedding(ids)
         gate = self.gate.tanh().expand_as(x)
         for layer in self.layers:
-            x = self.norm(x + layer(x, gate))
+            x = self.norm(x + layer(x, gate).mul_(0.9))
         return self.head(x)
 
 
@@ -120,8 +122,31 @@ def test_a_users_model_offloads_or_is_in_bf16_but_may_be_refused_the_step(corpus
         return tmp_path / name
 
     plain = train("plain")
-    assert_same_training(train("offloaded", offload="all", **PARKED), plain)
+    assert_same_training(train("offloaded", backend="single", offload="all", **PARKED), plain)
+    assert_same_training(train("state", backend="single", offload="optimizer"), plain)
     in_bf16 = train("bf16", param_dtype="bf16", precision="fp32", offload="optimizer")
     assert series(in_bf16, "loss") == pytest.approx(series(plain, "loss"), abs=5e-3)
     with pytest.raises(ConfigError, match=r"computes between them\. Use --offload"):
         train("refused", **IN_BACKWARD)
+
+
+class Irregular(nn.Module):
+    def __init__(self, way, vocabulary):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(vocabulary, 8), nn.Linear(8, vocabulary)
+        self.layers, self.way = nn.ModuleList(nn.Linear(8, 8) for _ in range(2)), way
+
+    def forward(self, ids):
+        x = self.embedding(ids)
+        for layer in [*self.layers] * (1 if self.way == "penalty" else 2):
+            x = layer(x.tanh() if self.way == "loop with more" else x)
+        return self.head(x + self.layers[0].bias if self.way == "penalty" else x)
+
+
+@pytest.mark.parametrize("way", ["loop", "loop with more", "penalty"])
+def test_a_model_that_would_lose_gradients_is_refused_or_left_to_a_library(corpus, tmp_path, way):
+    spec = mindtrain.ModelSpec(functools.partial(Irregular, way), "layers")
+    settings = SMALL | {"data": corpus, "out_dir": tmp_path / "run", "offload": "optimizer"}
+    with pytest.raises(ConfigError, match="a block at a time needs"):
+        mindtrain.fit(settings | {"backend": "single"}, model=spec)
+    assert mindtrain.plan(settings, model=spec)["backend"] == "deepspeed"

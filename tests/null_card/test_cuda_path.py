@@ -47,7 +47,7 @@ SHIPPED = [
     for compiled in (True, False)
     # The configs for `tiny` do not compile as they are shipped, so one card will do for that.
     if not (compiled and card == "H100" and "v2048" in CONFIGS[name][0])
-    and not (card == "H100" and CUT_DOWN in CONFIGS[name][0])
+    and not ((compiled or card == "H100") and CUT_DOWN in CONFIGS[name][0])
 ]
 MODES = ("selective", "ffn", "attention", "block", "segments")
 WINDOWED = "--max-seq-len 1024 --model.sliding_window 128 --model.global_layers 1"
@@ -152,11 +152,11 @@ BUDGETS = [
         ]
     ),
 ]
-# No shipped config has both. The plan is furthest off in these two, one low and one high.
+# The plan is furthest off in the first two, one low and one high.
 COMPILED_AND_RECOMPUTED = [
     Case(card, f"fit --config {name}.yaml {TEXT} --compile --grad-checkpointing block")
     for card, name in [("H100", "rtx3090"), ("3090", "rtx3090-moe")]
-]
+] + [shipped("3090", name) for name in CONFIGS if CUT_DOWN in CONFIGS[name][0]]
 ON_THE_OLDEST_TORCH = [
     small(card, flags, ranks, to_the_end=True, oldest_torch=True)
     for card, ranks, flags in [

@@ -1,9 +1,11 @@
 """From the inputs to a plan: the batch and the budget."""
 
+import importlib.util
 import math
 from dataclasses import replace
 
 from mindtrain.backends.config import BackendConfig
+from mindtrain.backends.launcher import Launch
 from mindtrain.backends.memory import free_host_memory
 from mindtrain.backends.world import World
 from mindtrain.checkpoint.manifest import Manifest
@@ -11,6 +13,7 @@ from mindtrain.config.resume import check_initialisation
 from mindtrain.config.schema import Config
 from mindtrain.console import format_bytes, say
 from mindtrain.errors import ConfigError
+from mindtrain.interop.reading.foreign import say_once
 from mindtrain.model.gpt_spec import gpt_spec
 from mindtrain.model.presets import from_preset
 from mindtrain.model.spec import ModelSpec
@@ -79,13 +82,35 @@ def make_plan(config: Config, inputs: Inputs, settings: BackendConfig, world: Wo
     return Plan(
         model=spec,
         optimizer=CustomOptimizer(optim, factory, spec) if factory else optimizer_spec(optim),
-        settings=settings,
+        settings=_for_model(spec, config.backend, settings, world),
         world=replace(world, hosts=None),
         length=config.data.max_seq_len * sequences,
         global_batch=config.train.global_batch,
         micro_batch=config.train.batch_size,
         task=Task(inputs.make_objective, inputs.kind != "text", sequences, extras),
     )
+
+
+def _for_model(
+    spec: ModelSpec, asked: BackendConfig, settings: BackendConfig, world: World
+) -> BackendConfig:
+    """Amends what was chosen before the model was known."""
+    is_narrow = spec.storage != "fp32"
+    if is_narrow and (asked.precision, settings.precision) == ("bf16", "fp16"):
+        say_once("Weights in bf16 may overflow in fp16, so this run computes in fp32 after all.")
+        settings = replace(settings, precision="fp32")
+    names_library = asked.zero_stage is not None or asked.deepspeed_config or asked.hybrid_shard
+    names_library = names_library or asked.mesh or Launch.detect().by_deepspeed
+    if asked.name != "auto" or asked.offload == "none" or asked.step_in_backward or names_library:
+        return settings
+    if is_narrow and asked.offload == "optimizer" and world.size > 1:  # ZeRO would hold fp32.
+        return replace(settings, name="ddp")
+    if not (is_narrow or spec.reads_stored_weights):  # The libraries take any model of a user's.
+        if asked.offload == "all":
+            return replace(settings, name="fsdp")
+        if importlib.util.find_spec("deepspeed"):
+            return replace(settings, name="deepspeed")
+    return settings
 
 
 def _check_quantization(lora: LoraConfig, inputs: Inputs) -> None:

@@ -160,13 +160,16 @@ def assemble(inputs: Inputs, settings: BackendConfig, world: World) -> Run:
     components = _component_names(inputs, plan)
     if resumed:
         resume.check_resume(config, components, resumed)
-    make_backend(settings, world, plan.job).validate()
+    make_backend(plan.settings, world, plan.job).validate()
     if config.model.quantize_base != "none" and not (resumed and not inputs.extra_models):
         require_extra("torchao", "--quantize-base", extra="qlora")
     world = _with_working_kernels(plan, world)
     plan = _apply_budget(asked, replace(plan, world=replace(world, hosts=None)), world)
     if plans.leaves_batch_size_open(asked):  # a resume chooses again, for its own devices
         config = config.changed("train", batch_size=None)
+
+    if plan.settings.grad_checkpointing not in ("none", plan.backend.config.grad_checkpointing):
+        say("With these switches, every block is recomputed whole: --grad-checkpointing block.")
 
     exams = world.first_rank_first(lambda: _read_exams(config))
     data = world.first_rank_first(lambda: inputs.corpus.prepare(inputs.tokenizer, inputs.kind))
