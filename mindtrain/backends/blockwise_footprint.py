@@ -58,7 +58,7 @@ def blockwise_footprint(
         return Held(width * (of_root(at) + of_block), at_work + beside)
 
     # The trace has one micro-batch. The others keep their inputs, and a gradient for each pass.
-    inputs = 0 if config.offload_activations and is_cuda else spec.num_blocks
+    inputs = 0 if config.offload_activations else spec.num_blocks
     others = (job.accumulation - 1) * (inputs + passes) * input_bytes * in_backward
     kept = (inputs + 1) * input_bytes * (passes == 2)
 

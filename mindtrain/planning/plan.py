@@ -92,8 +92,8 @@ class Plan:
     @cached_property
     def footprint(self) -> Footprint:
         held, settings = self.backend.footprint(), self.settings
-        if not (settings.offload_activations and self.world.hardware.is_cuda):
-            return held  # On a CPU, the trace has the parked inputs.
+        if not settings.offload_activations:
+            return held
         dtype = self.backend.dtype if held.casts_weights else self.backend.stream_dtype
         count = self.model.num_blocks * (self.accumulation if settings.step_in_backward else 1)
         parked = count * self.job.input_bytes(dtype) / settings.row_ranks

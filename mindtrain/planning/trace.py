@@ -102,10 +102,8 @@ def trace(step: MicroStep) -> Trace:
 
     def grown(moment: Moment, before: Moment, after: Moment, times: int) -> Moment:
         more = Moment(*(m + (b - a) * times for m, a, b in zip(moment, before, after, strict=True)))
-        # Further blocks' inputs are on the host, and take nothing from a card.
-        return moment._replace(finished=more.finished) if is_parked else more
-
-    is_parked = step.offloads_activations and step.hardware.is_cuda
+        # Further blocks' inputs are on the host, which the plan counts apart.
+        return moment._replace(finished=more.finished) if step.offloads_activations else more
 
     def extended(short: list[Moment], long: list[Moment]) -> list[Moment]:
         """Returns the moments of the last two blocks and of the first two."""
@@ -173,7 +171,7 @@ def _run_micro_step(
         tile_mlps(model)
     apply_recomputation(model, spec, step.recomputation)
     is_users = not spec.reads_stored_weights
-    parking = Parking(_Transfers(log, step.hardware)) if step.offloads_activations else None
+    parking = Parking(_Transfers(log)) if step.offloads_activations else None
     chain = (
         _Chain(blocks, torch.device("cpu"), precision, parking, is_users)
         if step.block_passes
@@ -201,6 +199,7 @@ def _run_micro_step(
             sums = loss.sums(forward, batch)
         torch.stack([sums[term] for term in loss.weights]).sum().backward()
         if chain:
+            del sums  # whose graph holds the last block's output
             early.clear()
             log.may_fuse, before = True, log.flops
             for index in reversed(range(len(chain))):
@@ -218,17 +217,15 @@ class _Chain(BlockChain):
 
 
 class _Transfers(Transfers):
-    """What is parked takes no memory on a card."""
+    """What is parked is left out of the trace."""
 
-    def __init__(self, log: AllocationLog, hardware: Hardware) -> None:
+    def __init__(self, log: AllocationLog) -> None:
         super().__init__(torch.device("cpu"))
-        self._log, self._is_apart = log, hardware.is_cuda
+        self._log = log
 
     def host_buffer(self, like: Tensor) -> Tensor:
         buffer = super().host_buffer(like)
-        self._log.materialise(buffer)
-        if self._is_apart:
-            self._log.allocations[-1].size = 0
+        self._log.allocations[-1].size = 0
         return buffer
 
     def upload(self, on_host: Sequence[Tensor]) -> Transfer:

@@ -99,8 +99,8 @@ def _for_model(
     if is_narrow and (asked.precision, settings.precision) == ("bf16", "fp16"):
         say_once("Weights in bf16 may overflow in fp16, so this run computes in fp32 after all.")
         settings = replace(settings, precision="fp32")
-    names_library = asked.zero_stage is not None or asked.deepspeed_config or asked.hybrid_shard
-    names_library = names_library or asked.mesh or Launch.detect().by_deepspeed
+    of_fsdp, of_zero = asked.hybrid_shard or asked.mesh, asked.zero_stage is not None
+    names_library = of_fsdp or of_zero or asked.deepspeed_config or Launch.detect().by_deepspeed
     if asked.name != "auto" or asked.offload == "none" or asked.step_in_backward or names_library:
         return settings
     if is_narrow and asked.offload == "optimizer" and world.size > 1:  # ZeRO would hold fp32.
