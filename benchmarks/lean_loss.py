@@ -31,6 +31,7 @@ PRETRAINING = {
     "bf16 8-bit AdamW": LEANEST,
     "bf16 8-bit AdamW, step in the backward": LEANEST | {"step_in_backward": True},
     "bf16 Muon": BF16 | {"optimizer": "muon"},
+    "fp32 Muon": {"optimizer": "muon"},
 }
 LORA = {
     "LoRA, fp32 base": {},

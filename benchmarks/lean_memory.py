@@ -104,7 +104,7 @@ def measure(group: str, folder: str) -> bool:
     words = f"{flags} {STEP} {QUIET}".split()
     parsed, settings = Plan.parse(words)
     plan = mindtrain.plan(parsed.resolve(settings))
-    # With no steps to take, this only fills the data cache.
+    # So that tokenizing the data is no part of the figure.
     data = ["--init-from", f"{folder}/base"] if group == "qlora" else ["--tokenizer", TOKENIZER]
     run("command", ["prepare", *data, "--max-seq-len", str(LENGTH)])
     first = run("command", ["fit", *words, "--out-dir", f"{folder}/run", "--stop-after", "2"])
@@ -113,7 +113,7 @@ def measure(group: str, folder: str) -> bool:
     each = [(result["peak"] - result["imports"]) / count for result in (first, second)]
     copy = plan["items"]["state_copy"]
     print(
-        f"{group}: {each[0]:.2f} bytes per parameter, {each[1]:.2f} when resumed (limit {limit}). "
+        f"{group}: {each[0]:.3f} bytes per parameter, {each[1]:.3f} when resumed (limit {limit}). "
         f"The plan's tensors are {(plan['tensor_bytes'] + copy) / count:.2f}; its peak is "
         f"{plan['peak_bytes'] / peak - 1:+.1%} off the process's {peak / 2**20:,.0f} MiB.",
         flush=True,

@@ -35,12 +35,9 @@ QUICK = [
     Case("moe", "fp16"),
     Case("moe", optimizer="muon"),
 ]
-# These take every other case of a suite. ZeRO's first two stages are one class in DeepSpeed, so
-# between them it sees every case. Each offload gets fp32, bf16 and fp16, dense and MoE.
-TURNS = {"zero1": 0, "zero2": 1, "zero1-offload": 0, "zero2-offload": 1}
-TURNS |= {"zero3-offload": 0, "fsdp-offload": 1}
-# Both run the whole model on each rank, so recomputation, objectives and compiling meet them alike.
-TURNS |= {"ddp": 0, "fairscale": 1}
+# In CI a backend takes every so many cases of a suite, and each case still meets several backends.
+EVERY = {"eager": 2, "optimizers": 2, "modes": 3, "objectives": 3, "compiled": 5}
+OFFLOADED_EVERY = 4  # Offload changes only where state lives.
 MESH_MARKS = {
     ("context", Case("moe", objective="sft")): [],
     ("tensor", Case("untied")): [],
@@ -136,10 +133,10 @@ def results(request, tmp_path_factory):
 
 def marks_of(backend, suite, number):
     """CI has no time for every pair. Those that it leaves out are for benchmarks/soak.sh."""
-    if suite == "eager" and "offload" not in backend:
-        is_quick = backend not in ("zero1", "zero2") and SUITES[suite][number] in QUICK
-        return [] if is_quick else [pytest.mark.slow]
-    has_turn = backend not in TURNS or number % 2 == TURNS[backend]
+    is_plain, turn = "offload" not in backend, number + list(BACKENDS).index(backend)
+    if is_plain and backend not in ("zero1", "zero2") and SUITES[suite][number] in QUICK:
+        return []
+    has_turn = turn % (EVERY[suite] if is_plain else OFFLOADED_EVERY) == 0
     return [pytest.mark.slow] if has_turn else SOAK
 
 

@@ -29,6 +29,8 @@ def test_every_shipped_config_runs_shrunk(name, corpus, trained, tmp_path, capsy
         **SHRUNK, data=corpus, train_steps=2, tracker="none", compile=False, tokenizer="null"
     )
     shrunk += ["--teacher", trained] * ("distill" in name)
+    shrunk += ["--model.num_heads", 8] * ("3b" in name)  # its 24 do not divide this width
+    shrunk += ["--lr", 1e-2] * ("qlora" in name)  # its own rate is for a trained base
     status, out, _ = command(capsys, "fit", "--config", name, *shrunk, "--json")
     result = json.loads(out)
     assert (status, result["step"], result["out_dir"]) == (0, 2, f"runs/{name[:-5]}")

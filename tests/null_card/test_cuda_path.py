@@ -181,8 +181,13 @@ ALL += [*LEAN, *LEAN_ON_TWO_RANKS]
 
 
 def each(cases):
-    """CI runs the configs for two cards on H100s, and leaves their 3090s to benchmarks/soak.sh."""
-    soaked = [case for case in SHIPPED if (case.card, case.ranks) == ("3090", 2)]
+    """CI leaves to benchmarks/soak.sh those that differ from another case only in card or size."""
+    twins = ("minimind", "pile", "shakespeare", "shakespeare-fast", "rtx3090-104m")
+    soaked = [case for case in (*SHIPPED, *ON_TWO_RANKS) if (case.card, case.ranks) == ("3090", 2)]
+    soaked += [shipped(card, name) for card in BOTH for name in twins]
+    soaked += [shipped("H100", name, compiled=False) for name in twins]
+    soaked += [shipped("H100", name) for name in ("rtx3090-lora", "rtx3090-distill")]
+    soaked += [small("H100", f"--grad-checkpointing {mode}") for mode in MODES]
     marked = [pytest.param(c, marks=[pytest.mark.soak] if c in soaked else []) for c in cases]
     return pytest.mark.parametrize("case", marked, ids=str)
 

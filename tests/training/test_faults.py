@@ -158,7 +158,9 @@ def test_a_background_save_has_its_own_step_while_training_goes_on(fit, monkeypa
 
 def test_a_non_finite_step_is_skipped_and_counted(fit, monkeypatch):
     backward, calls = torch.Tensor.backward, iter([1, torch.nan, 1, 1, 1])
-    monkeypatch.setattr(torch.Tensor, "backward", lambda loss: backward(loss * next(calls, 1)))
+    monkeypatch.setattr(
+        torch.Tensor, "backward", lambda loss, **options: backward(loss * next(calls, 1), **options)
+    )
     monkeypatch.setattr(Plan, "is_traceable", False)
     fit(stop_after=3)
     run = fit(resume=True)
