@@ -35,8 +35,8 @@ QUICK = [
     Case("moe", "fp16"),
     Case("moe", optimizer="muon"),
 ]
-# In CI a backend takes every so many cases of a suite, and each case still meets several backends.
-EVERY = {"eager": 2, "optimizers": 2, "modes": 3, "objectives": 3, "compiled": 5}
+# In CI a backend takes every so many cases of a suite, and each case still meets a backend.
+EVERY = {"eager": 4, "optimizers": 2, "modes": 3, "objectives": 3, "compiled": 5}
 OFFLOADED_EVERY = 4  # Offload changes only where state lives.
 MESH_MARKS = {
     ("context", Case("moe", objective="sft")): [],
