@@ -3,18 +3,13 @@
 The folder must exist, with a corpus.jsonl. One that has been released is never written again.
 """
 
-import json
 import os
-import shutil
 import sys
-from pathlib import Path
-
-import torch
 
 import mindtrain
 from mindtrain.config.resolve import load_config
 from tests.formats.make_sharded import RECIPE
-from tests.support import series
+from tests.formats.samples import expected_of, finish_folder
 
 SHAPE = {"model": "tiny", "hidden_size": 16, "precision": "fp32"}
 RUNS = {
@@ -31,13 +26,8 @@ def main(folder):
         config = load_config(RECIPE | SHAPE | settings).changed("data", paths=("corpus.jsonl",))
         mindtrain.fit(config.changed("checkpoint", out_dir="whole"))
         mindtrain.fit(config.changed("checkpoint", out_dir=name).changed("train", stop_after=2))
-        logits = mindtrain.load(name)[0](torch.arange(6)[None])[0, -1, :8]
-        expected[name] = {"losses": series("whole", "loss"), "logits": logits.tolist()}
-        shutil.rmtree("whole")
-    shutil.rmtree("cache/tokenizers")
-    for lock in (*Path().rglob("*.lock"), *Path().rglob(".mindtrain-run")):
-        lock.unlink()
-    Path("expected.json").write_text(json.dumps(expected, indent=1) + "\n")
+        expected[name] = expected_of(name)
+    finish_folder(expected)
 
 
 if __name__ == "__main__":

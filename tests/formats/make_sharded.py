@@ -3,17 +3,12 @@
 The folder must exist, with a corpus.jsonl. One that has been released is never written again.
 """
 
-import json
 import os
-import shutil
 import sys
-from pathlib import Path
-
-import torch
 
 import mindtrain
 from mindtrain.config.resolve import load_config
-from tests.support import series
+from tests.formats.samples import expected_of, finish_folder
 
 RECIPE = {"model": "tiny-moe", "hidden_size": 8, "num_layers": 1, "vocab_size": 300}
 RECIPE |= {"model.ffn_size": 8, "max_seq_len": 16, "batch_size": 1, "train_steps": 4, "lr": 0.01}
@@ -28,13 +23,7 @@ def main(folder):
     mindtrain.fit(config.changed("checkpoint", out_dir="pretrain").changed("train", stop_after=2))
     if os.environ["RANK"] != "0":
         return
-    logits = mindtrain.load("pretrain")[0](torch.arange(6)[None])[0, -1, :8]
-    expected = {"pretrain": {"losses": series("whole", "loss"), "logits": logits.tolist()}}
-    shutil.rmtree("whole")
-    shutil.rmtree("cache/tokenizers")
-    for lock in (*Path().rglob("*.lock"), *Path().rglob(".mindtrain-run")):
-        lock.unlink()
-    Path("expected.json").write_text(json.dumps(expected, indent=1) + "\n")
+    finish_folder({"pretrain": expected_of("pretrain")})
 
 
 if __name__ == "__main__":
