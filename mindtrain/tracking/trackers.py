@@ -104,6 +104,10 @@ class _WorkerTracker(Tracker):
         self.leave()
         self._listener.join(_SECONDS_AFTER_A_SIGNAL if is_hurried else _SECONDS_TO_FINISH)
         self._has_given_up = True
+        if is_hurried and self._listener.is_alive() and not self._feeder.is_alive():
+            # It has everything, and its own time limit. Killed, it would leave the run RUNNING.
+            say(f"{self._name} is still recording, and ends by itself. {self._advice}")
+            return
         self._worker.kill()
         self._listener.join(1)
 

@@ -1,4 +1,5 @@
 import json
+import signal
 import sys
 import time
 
@@ -9,7 +10,8 @@ from mindtrain import MindtrainError
 from mindtrain.config.schema import Config
 from mindtrain.data.config import DataConfig
 from mindtrain.redaction import redact
-from tests.launching import Job, free_port, wait_until
+from mindtrain.tracking import trackers
+from tests.launching import Job, assert_all_end, free_port, wait_until
 from tests.support import SMALL, before_each_step, flags, records, series
 
 
@@ -78,7 +80,28 @@ def test_a_kill_does_not_leave_the_mlflow_run_running(corpus, tmp_path, victim, 
     psutil.wait_procs([worker], 60)
     assert ("MLflow's process was killed" in said) == (victim == "worker")
     client = mlflow.MlflowClient(f"sqlite:///{run}/mlflow.db")
-    assert client.get_run((run / "mlflow_run_id").read_text()).info.status == status
+    number = (run / "mlflow_run_id").read_text()
+    wait_until(lambda: client.get_run(number).info.status != "RUNNING", 90)
+    assert client.get_run(number).info.status == status
+
+
+@pytest.mark.slow
+def test_after_a_signal_a_slow_tracker_is_left_to_finish(fit, monkeypatch, capsys):
+    import mlflow
+
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    monkeypatch.setattr(trackers, "_SECONDS_AFTER_A_SIGNAL", 0)
+    before_each_step(monkeypatch, lambda _, step: step == 2 and signal.raise_signal(signal.SIGUSR1))
+    earlier = psutil.Process().children()
+    run = fit(tracker="mlflow")
+    assert "MLflow is still recording" in capsys.readouterr().err
+    assert_all_end([child for child in psutil.Process().children() if child not in earlier], 90)
+    client = mlflow.MlflowClient(f"sqlite:///{run}/mlflow.db")
+    tracked = client.get_run((run / "mlflow_run_id").read_text())
+    assert (tracked.info.status, tracked.data.metrics["loss"]) == (
+        "KILLED",
+        series(run, "loss")[-1],
+    )
 
 
 @pytest.mark.slow

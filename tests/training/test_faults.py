@@ -14,7 +14,7 @@ from mindtrain.checkpoint.folders import saved_steps
 from mindtrain.checkpoint.writing import CheckpointWriter
 from mindtrain.planning.plan import Plan
 from mindtrain.training.callbacks.evaluation import Evaluator
-from tests.launching import Job, torchrun, wait_for_steps
+from tests.launching import Job, assert_all_end, torchrun, wait_for_steps
 from tests.support import (
     ROOT,
     SMALL,
@@ -66,8 +66,10 @@ def test_a_running_fit_keeps_others_out_and_ends_its_mlflow_run_on_sigterm(endle
         wait_for_steps(run := tmp_path / "run")
         with pytest.raises(MindtrainError, match="Another run is using"):
             fit(resume=True, **LONG)
+        (tracker,) = job.children()
         job.process.terminate()
         result = json.loads(job.finish()[0])
+    assert_all_end([tracker], 90)  # On a busy machine it outlasts the run.
     assert (saved_steps(run), result["finished"]) == ([result["step"]], False)
     client = mlflow.MlflowClient(f"sqlite:///{run}/mlflow.db")
     assert client.get_run((run / "mlflow_run_id").read_text()).info.status == "KILLED"
