@@ -3,18 +3,14 @@
 A folder that has been released is never written again.
 """
 
-import json
 import os
-import shutil
 import sys
 from pathlib import Path
 
-import torch
-
 import mindtrain
 from mindtrain.config.resolve import load_config
-from mindtrain.training.trainer import fit
-from tests.support import series, write_corpus, write_records
+from tests.formats.samples import expected_of, finish_folder
+from tests.support import write_corpus, write_records
 
 SHAPE = {
     "model": "tiny-moe",
@@ -41,15 +37,10 @@ def main(folder):
     for name, (settings, file) in RUNS.items():
         config = load_config(COMMON | settings | {"tracking.picture": False})
         config = config.changed("data", paths=(file,))  # relative, so that the folder can move
-        fit(config.changed("checkpoint", out_dir="whole"))
-        fit(config.changed("checkpoint", out_dir=name).changed("train", stop_after=2))
-        logits = mindtrain.load(name)[0](torch.arange(6)[None])[0, -1, :8]
-        expected[name] = {"losses": series("whole", "loss"), "logits": logits.tolist()}
-        shutil.rmtree("whole")
-    shutil.rmtree("cache/tokenizers")
-    for lock in (*Path().rglob("*.lock"), *Path().rglob(".mindtrain-run")):
-        lock.unlink()
-    Path("expected.json").write_text(json.dumps(expected, indent=1) + "\n")
+        mindtrain.fit(config.changed("checkpoint", out_dir="whole"))
+        mindtrain.fit(config.changed("checkpoint", out_dir=name).changed("train", stop_after=2))
+        expected[name] = expected_of(name)
+    finish_folder(expected)
 
 
 if __name__ == "__main__":
