@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mindtrain.kernels.choice import Kernels
-from mindtrain.kernels.sums import add_rounded
+from mindtrain.kernels.sums import SUMMED_IN_PLACE, add_rounded
 from mindtrain.seeds import derive_seed
 
 
@@ -23,22 +23,29 @@ class RoundedSums:
 
     def add(self, name: str, total: Tensor | None, gradient: Tensor) -> Tensor:
         """Returns the sum, which is `total` itself if there is one."""
-        self._terms[name] = 0 if total is None else self._terms[name] + 1
         if total is None:
+            self._terms[name] = 0  # A second pass over a block then rounds as the first did.
             return gradient
-        key = derive_seed(self._seed, "gradient", name, self._terms[name], self._rank)
-        add_rounded(total, gradient, key, self._kernels)
+        add_rounded(total, gradient, self._next_key(name), self._kernels)
         return total
+
+    def _next_key(self, name: str) -> int:
+        self._terms[name] += 1
+        return derive_seed(self._seed, "gradient", name, self._terms[name], self._rank)
 
     def take_over(self, parameters: Mapping[str, Tensor]) -> None:
         """Adds to each `.grad` before autograd does, which then adds zero."""
         for name, parameter in parameters.items():
             if parameter.requires_grad:
+                SUMMED_IN_PLACE[parameter] = partial(self._next_key, name)
                 parameter.register_hook(
                     partial(self._before_autograd, name, weakref.ref(parameter))
                 )
 
-    def _before_autograd(self, name: str, parameter: weakref.ref, gradient: Tensor) -> Tensor:
-        if self.add(name, getattr(parameter(), "grad", None), gradient) is gradient:
+    def _before_autograd(
+        self, name: str, parameter: weakref.ref, gradient: Tensor | None
+    ) -> Tensor | None:
+        total = getattr(parameter(), "grad", None)
+        if gradient is None or self.add(name, total, gradient) is gradient:
             return gradient
         return torch.zeros((), dtype=gradient.dtype, device=gradient.device).expand_as(gradient)

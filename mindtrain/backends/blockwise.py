@@ -16,9 +16,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mindtrain.backends.base import Footprint, Update
+from mindtrain.backends.base import Update
 from mindtrain.backends.blockwise_footprint import blockwise_footprint
 from mindtrain.backends.chain import OTHER_BACKENDS, BlockChain
+from mindtrain.backends.footprint import Footprint
 from mindtrain.backends.matrices import Replicated
 from mindtrain.backends.norm import total_norm
 from mindtrain.backends.offloading import GRADIENT, STATE, WEIGHT, Offloader, Unit
@@ -92,8 +93,7 @@ class BlockwiseBackend(TorchBackend):
     def footprint(self) -> Footprint:
         state = self.job.optimizer.state_bytes(self.job.model, self.kernels)
         inputs = self.job.input_bytes(self.stream_dtype)
-        passes, is_cuda = self.block_passes, self.world.hardware.is_cuda
-        return blockwise_footprint(self.job, self.config, state, inputs, passes, is_cuda)
+        return blockwise_footprint(self.job, self.config, state, inputs, self.block_passes)
 
     def _copied_weights(self) -> list[str]:
         return []

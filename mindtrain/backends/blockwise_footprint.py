@@ -1,7 +1,8 @@
 """What `blockwise.py` holds at each moment of a step."""
 
-from mindtrain.backends.base import Footprint, Held, Job, Progress, Sizes
+from mindtrain.backends.base import Job
 from mindtrain.backends.config import BackendConfig
+from mindtrain.backends.footprint import Footprint, Held, Progress, Sizes
 
 
 def blockwise_footprint(
@@ -10,7 +11,6 @@ def blockwise_footprint(
     state: tuple[int, int],
     input_bytes: int,
     passes: int,
-    is_cuda: bool,
 ) -> Footprint:
     """`state` is the optimizer's `state_bytes`, and `input_bytes` that of one block's input."""
     spec, sizes, accumulates = job.model, Sizes(job.model), job.accumulation > 1
@@ -43,7 +43,7 @@ def blockwise_footprint(
         # A step in the backward pass comes to the embeddings only after all micro-batches' heads.
         early = root if is_tied else sizes.head
         is_last = at.finished >= sizes.trained - (root - sizes.head)
-        if not accumulates or (is_last and not is_cuda):  # A CPU adds to an embedding's in place.
+        if not accumulates:
             finished_tables = max(0, at.finished - (sizes.trained - root + sizes.head))
             return min(root, early * (at.finished > 0) + finished_tables)
         return early if in_backward and not is_last else root
@@ -82,6 +82,7 @@ def blockwise_footprint(
         during=during,
         late_buffers=max(updating, width * block) - gradients + state[1] + kept,
         activations=others,
+        sums_in_place=job.optimizer.rounds and accumulates,
         host=offloads * (state[0] + width * (sizes.trained - root) * (not in_backward))
         + in_blocks * streams,
     )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from mindtrain.backends.base import Footprint
+from mindtrain.backends.footprint import Footprint
 from mindtrain.backends.matrices import Replicated
 from mindtrain.backends.process_group import release_sent_tensors, require_process_group
 from mindtrain.backends.torch_backend import TorchBackend

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mindtrain.backends.base import Backend, Footprint, Sizes, Update, evaluating
+from mindtrain.backends.base import Backend, Update, evaluating
 from mindtrain.backends.deepspeed_config import engine_config, zero_stage
 from mindtrain.backends.deepspeed_footprint import ZeroFootprint
 from mindtrain.backends.deepspeed_loading import (
@@ -22,6 +22,7 @@ from mindtrain.backends.deepspeed_loading import (
     separate_lone_weights,
 )
 from mindtrain.backends.deepspeed_state import Partitions
+from mindtrain.backends.footprint import Footprint, Sizes
 from mindtrain.backends.host_memory import pinned_copy
 from mindtrain.backends.matrices import Sharded
 from mindtrain.backends.process_group import require_process_group
@@ -40,6 +41,8 @@ _ROUNDED_IN_FP32 = "rounded to bf16, but ZeRO still holds them in fp32: --backen
 
 class DeepSpeedBackend(Backend):
     def validate(self) -> None:
+        if self.job.model.is_quantized:
+            raise ConfigError("DeepSpeed cannot hold quantized weights. Use --backend fsdp or ddp.")
         super().validate()
         self._validate_distributed("zero_stage", "offload", "deepspeed_config", cuts_matrices=True)
         if self._stage == 0:

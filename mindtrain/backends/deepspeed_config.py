@@ -5,8 +5,9 @@ from collections import Counter
 from difflib import get_close_matches
 from typing import Any
 
-from mindtrain.backends.base import Job, Sizes
+from mindtrain.backends.base import Job
 from mindtrain.backends.config import BackendConfig
+from mindtrain.backends.footprint import Sizes
 from mindtrain.errors import ConfigError
 from mindtrain.model.config import pad_to_tile
 

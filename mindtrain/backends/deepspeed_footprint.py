@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from mindtrain.backends.base import Footprint, Held, Progress, Sizes
+from mindtrain.backends.footprint import Footprint, Held, Progress, Sizes
 
 _WIDTHS = {"fp32": 4, "bf16": 2, "bfp16": 2, "fp16": 2}
 _NORM = 8  # DeepSpeed takes a gradient's norm from a copy in float64

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mindtrain.backends.base import Footprint, Sizes
+from mindtrain.backends.footprint import Footprint, Sizes
 from mindtrain.backends.process_group import norm_over_ranks, require_process_group
 from mindtrain.backends.state import RankState
 from mindtrain.backends.torch_backend import TorchBackend

@@ -15,8 +15,9 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.tensor import DTensor
 
-from mindtrain.backends.base import Footprint, Sizes, Update, validate_fp8
+from mindtrain.backends.base import Update, validate_fp8
 from mindtrain.backends.config import MESH_SWITCHES
+from mindtrain.backends.footprint import Footprint, Sizes
 from mindtrain.backends.fsdp_footprint import fsdp_footprint
 from mindtrain.backends.matrices import Sharded
 from mindtrain.backends.mesh import Mesh, MeshShape

@@ -1,6 +1,6 @@
 """What FSDP2 holds at each moment of a step, as in torch's _fsdp_param_group.py."""
 
-from mindtrain.backends.base import Footprint, Held, Progress, Sizes
+from mindtrain.backends.footprint import Footprint, Held, Progress, Sizes
 from mindtrain.backends.host_memory import pinned_bytes
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from mindtrain.backends.base import Footprint, Update
+from mindtrain.backends.base import Update
+from mindtrain.backends.footprint import Footprint
 from mindtrain.backends.torch_backend import TorchBackend
 from mindtrain.backends.world import World
 from mindtrain.errors import ConfigError

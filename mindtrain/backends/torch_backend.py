@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from mindtrain.backends.accumulation import RoundedSums
-from mindtrain.backends.base import Backend, Footprint, Update, evaluating
+from mindtrain.backends.base import Backend, Update, evaluating
+from mindtrain.backends.footprint import Footprint
 from mindtrain.backends.norm import total_norm
 from mindtrain.backends.state import RankState
 from mindtrain.checkpoint.tensors import SavedState
@@ -43,6 +44,7 @@ class TorchBackend(Backend):
             optimizer=state,
             late_buffers=temporaries,
             keeps_copies=copies > 0,
+            sums_in_place=self.job.optimizer.rounds and self.job.accumulation > 1,
         )
 
     def _copied_weights(self) -> list[str]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from mindtrain.kernels.choice import REFERENCES, Kernels
 from mindtrain.kernels.quantized import Quantized
 from mindtrain.kernels.stored import expanded
-from mindtrain.kernels.sums import add_rounded
+from mindtrain.kernels.sums import add_rounded, sum_so_far
 
 
 def lookup(ids: Tensor, table: Tensor | Quantized, kernels: Kernels | None) -> Tensor:
@@ -24,10 +24,7 @@ def lookup(ids: Tensor, table: Tensor | Quantized, kernels: Kernels | None) -> T
 
 
 class _LookupOnCPU(torch.autograd.Function):
-    """Sums a row's gradients in fp32. A CPU's own kernel would lose a frequent token's in bf16.
-
-    Where the table has a gradient already, it adds to that, and so needs no second one.
-    """
+    """Sums a row's gradients in fp32. A CPU's own kernel would lose a frequent token's in bf16."""
 
     @staticmethod
     def forward(ctx: Any, ids: Tensor, table: Tensor, dtype: torch.dtype) -> Tensor:
@@ -35,18 +32,20 @@ class _LookupOnCPU(torch.autograd.Function):
         return F.embedding(ids, table).to(dtype)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
-        earlier = ctx.table.grad if ctx.table.is_leaf else None
-        total = torch.zeros_like(ctx.table) if earlier is None else earlier
-        _add_to_rows(total, ctx.ids, grad)
-        return None, total if earlier is None else total.new_zeros(()).expand_as(total), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None, None]:
+        total, key = sum_so_far(ctx.table) or (torch.zeros_like(ctx.table), None)
+        _add_to_rows(total, ctx.ids, grad, key)
+        return None, total if key is None else None, None
 
 
 @torch.library.custom_op("mindtrain::add_to_rows", mutates_args=["total"])
-def _add_to_rows(total: Tensor, ids: Tensor, grad: Tensor) -> None:
+def _add_to_rows(total: Tensor, ids: Tensor, grad: Tensor, key: int | None) -> None:
     """It is an operator because its sizes depend on values, which the planner does not have."""
     rows, places = ids.flatten().unique(return_inverse=True)
     sums = torch.zeros(len(rows), total.shape[1]).index_add_(0, places, grad.flatten(0, -2).float())
     own = total[rows]
-    add_rounded(own, sums, int(ids.sum()), REFERENCES)
+    if key is None:
+        own.copy_(sums)
+    else:
+        add_rounded(own, sums, key, REFERENCES)
     total[rows] = own

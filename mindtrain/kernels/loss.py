@@ -11,10 +11,9 @@ from torch import Tensor
 from mindtrain.constants import IGNORED
 from mindtrain.kernels.choice import REFERENCE, Kernels
 from mindtrain.kernels.fusion import fusable
+from mindtrain.kernels.head_gradient import head_gradient
 from mindtrain.kernels.linear import compute_dtype, linear
-from mindtrain.kernels.stored import Matrix, is_narrower, row_tiles, stored_linear
-from mindtrain.kernels.sums import add_rounded
-from mindtrain.seeds import derive_seed
+from mindtrain.kernels.stored import Matrix, is_narrower, stored_linear
 
 # With fewer tokens, adding up the weight's gradient would cost more than the products.
 MIN_CHUNK_TOKENS = 256
@@ -131,13 +130,14 @@ class _ChunkedLoss(torch.autograd.Function):
         of_chunk: ChunkLoss,
     ) -> Tensor:
         dtype = compute_dtype(hidden)
-        is_tiled = kernels.loss_head == "tiled" and getattr(weight, "dtype", None) == torch.bfloat16
-        sums = torch.float32, torch.bfloat16 if is_tiled else torch.float32, torch.float32
-        wanted = zip((hidden, weight, bias), sums, ctx.needs_input_grad, strict=False)
-        grad_hidden, grad_weight, grad_bias = ctx.gradients = [
-            torch.zeros_like(tensor, dtype=kind) if needed and tensor is not None else None
-            for tensor, kind, needed in wanted
-        ]
+        wanted = zip((hidden, bias), ctx.needs_input_grad[::2], strict=False)
+        grad_hidden, grad_bias = (
+            torch.zeros_like(tensor, dtype=torch.float32) if needed and tensor is not None else None
+            for tensor, needed in wanted
+        )
+        is_trained = ctx.needs_input_grad[1]
+        grad_weight = head_gradient(weight, len(hidden), dtype, kernels) if is_trained else None
+        ctx.gradients = grad_hidden, grad_weight, grad_bias
         weight, bias = _for_products(weight, dtype), None if bias is None else bias.to(dtype)
         total = hidden.new_zeros((), dtype=torch.float32)
         for rows in chunks(hidden, weight, kernels.chunk_logits):
@@ -148,52 +148,20 @@ class _ChunkedLoss(torch.autograd.Function):
                 grad_bias += grad.sum(dim=0, dtype=torch.float32)
             if grad_hidden is not None:
                 grad_hidden[rows] = _project_back(grad, weight, kernels)
-            if grad_weight is not None and is_tiled:
-                _add_in_tiles(grad_weight, grad, x, rows.start, kernels.tile, kernels.piece)
-            elif grad_weight is not None:
-                _add_product(grad_weight, grad.T, x, kernels)
+            if grad_weight is not None:
+                grad_weight.add(grad, x)
             del grad
         return total
 
     @staticmethod
     def backward(ctx: Any, grad_total: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = ctx.gradients
+        hidden, weight, bias = ctx.gradients
         del ctx.gradients  # scaled in place, so good for one backward pass
-        return *(None if g is None else g.mul_(grad_total) for g in gradients), None, None
+        hidden, bias = (None if g is None else g.mul_(grad_total) for g in (hidden, bias))
+        return hidden, weight and weight.finish(grad_total), bias, None, None
 
 
 def _project_back(grad: Tensor, weight: Any, kernels: Kernels) -> Tensor:
     if weight is not None and is_narrower(weight, grad.dtype):
         return stored_linear(grad, weight, kernels, transposed=True)
     return grad if weight is None else grad @ weight
-
-
-@torch.library.custom_op("mindtrain::add_in_tiles", mutates_args=["total"])
-def _add_in_tiles(
-    total: Tensor, grad: Tensor, x: Tensor, first: int, tile: int, piece: int
-) -> None:
-    """total += grad.T @ x in bf16, for the chunk from token `first` on, with no large temporary.
-
-    It is an operator so that the planner need not trace each tile.
-    """
-    for rows in row_tiles(total.shape, tile):
-        # No loss scale reaches this product, so it leaves fp16.
-        a, b = (t.float() if t.dtype == torch.float16 else t for t in (grad[:, rows].T, x))
-        if first:
-            # The key need not change with the step, as the values that it rounds are ever new.
-            key = derive_seed(0, "head", first, rows.start)
-            add_rounded(total[rows], a @ b, key, Kernels(piece=piece))
-        else:
-            total[rows] = a @ b
-
-
-def _add_product(total: Tensor, a: Tensor, b: Tensor, kernels: Kernels) -> None:
-    """total += a @ b, where the total is in fp32."""
-    if a.dtype == torch.float32:
-        total.addmm_(a, b)
-    elif kernels.loss_head == "chunked_fp32_out":
-        torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
-    else:
-        # No loss scale reaches this product, so keep a chunk's sum inside fp16's range.
-        headroom = 64.0 if a.dtype == torch.float16 else 1.0
-        total.add_(a @ (b / headroom), alpha=headroom)

@@ -4,6 +4,7 @@ The noise is a hash of a key and of an element's position. No generator has a st
 ranks that divide a tensor in different ways round it alike.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -39,3 +40,7 @@ def rounded(values: Tensor, draws: Tensor | None) -> Tensor:
     if draws is None:
         return values
     return (values.view(torch.int32) + draws).bitwise_and_(-(2**16)).view(torch.float32)
+
+
+def pieces(start: int, stop: int, size: int) -> Iterator[slice]:
+    return (slice(at, min(at + size, stop)) for at in range(start, stop, size))

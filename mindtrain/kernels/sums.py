@@ -1,9 +1,24 @@
 """Sums in bf16 that lose no small term."""
 
+from collections.abc import Callable, MutableMapping
+from typing import cast
+
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from mindtrain.kernels.choice import Kernels
-from mindtrain.kernels.rounding import Noise, rounded
+from mindtrain.kernels.rounding import Noise, pieces, rounded
+
+# A kernel may add straight to the `.grad` of these parameters, and then gives autograd None. That
+# spares a second gradient. Each comes with the source of the keys for its terms.
+SUMMED_IN_PLACE = cast(MutableMapping[Tensor, Callable[[], int]], WeakIdKeyDictionary())
+
+
+def sum_so_far(weight: Tensor) -> tuple[Tensor, int] | None:
+    """Returns the gradient that the caller must now add to, and the key, if there is one."""
+    if weight in SUMMED_IN_PLACE and weight.grad is not None:
+        return weight.grad, SUMMED_IN_PLACE[weight]()
+    return None
 
 
 def add_rounded(total: Tensor, addend: Tensor, key: int, kernels: Kernels) -> None:
@@ -14,8 +29,7 @@ def add_rounded(total: Tensor, addend: Tensor, key: int, kernels: Kernels) -> No
 
         rounding.add(total, addend.contiguous(), Noise(key))
         return
-    for start in range(0, len(total), kernels.piece):
-        part = slice(start, start + kernels.piece)
+    for part in pieces(0, len(total), kernels.piece):
         exact = total[part].float().add_(addend[part])
         # CUDA's NaN has all bits set, so the noise would carry it over into a zero.
-        total[part] = rounded(exact, Noise(key, start).draw(exact)).add_(exact.mul_(0))
+        total[part] = rounded(exact, Noise(key, part.start).draw(exact)).add_(exact.mul_(0))

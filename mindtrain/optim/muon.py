@@ -10,11 +10,11 @@ from torch.overrides import TorchFunctionMode
 
 from mindtrain.errors import ConfigError
 from mindtrain.kernels.choice import Kernels
-from mindtrain.kernels.rounding import rounded
+from mindtrain.kernels.rounding import pieces, rounded
 from mindtrain.model.spec import ModelSpec
 from mindtrain.optim.base import Groups, OptimizerSpec, parameters_of
 from mindtrain.optim.config import OptimConfig
-from mindtrain.optim.noise import ShareNoise, pieces
+from mindtrain.optim.noise import ShareNoise
 from mindtrain.optim.sharding import WHOLE, Sharding, batch_limit
 
 MOMENTUM = "momentum_buffer"

@@ -1,7 +1,5 @@
 """The rounding noise of a rank's share of a parameter: a function of seed, step and position."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
@@ -37,7 +35,3 @@ def _first_if_unbroken(layout: Layout) -> int | None:
     if not spans:
         return 0
     return spans[0].start if spans[-1].stop - spans[0].start == layout.numel else None
-
-
-def pieces(start: int, stop: int, size: int) -> Iterator[slice]:
-    return (slice(at, min(at + size, stop)) for at in range(start, stop, size))

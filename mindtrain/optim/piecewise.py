@@ -9,9 +9,9 @@ from torch import Tensor
 from mindtrain.kernels import adamw
 from mindtrain.kernels.adamw import BLOCK, Coded, Moment, Step, codebook
 from mindtrain.kernels.choice import Kernels
-from mindtrain.kernels.rounding import Noise
+from mindtrain.kernels.rounding import Noise, pieces
 from mindtrain.optim.config import OptimConfig
-from mindtrain.optim.noise import ShareNoise, pieces
+from mindtrain.optim.noise import ShareNoise
 from mindtrain.optim.sharding import Sharding
 
 MOMENTS = {"exp_avg": True, "exp_avg_sq": False}  # whether each is signed

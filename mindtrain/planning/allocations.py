@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from mindtrain.kernels import cpu_attention, stored
+from mindtrain.kernels import cpu_attention, head_gradient, stored
 from mindtrain.kernels.hardware import Hardware
 from mindtrain.kernels.ops import (
     ATTENTION,
@@ -118,7 +118,7 @@ class AllocationLog(TorchDispatchMode):
         if op_name(op) == "stored_mm":
             return stored.workspace_bytes(*args)
         if op_name(op) == "add_in_tiles":
-            return 4 * min(args[0].numel(), args[4])
+            return head_gradient.workspace_bytes(*args)
         if op_name(op) in ATTENTION_BACKWARD:
             if on_cpu and op.namespace == "aten":  # a user's model; only our own kernel needs much
                 return 0
@@ -135,7 +135,7 @@ class AllocationLog(TorchDispatchMode):
         if name in MATRIX_PRODUCTS:
             return 2 * args[MATRIX_PRODUCTS[name]].numel() * product_width(name, args)
         if name == "add_in_tiles":
-            return 2 * args[0].numel() * len(args[1])
+            return 2 * args[0].numel() * len(args[2])
         if name == "expand_quantized":
             return 0
         # Two products forward and five backward, each halved by the causal mask.

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from mindtrain.backends.base import Backend, Footprint, Held, Job, Progress
+from mindtrain.backends.base import Backend, Job
 from mindtrain.backends.config import BackendConfig
+from mindtrain.backends.footprint import Footprint, Held, Progress
 from mindtrain.backends.registry import make_backend
 from mindtrain.backends.world import World
 from mindtrain.errors import ConfigError
@@ -114,6 +115,7 @@ class Plan:
             dtype=self.backend.dtype,
             casts_weights=self.footprint.casts_weights,
             keeps_copies=self.footprint.keeps_copies,
+            sums_in_place=self.footprint.sums_in_place,
             recomputation=self.backend.recomputation,
             compiled=self.settings.compile,
             hardware=self.world.hardware,

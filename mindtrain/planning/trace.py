@@ -29,6 +29,7 @@ from mindtrain.kernels.choice import Kernels, Workload, choose_kernels
 from mindtrain.kernels.fusion import Function, fusing
 from mindtrain.kernels.hardware import Hardware
 from mindtrain.kernels.loss import Head
+from mindtrain.kernels.sums import SUMMED_IN_PLACE
 from mindtrain.model.spec import ModelSpec, materialize
 from mindtrain.objectives.base import Context, Objective, Pretraining
 from mindtrain.objectives.language_model import LanguageModel
@@ -72,6 +73,7 @@ class MicroStep:
     deterministic: bool = False
     block_passes: int = 0
     offloads_activations: bool = False
+    sums_in_place: bool = False
 
 
 class Moment(NamedTuple):
@@ -181,6 +183,11 @@ def _run_micro_step(
         parking.park_inputs_of(blocks)
     # A chain's backward pass comes to a tied embedding twice. Only the second time counts.
     early = {model.get_parameter(name) for name in spec.names_with_role("embedding") if chain}
+    tables = (*spec.names_with_role("embedding"), *spec.names_with_role("head"))
+    for table in map(model.get_parameter, tables if step.sums_in_place else ()):
+        if table.requires_grad:  # This is a later micro-batch, and the footprint has that gradient.
+            table.grad, SUMMED_IN_PLACE[table] = torch.empty_like(table), int
+            log.ignore(table.grad)
     _instrument(model, blocks, log, early)
 
     def forward(*inputs: Any, head: Head, **options: Any) -> Any:
@@ -283,7 +290,8 @@ def _instrument(
     model: nn.Module, blocks: nn.ModuleList, log: AllocationLog, early: set[Any]
 ) -> None:
     def release_gradient(parameter: Tensor) -> None:  # the backend's footprint accounts for it
-        parameter.grad = None
+        if parameter not in SUMMED_IN_PLACE:
+            parameter.grad = None
         if parameter not in early:
             log.finish_gradient(parameter.numel())
 

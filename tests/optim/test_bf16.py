@@ -2,12 +2,14 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import mindtrain
 from mindtrain.backends.accumulation import RoundedSums
 from mindtrain.config.resolve import load_config
 from mindtrain.kernels.choice import Kernels
 from mindtrain.kernels.embedding import lookup
+from mindtrain.kernels.loss import HeadInputs, cross_entropy_sum
 from mindtrain.kernels.rounding import Noise, rounded
 from mindtrain.kernels.sums import add_rounded
 from mindtrain.optim.base import seed_rounding, update_unless
@@ -53,9 +55,28 @@ def test_a_thousand_small_micro_batches_do_not_vanish():
 def test_a_frequent_tokens_gradients_do_not_vanish():
     table = torch.ones(4, 512, dtype=torch.bfloat16, requires_grad=True)
     kernels = Kernels(loss_head="tiled", stream_dtype=torch.float32)
+    RoundedSums(kernels, rank=0).take_over({"table": table})
     for count in (1000, 3000):
         lookup(torch.full((1, count), 2), table, kernels).sum().backward()
     assert table.grad.float().mean(dim=1).tolist() == pytest.approx([0, 0, 4000, 0], rel=0.005)
+
+
+@pytest.mark.parametrize("is_taken_over", [True, False])
+@pytest.mark.parametrize(("tokens", "width"), [(8, 64), (300, 640), (300, 64)])
+def test_the_heads_gradient_adds_up_as_in_plain_torch(tokens, width, is_taken_over):
+    head = (torch.randn(150, width) / width**0.5).bfloat16().requires_grad_()
+    plain = head.detach().float().requires_grad_()
+    kernels = Kernels(loss_head="tiled", stream_dtype=torch.float32, tile=1, chunk_logits=1)
+    RoundedSums(kernels, rank=0).take_over({"head": head} if is_taken_over else {})
+    arrived = []
+    head.register_hook(arrived.append)
+    for scale in (0.5, 3.0):
+        hidden, targets = torch.randn(tokens, width), torch.randint(150, (tokens,))
+        (scale * cross_entropy_sum(HeadInputs(hidden, head, None, kernels), targets)).backward()
+        (scale * F.cross_entropy(hidden @ plain.T, targets, reduction="sum")).backward()
+    assert (head.grad - plain.grad).norm() < 2**-7 * plain.grad.norm()
+    # Short rows make no second gradient.
+    assert (arrived[1] is None) == (is_taken_over and tokens < width)
 
 
 @pytest.mark.parametrize("name", ["adamw", "adamw8bit", "muon"])
