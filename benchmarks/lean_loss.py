@@ -32,6 +32,7 @@ PRETRAINING = {
     "bf16 8-bit AdamW, step in the backward": LEANEST | {"step_in_backward": True},
     "bf16 Muon": BF16 | {"optimizer": "muon"},
     "fp32 Muon": {"optimizer": "muon"},
+    "bf16 Muon, at half its default rate": BF16 | {"optimizer": "muon", "lr": 0.005},
 }
 LORA = {
     "LoRA, fp32 base": {},

@@ -3,6 +3,7 @@
 import math
 
 from benchmarks.harness import machine
+from benchmarks.peers import DEVICE
 from benchmarks.trainers import measure
 
 SHAPE = {"model": "minimind2-small", "batch_size": 16, "max_seq_len": 512, "precision": "bf16"}
@@ -20,24 +21,27 @@ OURS = {
 }
 
 
-def peak_mib(trainer: str, settings: dict) -> float:
+def run(trainer: str, settings: dict) -> dict:
     case = SHAPE | {"train_steps": 2, "compile": False} | settings
-    result = measure(trainer, case, RETURN_FREED_MEMORY)
-    return result["peak_bytes"] / 2**20 if result else math.inf  # out of memory
+    out_of_memory = {"peak_bytes": math.inf, "plan_error": math.nan}
+    return measure(trainer, case, RETURN_FREED_MEMORY) or out_of_memory
 
 
 def main() -> None:
     print(machine(), SHAPE, "MiB: allocated on CUDA, else resident above imports", sep="\n")
     # Fills the data cache, so that training a tokenizer is no part of any case.
-    peak_mib("mindtrain", {"batch_size": 1, "train_steps": 1, "num_layers": 1})
+    run("mindtrain", {"batch_size": 1, "train_steps": 1, "num_layers": 1})
     theirs = []
     for name, settings in THEIRS.items():
-        theirs.append(peak_mib("transformers", settings))
+        theirs.append(run("transformers", settings)["peak_bytes"] / 2**20)
         print(f"transformers, {name:<24}{theirs[-1]:>6,.0f}", flush=True)
     for name, settings in OURS.items():
-        ours = peak_mib("mindtrain", settings)
-        ratio = f"{ours / min(theirs):.2f} of their best"
-        print(f"mindtrain, {name:<27}{ours:>6,.0f}  {ratio}", flush=True)
+        result = run("mindtrain", settings)
+        ours = result["peak_bytes"] / 2**20
+        line = f"mindtrain, {name:<27}{ours:>6,.0f}  {ours / min(theirs):.2f} of their best"
+        if DEVICE == "cpu":  # On a card, the plan has more than what is allocated.
+            line += f"; the plan is {result['plan_error']:+.1%} off the whole process"
+        print(line, flush=True)
 
 
 if __name__ == "__main__":

@@ -79,6 +79,7 @@ def fit(case: dict) -> dict:
     return {
         "speeds": [r["tokens_per_s"] for r in records if r["step"] > case["log_every"]],
         "peak_bytes": memory("VmHWM", device) - before,
+        "plan_error": trainer.run.plan.peak_bytes / memory("VmHWM", device) - 1,
         "batch_size": trainer.run.plan.micro_batch,  # it is halved when memory runs out
     }
 

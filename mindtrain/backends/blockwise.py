@@ -175,6 +175,7 @@ class BlockwiseBackend(TorchBackend):
         for done, unit in enumerate(self._in_turn(self._units[::-1], kinds, changed), 1):
             self._chain.backward(len(self._units) - done, **options)
             yield unit
+        self._chain.backward_to_root()
 
     def accumulate(self, loss_fn: Callable[[Forward], Tensor], last: bool) -> None:
         super().accumulate(loss_fn, last)

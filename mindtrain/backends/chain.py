@@ -75,6 +75,7 @@ class BlockChain:
         self._forwards = [block.forward for block in blocks]
         self._calls: list[list[_Call]] = [[] for _ in blocks]
         self._gradient_of: Any = WeakIdKeyDictionary()
+        self._for_root: list[tuple[GradientEdge, Tensor]] = []
         for index, block in enumerate(blocks):
             block.forward = partial(self._record, index)
 
@@ -125,8 +126,16 @@ class BlockChain:
             for origin, gradient in self._replay(index, calls.pop(0), following):
                 if isinstance(origin, _Gradient):
                     origin.from_blocks = _sum(origin.from_blocks, gradient)
-                elif origin and to_root:  # Several blocks may have been given the same tensor.
-                    torch.autograd.backward([origin], [gradient], retain_graph=True)
+                elif origin and to_root:
+                    self._for_root.append((origin, gradient))
+            if index:
+                self.backward_to_root()
+
+    def backward_to_root(self) -> None:
+        """The first block leaves this to the caller, so that its gradients can go beforehand."""
+        while self._for_root:  # Several blocks may have been given the same tensor.
+            origin, gradient = self._for_root.pop(0)
+            torch.autograd.backward([origin], [gradient], retain_graph=True)
 
     def _replay(self, index: int, call: _Call, following: list[_Call]) -> list[tuple[Any, Tensor]]:
         """Returns the gradient of each input, with its origin."""
