@@ -2,7 +2,8 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -17,6 +18,7 @@ class RoundedSums:
     def __init__(self, kernels: Kernels, rank: int) -> None:
         self._kernels, self._rank, self._seed = kernels, rank, 0
         self._terms = Counter[str]()
+        self._is_paused = False
 
     def begin_step(self, seed: int) -> None:
         self._seed, self._terms = seed, Counter()
@@ -33,11 +35,24 @@ class RoundedSums:
         self._terms[name] += 1
         return derive_seed(self._seed, "gradient", name, self._terms[name], self._rank)
 
-    def take_over(self, parameters: Mapping[str, Tensor]) -> None:
+    def _key_for_kernel(self, name: str) -> int | None:
+        return None if self._is_paused else self._next_key(name)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """An objective may call `torch.autograd.grad`, which must leave every `.grad` alone."""
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
+
+    def take_over(self, parameters: Mapping[str, Tensor], in_kernels: bool = True) -> None:
         """Adds to each `.grad` before autograd does, which then adds zero."""
         for name, parameter in parameters.items():
             if parameter.requires_grad:
-                SUMMED_IN_PLACE[parameter] = partial(self._next_key, name)
+                if in_kernels:
+                    SUMMED_IN_PLACE[parameter] = partial(self._key_for_kernel, name)
                 parameter.register_hook(
                     partial(self._before_autograd, name, weakref.ref(parameter))
                 )
@@ -46,6 +61,6 @@ class RoundedSums:
         self, name: str, parameter: weakref.ref, gradient: Tensor | None
     ) -> Tensor | None:
         total = getattr(parameter(), "grad", None)
-        if gradient is None or self.add(name, total, gradient) is gradient:
+        if gradient is None or self._is_paused or self.add(name, total, gradient) is gradient:
             return gradient
         return torch.zeros((), dtype=gradient.dtype, device=gradient.device).expand_as(gradient)

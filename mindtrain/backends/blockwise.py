@@ -174,16 +174,23 @@ class BlockwiseBackend(TorchBackend):
         """Yields each block's parameters, from the last, as its backward pass ends."""
         for done, unit in enumerate(self._in_turn(self._units[::-1], kinds, changed), 1):
             self._chain.backward(len(self._units) - done, **options)
+            if not self.config.step_in_backward:
+                self._chain.backward_to_root()
             yield unit
+        # Only now, so that the embedding's gradient and the first block's never exist together.
         self._chain.backward_to_root()
+        self._refuse_stray_gradients()
 
-    def accumulate(self, loss_fn: Callable[[Forward], Tensor], last: bool) -> None:
-        super().accumulate(loss_fn, last)
+    def _refuse_stray_gradients(self) -> None:
         if any(parameter.grad is not None for unit in self._units for parameter in unit):
             raise ConfigError(
                 "Training a block at a time needs blocks that reach the loss only through the "
                 f"tensors that they return, bare or in a tuple, list or dict. {OTHER_BACKENDS}"
             )
+
+    def accumulate(self, loss_fn: Callable[[Forward], Tensor], last: bool) -> None:
+        super().accumulate(loss_fn, last)
+        self._refuse_stray_gradients()
         if not self.config.step_in_backward:
             for unit in self._backward((WEIGHT, GRADIENT), changed=(GRADIENT,)):
                 if last:

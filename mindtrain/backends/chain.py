@@ -128,11 +128,9 @@ class BlockChain:
                     origin.from_blocks = _sum(origin.from_blocks, gradient)
                 elif origin and to_root:
                     self._for_root.append((origin, gradient))
-            if index:
-                self.backward_to_root()
 
     def backward_to_root(self) -> None:
-        """The first block leaves this to the caller, so that its gradients can go beforehand."""
+        """Passes on what `backward` found for the inputs that no block made."""
         while self._for_root:  # Several blocks may have been given the same tensor.
             origin, gradient = self._for_root.pop(0)
             torch.autograd.backward([origin], [gradient], retain_graph=True)

@@ -75,7 +75,7 @@ class TorchBackend(Backend):
         self._allocate_state()
 
     def _round_sums(self) -> None:
-        self._sums.take_over(self.parameters)
+        self._sums.take_over(self.parameters, self.footprint().sums_in_place)
 
     def _allocate_state(self) -> None:
         self.job.optimizer.allocate_state(self.optimizer, parameters_of(self.optimizer))
@@ -112,7 +112,7 @@ class TorchBackend(Backend):
 
     def accumulate(self, loss_fn: Callable[[Forward], Tensor], last: bool) -> None:
         with self._micro_step(last):
-            with self._precision():
+            with self._precision(), self._sums.paused():
                 # The libraries average over the ranks, and on a mesh several have the same loss.
                 loss = loss_fn(self.wrapped) * self.world.data_size
             scaled = loss * self._loss_scale.scale if self._loss_scale else loss

@@ -53,6 +53,7 @@ class Kernels:
     rounding: str | None = REFERENCE  # to bf16, in an update and in a sum of gradients
     stored: str | None = REFERENCE  # products with a matrix that is stored narrower
     stream_dtype: torch.dtype | None = None  # It is set where the embedding's own will not do.
+    sums_lookups: bool = False  # The device's own kernel would sum a bf16 row's gradients in bf16.
     tile: int = 2**20  # So many elements of a stored matrix are expanded at a time.
     piece: int = 2**20  # An update or a rounding takes so many elements at a time.
     chunk_logits: int = 2**21  # The loss head holds this many logits at a time.
@@ -124,6 +125,7 @@ def choose_kernels(hardware: Hardware, work: Workload) -> Kernels:
         rounding=best("rounding", triton=triton and on_device) if work.rounds_weights else None,
         stored=stored if expands else None,
         stream_dtype=work.dtype if is_narrow else None,
+        sums_lookups=cpu and is_narrow,
         tile=2**25 if cuda else 2**20,
         piece=2**17 if cpu else 2**22 if triton and on_device else 2**20,
         chunk_logits=chunk_logits,

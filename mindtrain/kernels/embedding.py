@@ -9,7 +9,7 @@ from torch import Tensor
 from mindtrain.kernels.choice import REFERENCES, Kernels
 from mindtrain.kernels.quantized import Quantized
 from mindtrain.kernels.stored import expanded
-from mindtrain.kernels.sums import add_rounded, sum_so_far
+from mindtrain.kernels.sums import add_rounded, gradient_of
 
 
 def lookup(ids: Tensor, table: Tensor | Quantized, kernels: Kernels | None) -> Tensor:
@@ -18,7 +18,7 @@ def lookup(ids: Tensor, table: Tensor | Quantized, kernels: Kernels | None) -> T
     if isinstance(table, Quantized):
         return expanded(table[ids], kernels.stream_dtype or torch.float32, kernels)
     dtype = kernels.stream_dtype or table.dtype
-    if table.dtype == torch.bfloat16 and table.is_cpu and kernels.loss_head == "tiled":
+    if table.dtype == torch.bfloat16 and kernels.sums_lookups:
         return _LookupOnCPU.apply(ids, table, dtype)
     return F.embedding(ids, table).to(dtype)
 
@@ -33,9 +33,10 @@ class _LookupOnCPU(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None, None]:
-        total, key = sum_so_far(ctx.table) or (torch.zeros_like(ctx.table), None)
-        _add_to_rows(total, ctx.ids, grad, key)
-        return None, total if key is None else None, None
+        def add(total: Tensor, key: int | None) -> None:
+            _add_to_rows(total, ctx.ids, grad, key)
+
+        return None, gradient_of(ctx.table, torch.zeros_like, add), None
 
 
 @torch.library.custom_op("mindtrain::add_to_rows", mutates_args=["total"])

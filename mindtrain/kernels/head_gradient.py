@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mindtrain.kernels.choice import REFERENCE, Kernels
 from mindtrain.kernels.stored import row_tiles
-from mindtrain.kernels.sums import add_rounded, sum_so_far
+from mindtrain.kernels.sums import add_rounded, gradient_of
 from mindtrain.seeds import derive_seed
 
 
@@ -77,10 +77,12 @@ class _Deferred:
         self._inputs.append(x)
 
     def finish(self, scale: Tensor) -> Tensor | None:
-        total, key = sum_so_far(self._weight) or (torch.empty_like(self._weight), None)
         x = _widened(torch.cat(self._inputs)).mul_(scale)
-        _add_product(total, self._grads, x, key, self._kernels)
-        return total if key is None else None
+
+        def add(total: Tensor, key: int | None) -> None:
+            _add_product(total, self._grads, x, key, self._kernels)
+
+        return gradient_of(self._weight, torch.empty_like, add)
 
 
 def _widened(x: Tensor) -> Tensor:

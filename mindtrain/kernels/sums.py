@@ -9,15 +9,24 @@ from torch.utils.weak import WeakIdKeyDictionary
 from mindtrain.kernels.choice import Kernels
 from mindtrain.kernels.rounding import Noise, pieces, rounded
 
-# A kernel may add straight to the `.grad` of these parameters, and then gives autograd None. That
-# spares a second gradient. Each comes with the source of the keys for its terms.
-SUMMED_IN_PLACE = cast(MutableMapping[Tensor, Callable[[], int]], WeakIdKeyDictionary())
+# A kernel may write straight to the `.grad` of these parameters, and then gives autograd None. That
+# spares a second gradient. Each comes with the source of its terms' keys, which says no with None.
+SUMMED_IN_PLACE = cast(MutableMapping[Tensor, Callable[[], int | None]], WeakIdKeyDictionary())
 
 
-def sum_so_far(weight: Tensor) -> tuple[Tensor, int] | None:
-    """Returns the gradient that the caller must now add to, and the key, if there is one."""
-    if weight in SUMMED_IN_PLACE and weight.grad is not None:
-        return weight.grad, SUMMED_IN_PLACE[weight]()
+def gradient_of(
+    weight: Tensor, blank: Callable[[Tensor], Tensor], add: Callable[[Tensor, int | None], None]
+) -> Tensor | None:
+    """Returns what autograd gets. `add` takes a total and a key, which is None for a new total."""
+    key = SUMMED_IN_PLACE[weight]() if weight in SUMMED_IN_PLACE else None
+    if key is not None and weight.grad is not None:
+        add(weight.grad, key)
+        return None
+    total = blank(weight)
+    add(total, None)
+    if key is None:
+        return total
+    weight.grad = total  # so that a tied table's other use finds it
     return None
 
 

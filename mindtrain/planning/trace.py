@@ -211,7 +211,7 @@ def _run_micro_step(
             log.may_fuse, before = True, log.flops
             for index in reversed(range(len(chain))):
                 chain.backward(index, keep=step.block_passes == 2)
-            chain.backward_to_root()
+                chain.backward_to_root()
             log.flops += (step.block_passes - 1) * (log.flops - before)
 
 

@@ -35,6 +35,7 @@ RECIPES = {
     "bf16": ("untied", "bf16", "adamw"),
     "bf16-8bit": ("moe", "bf16", "adamw8bit"),
     "bf16-muon": ("dense", "bf16", "muon"),
+    "bf16-one-row": ("dense", "bf16", "adamw"),  # so few tokens that the head's product waits
     "nf4": ("lora", "nf4", "adamw"),
     "fp32": ("moe", "fp32", "adamw"),
 }
@@ -55,8 +56,9 @@ def built(settings, recipe, saved=None):
     spec = with_storage(MODELS[name], *(("bf16", storage) if is_quantized else (storage,)))
     optim = replace(OPTIM, name=optimizer, param_dtype="fp32" if is_quantized else storage)
     with open_world(BackendConfig(**settings, device="cpu")) as (config, world):
-        accumulation = ROWS // MICRO_BATCH // world.size * config.row_ranks
-        job = Job(spec, optimizer_spec(optim), MICRO_BATCH, LENGTH, accumulation)
+        rows = 1 if "one-row" in recipe else MICRO_BATCH
+        accumulation = ROWS // rows // world.size * config.row_ranks
+        job = Job(spec, optimizer_spec(optim), rows, LENGTH, accumulation)
         backend = make_backend(config, world, job)
         backend.validate()
         new = with_new_adapters(quantizing(spec.initial_weights(0), spec, world.device), spec, 0)
@@ -69,7 +71,8 @@ def built(settings, recipe, saved=None):
 def train(backend, steps):
     loss, world, records = Loss(Pretraining(), backend.job.model), backend.world, []
     for step in steps:
-        batches = share(global_batch(step), world)
+        parts = share(global_batch(step), world)
+        batches = [batch for part in parts for batch in part.split(backend.job.micro_batch)]
         result = accumulate_and_update(backend, loss, batches, OPTIM.lr, seed=step)
         records.append(result.metrics(loss, world))
     return records, export(backend)

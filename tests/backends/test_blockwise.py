@@ -138,7 +138,8 @@ class Irregular(nn.Module):
 
     def forward(self, ids):
         x = self.embedding(ids)
-        for layer in [*self.layers] * (1 if self.way == "penalty" else 2):
+        x = x + self.layers[0].bias if self.way == "early" else x
+        for layer in [*self.layers] * (2 if "loop" in self.way else 1):
             x = layer(x.tanh() if self.way == "loop with more" else x)
         return self.head(x + self.layers[0].bias if self.way == "penalty" else x)
 
@@ -150,3 +151,17 @@ def test_a_model_that_would_lose_gradients_is_refused_or_left_to_a_library(corpu
     with pytest.raises(ConfigError, match="a block at a time needs"):
         mindtrain.fit(settings | {"backend": "single"}, model=spec)
     assert mindtrain.plan(settings, model=spec)["backend"] == "deepspeed"
+
+
+def test_the_first_blocks_weight_may_be_used_before_it_but_not_with_the_step(corpus, tmp_path):
+    spec = mindtrain.ModelSpec(functools.partial(Irregular, "early"), "layers")
+
+    def norms(name, **switches):
+        settings = SMALL | {"data": corpus, "out_dir": tmp_path / name, "backend": "single"}
+        mindtrain.fit(settings | switches, model=spec)
+        return series(tmp_path / name, "grad_norm")
+
+    assert norms("offloaded", offload="optimizer") == pytest.approx(norms("plain"), rel=1e-5)
+    for clip in (0, 1):
+        with pytest.raises(ConfigError, match="only through the tensors that they return"):
+            norms(f"stepping-{clip}", step_in_backward=True, grad_clip=clip)

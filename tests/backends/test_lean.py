@@ -14,6 +14,7 @@ IN_CI = [
     *((way, "bf16") for way in ("ddp", "fsdp", "fairscale", "zero2", "tensor")),
     *((way, "bf16-8bit") for way in ("fsdp", "ddp-offload")),
     *((way, "bf16-muon") for way in ("zero3", "ddp-in-backward")),
+    *((way, "bf16-one-row") for way in ("ddp", "fairscale")),
     *((way, "nf4") for way in ("fsdp", "fairscale")),
     *((way, "fp32") for way in ("ddp-in-backward", "context-parked", "zero3-parked")),
 ]

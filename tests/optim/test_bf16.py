@@ -54,7 +54,7 @@ def test_a_thousand_small_micro_batches_do_not_vanish():
 
 def test_a_frequent_tokens_gradients_do_not_vanish():
     table = torch.ones(4, 512, dtype=torch.bfloat16, requires_grad=True)
-    kernels = Kernels(loss_head="tiled", stream_dtype=torch.float32)
+    kernels = Kernels(sums_lookups=True, stream_dtype=torch.float32)
     RoundedSums(kernels, rank=0).take_over({"table": table})
     for count in (1000, 3000):
         lookup(torch.full((1, count), 2), table, kernels).sum().backward()
@@ -75,8 +75,22 @@ def test_the_heads_gradient_adds_up_as_in_plain_torch(tokens, width, is_taken_ov
         (scale * cross_entropy_sum(HeadInputs(hidden, head, None, kernels), targets)).backward()
         (scale * F.cross_entropy(hidden @ plain.T, targets, reduction="sum")).backward()
     assert (head.grad - plain.grad).norm() < 2**-7 * plain.grad.norm()
-    # Short rows make no second gradient.
-    assert (arrived[1] is None) == (is_taken_over and tokens < width)
+    # Short rows make no gradient beside `.grad`.
+    assert [grad is None for grad in arrived] == [is_taken_over and tokens < width] * 2
+
+
+def test_an_objectives_own_backward_pass_leaves_the_sums_alone():
+    head, hidden = torch.randn(150, 64).bfloat16().requires_grad_(), torch.randn(8, 64)
+    kernels = Kernels(loss_head="tiled", stream_dtype=torch.float32)
+    sums, targets = RoundedSums(kernels, rank=0), torch.randint(150, (8,))
+    sums.take_over({"head": head})
+    inputs = HeadInputs(hidden.requires_grad_(), head, None, kernels)
+    cross_entropy_sum(inputs, targets).backward()
+    before = head.grad.clone()
+    with sums.paused():
+        torch.autograd.grad(cross_entropy_sum(inputs, targets), hidden)
+        assert torch.autograd.grad(cross_entropy_sum(inputs, targets), head)[0].equal(before)
+    assert head.grad.equal(before)
 
 
 @pytest.mark.parametrize("name", ["adamw", "adamw8bit", "muon"])
