@@ -118,8 +118,16 @@ def _add_in_tiles(
 
 
 def workspace_bytes(
-    total: Tensor, grads: Sequence[Tensor], x: Tensor, key: int | None, tile: int, *_: object
+    total: Tensor,
+    grads: Sequence[Tensor],
+    x: Tensor,
+    key: int | None,
+    tile: int,
+    piece: int,
+    rounding: str,
 ) -> int:
     """What `add_in_tiles` holds beside its inputs, for the planner."""
     rows = min(len(total), next(row_tiles(total.shape, tile)).stop)
-    return rows * sum(x.shape) * x.itemsize
+    # The reference's rounding holds a piece's sum, its noise, and a step of the hash.
+    rounded = min(piece, rows * total.shape[1]) * (key is not None and rounding == REFERENCE)
+    return rows * sum(x.shape) * x.itemsize + 12 * rounded

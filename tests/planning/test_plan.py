@@ -46,6 +46,9 @@ def planned(capsys, line):
     return (json.loads(out) if status == 0 else None), said
 
 
+ONE_SHORT_ROW = {"batch_size": 1, "max_seq_len": 16, "vocab_size": 32768}  # and a large, tied head
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -57,6 +60,7 @@ def planned(capsys, line):
         {"objective": "sft", "lora_rank": 4},
         {"objective": "sft", "lora_rank": 4, "quantize_base": "nf4", "offload_activations": True},
         {"param_dtype": "bf16", "precision": "fp32", "grad_accum": 2, "batch_size": 4},
+        {"param_dtype": "bf16", "precision": "fp32", "grad_accum": 2, **ONE_SHORT_ROW},
         {"step_in_backward": True, "grad_accum": 3},
         {"offload": "all", "grad_accum": 2},
         {"objective": "dpo", "grad_checkpointing": "block"},
