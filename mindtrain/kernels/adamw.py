@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mindtrain.kernels import ao
 from mindtrain.kernels.rounding import rounded
 
 BLOCK = 256  # 8-bit values that share a scale
@@ -62,6 +63,7 @@ LOWEST_CODES = (0, 1)
 
 @functools.cache
 def codebook(is_signed: bool, device: torch.device) -> Codebook:
+    ao.import_quietly()
     from torchao.optim.quant_utils import create_dynamic_map
 
     levels = torch.tensor(create_dynamic_map(signed=is_signed))

@@ -14,6 +14,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mindtrain.kernels import ao
+
 # Quantiles of the normal distribution, scaled to [-1, 1] (Dettmers et al., 2023).
 NF4_LEVELS = (
     *(-1.0, -0.6961928, -0.5250731, -0.3949175, -0.2844414, -0.1847734, -0.0910500, 0.0),
@@ -79,6 +81,7 @@ def _nf4_pairs(device: torch.device) -> Tensor:
 
 def quantize(matrix: Tensor, kind: str, device: torch.device) -> Quantized:
     """Takes and returns tensors on the CPU, and works on `device`, some rows at a time."""
+    ao.import_quietly()
     from torchao.quantization import quantize_affine
     from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import NF4Tensor
 
