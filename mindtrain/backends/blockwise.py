@@ -135,8 +135,8 @@ class BlockwiseBackend(TorchBackend):
             for unit in self._units:
                 self._offloader.manage(unit, _EVERYTHING[config.offload != "all" :])
         parking = Parking(self._transfers) if config.offload_activations else None
-        is_users = not self.job.model.reads_stored_weights
-        self._chain = BlockChain(self.blocks, self.world.device, self._precision, parking, is_users)
+        copies = not self.job.model.has_chained_blocks
+        self._chain = BlockChain(self.blocks, self.world.device, self._precision, parking, copies)
         for index, block in enumerate(self.blocks if config.offload == "all" else ()):
             block.forward = partial(self._with_weights, index, block.forward)
         self._norms: list[Tensor] = []

@@ -15,7 +15,7 @@ from mindtrain.model.spec import ModelSpec, Role, WeightSource, weight_generator
 
 class GPTSpec(ModelSpec):
     recomputation_modes = ("none", "selective", "ffn", "attention", "block", "segments")
-    reads_working_copies = reads_stored_weights = True
+    reads_working_copies = reads_stored_weights = has_chained_blocks = True
     needs_autocast = False
 
     def __init__(self, config: ModelConfig) -> None:

@@ -67,6 +67,7 @@ class ModelSpec:
     has_identical_blocks = False  # so the planner may trace a few and extrapolate
     reads_working_copies = False
     reads_stored_weights = False  # in bf16 or quantized, whatever it computes in
+    has_chained_blocks = False  # Each is known to run once, on the last one's output as it is.
     storage = "fp32"  # of its weights, as in Workload
     in_fp32: "ModelSpec | None" = None  # the spec that one with another storage was made from
     fp8_sizes: Mapping[str, int] | None = None  # the sizes of its fp8 products, if it has them

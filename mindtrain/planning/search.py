@@ -80,7 +80,7 @@ def _savings(asked: Plan) -> Iterator[dict[str, Any]]:
     settings, parked = asked.backend.config, {"offload_activations": True}
     yield parked
     # A user's model may turn out not to run a block at a time.
-    if settings.name not in ("single", "ddp") or not asked.model.reads_stored_weights:
+    if settings.name not in ("single", "ddp") or not asked.model.has_chained_blocks:
         return
     offloads = _OFFLOADS[_OFFLOADS.index(settings.offload) + 1 :] * asked.world.hardware.is_cuda
     changes: list[dict[str, Any]] = [{"offload": what} for what in offloads]

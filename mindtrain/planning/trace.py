@@ -172,10 +172,9 @@ def _run_micro_step(
     if step.offloads_activations:
         tile_mlps(model)
     apply_recomputation(model, spec, step.recomputation)
-    is_users = not spec.reads_stored_weights
     parking = Parking(_Transfers(log)) if step.offloads_activations else None
     chain = (
-        _Chain(blocks, torch.device("cpu"), precision, parking, is_users)
+        _Chain(blocks, torch.device("cpu"), precision, parking, not spec.has_chained_blocks)
         if step.block_passes
         else None
     )

@@ -105,7 +105,7 @@ def _for_model(
         return settings
     if is_narrow and asked.offload == "optimizer" and world.size > 1:  # ZeRO would hold fp32.
         return replace(settings, name="ddp")
-    if not (is_narrow or spec.reads_stored_weights):  # The libraries take any model of a user's.
+    if not (is_narrow or spec.has_chained_blocks):  # The libraries take any model of a user's.
         if asked.offload == "all":
             return replace(settings, name="fsdp")
         if importlib.util.find_spec("deepspeed"):
