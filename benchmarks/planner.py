@@ -75,10 +75,13 @@ MESH = [
     f"1x1024x2 {SMALL} --tensor-parallel 2 --amp --grad-checkpointing selective",
     "2x512x1 --model minimind2-moe --num-layers 2 --expert-parallel 2",
 ]
+BF16 = "16x512x1 --model minimind2-small --amp --param-dtype bf16 --optimizer adamw8bit"
+LEAN = [f"{BF16} --grad-checkpointing", f"{BF16} --step-in-backward --offload-activations"]
 ON_A_GPU = [f"32x512x2 {SMALL} --amp --grad-checkpointing {mode}" for mode in ("none", "block")]
 QUICK = [*ON_A_GPU, f"{ON_A_GPU[0]} --compile"] if torch.cuda.is_available() else EAGER[:2]
 # Each group has its cases, its ranks (0 for no launcher) and the error above which the run fails.
 GROUPS = {
+    "lean": (LEAN, 0, 0.05),
     "quick": (QUICK, 0, 0.15),
     "eager": (EAGER, 0, 0.05),
     "compiled": (COMPILED, 0, 0.15),
@@ -147,4 +150,4 @@ if __name__ == "__main__" and "".join(sys.argv[1:]).startswith("{"):
     if os.environ.get("RANK", "0") == "0":
         print(json.dumps(results))
 elif __name__ == "__main__":
-    main(sys.argv[1:] or ["eager", "compiled", "sharded", "mesh"])
+    main(sys.argv[1:] or ["eager", "lean", "compiled", "sharded", "mesh"])
