@@ -122,6 +122,7 @@ class Backend(ABC):
             self.job.model.workload(self.dtype),
             is_packed=self.job.is_packed,
             has_8bit_state=self.job.optimizer.has_8bit_state,
+            has_muon=self.job.optimizer.gathers_matrices,
             rounds_weights=self.job.optimizer.rounds,
             updates_on_host=self.updates_on_host,
             fp8=config.precision == "fp8",

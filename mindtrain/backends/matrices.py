@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mindtrain.backends.world import World
 from mindtrain.model.layout import Box, Layout
-from mindtrain.optim.sharding import InPlace, Matrices, Sharding, batch_limit, split_gradient
+from mindtrain.optim.sharding import InPlace, Matrices, Sharding, batch_limit, split_gradients
 
 
 class Replicated(Sharding):
@@ -21,8 +21,7 @@ class Replicated(Sharding):
         self._world = world
 
     def transform_gradients(self, matrices: Matrices, function: InPlace) -> None:
-        each = (m for parameter, rows in matrices.items() for m in split_gradient(parameter, rows))
-        ordered = sorted(each, key=lambda matrix: -_work(matrix.shape))
+        ordered = sorted(split_gradients(matrices), key=lambda matrix: -_work(matrix.shape))
         loads, owners = [0] * self._world.size, []
         for matrix in ordered:
             owners.append(loads.index(min(loads)))

@@ -266,11 +266,17 @@ def _build(settings: Settings, components: Components) -> Config:
     rate = max(rate, settings.get("optim.min_lr") or 0)
     length = min(DataConfig.max_seq_len, model.max_positions)
     keys = frozenset(key for key, value in settings.items() if value is not None)
+    turned_off = frozenset(settings) - keys
     settings = {"optim.lr": rate, "data.max_seq_len": length} | settings
     parts = {
         name: kind(**section(settings, name)) for name, kind in SECTIONS.items() if name != "model"
     }
     config = Config(
-        model, **parts, components=components, has_default_lr="optim.lr" not in keys, given=keys
+        model,
+        **parts,
+        components=components,
+        has_default_lr="optim.lr" not in keys,
+        given=keys,
+        turned_off=turned_off,
     )
     return config.with_default_lr()

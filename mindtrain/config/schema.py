@@ -172,6 +172,7 @@ class Config:
     has_default_lr: bool = field(default=False, compare=False)
     # The keys that the user has set. The tuned family's rules may decide the others.
     given: frozenset[str] = field(default=frozenset(), compare=False)
+    turned_off: frozenset[str] = field(default=frozenset(), compare=False)  # They were given null.
     resolved_at: float = field(default_factory=lambda: time.monotonic(), compare=False)
 
     def __post_init__(self) -> None:
@@ -272,7 +273,7 @@ class _InputOnly:
 SECTIONS: dict[str, Any] = {
     part.name: part.type
     for part in dataclasses.fields(Config)
-    if part.name not in ("components", "has_default_lr", "given", "resolved_at")
+    if part.name not in ("components", "has_default_lr", "given", "turned_off", "resolved_at")
 }
 COMPONENT_PARTS = ("class_path", "init_args")
 COMPONENT_KEYS = (*(f"{s}.{p}" for s in COMPONENT_SECTIONS for p in COMPONENT_PARTS), "callbacks")

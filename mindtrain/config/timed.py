@@ -3,11 +3,12 @@
 from mindtrain.checkpoint.config import duration_seconds
 from mindtrain.config.parser import Settings
 from mindtrain.config.schema import Config
+from mindtrain.console import say
 from mindtrain.errors import ConfigError
 from mindtrain.model import family
 from mindtrain.model.config import ModelConfig
 
-_WORTH_COMPILING = 20 * 60  # seconds
+_WORTH_COMPILING, _WORTH_COMPILING_ON_A_CARD = 20 * 60, 5 * 60  # seconds
 
 
 def implied_settings(given: Settings) -> Settings:
@@ -23,6 +24,23 @@ def implied_settings(given: Settings) -> Settings:
         depth = nearest if width else min(layers or 1, family.DEPTHS[-1])
         implied["model.preset"] = family.preset_name(depth)
     return {key: value for key, value in implied.items() if key not in given}
+
+
+def on_a_card(config: Config) -> Config:
+    """Adds what a shorter time implies on a GPU, whose small micro-batches would leave it idle."""
+    seconds, used = config.train.train_for_seconds, []
+    if not seconds:
+        return config
+    if seconds >= _WORTH_COMPILING_ON_A_CARD and "backend.compile" not in config.given:
+        config = config.fixing("backend", compile=True)
+        used.append("--compile")
+    sets_micro_batch = config.given & {"memory.budget", "train.batch_size", "train.grad_accum"}
+    if not (sets_micro_batch or "memory.budget" in config.turned_off):
+        config = config.fixing("memory", budget="auto").changed("train", batch_size=None)
+        used.append("--memory-budget auto")
+    if used:
+        say(f"On a GPU, --train-for also implies {' and '.join(used)}.")
+    return config
 
 
 def resumed_length(saved: Settings, given: Settings) -> Settings:

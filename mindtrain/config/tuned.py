@@ -30,16 +30,22 @@ def fixed_tokens(config: Config, text_tokens: float, groups: int) -> float | Non
     train = config.train
     if "train.epochs" in config.given and train.epochs and math.isfinite(text_tokens):
         return train.epochs * text_tokens
-    if "train.steps" in config.given and train.steps and _sets_global_batch(config):
+    if "train.steps" in config.given and train.steps and sets_global_batch(config):
         return train.steps * train.rows_per_step(groups) * config.data.max_seq_len
     return None
 
 
-def by_rules(config: Config, tokens: float | None, text_tokens: float, groups: int) -> Config:
+def by_rules(
+    config: Config,
+    tokens: float | None,
+    text_tokens: float,
+    groups: int,
+    most_steps: float = math.inf,
+) -> Config:
     """Without `tokens`, the run gets as many as suit the model and the text.
 
     `text_tokens` is infinite for a text that has not been counted. `groups` of devices each have
-    rows of their own.
+    rows of their own. The time allows `most_steps`, however small they are.
     """
     config = _with_open(config, _row_length(config.model))
     model, train, length = config.model, config.train, config.data.max_seq_len
@@ -50,10 +56,9 @@ def by_rules(config: Config, tokens: float | None, text_tokens: float, groups: i
 
     settings: dict[str, Any] = {}
     rows = train.rows_per_step(groups)
-    if not _sets_global_batch(config):
-        rows = recipe.round_rows(
-            (wanted / steps if steps and tokens else recipe.batch_tokens(wanted)) / length
-        )
+    if not sets_global_batch(config):
+        batch = max(recipe.batch_tokens(wanted), wanted / most_steps)
+        rows = recipe.round_rows((wanted / steps if steps and tokens else batch) / length)
         if "train.batch_size" in config.given:
             rows = max(rows, (train.batch_size or 1) * groups)
         settings["train.global_batch"] = rows
@@ -62,7 +67,7 @@ def by_rules(config: Config, tokens: float | None, text_tokens: float, groups: i
         settings["train.batch_size"] = math.ceil(
             share / math.ceil(share * length / recipe.MICRO_BATCH_TOKENS)
         )
-    steps = steps or max(1, int(wanted / (rows * length)))
+    steps = steps or max(1, int(min(wanted / (rows * length), most_steps)))
     if not train.epochs:
         settings["train.steps"] = steps
 
@@ -92,7 +97,7 @@ def as_chosen(config: Config, saved: dict[str, dict[str, Any]]) -> Config:
     return _with_open(config, settings)
 
 
-def _sets_global_batch(config: Config) -> bool:
+def sets_global_batch(config: Config) -> bool:
     return not config.given.isdisjoint(("train.global_batch", "train.grad_accum"))
 
 

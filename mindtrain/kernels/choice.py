@@ -24,9 +24,11 @@ class Workload:
     expert_sizes: tuple[int, ...] = ()  # The sizes of the experts' matrices, if there are any.
     has_rope: bool = True
     has_rms_norm: bool = True
+    has_swiglu: bool = True
     has_window: bool = False
     is_packed: bool = False
     has_8bit_state: bool = False
+    has_muon: bool = False
     storage: str = "fp32"  # of the weights: fp32, bf16, or mostly nf4 or int8
     rounds_weights: bool = False  # The trained ones are in bf16.
     updates_on_host: bool = False
@@ -47,9 +49,12 @@ class Kernels:
     router: str | None = REFERENCE
     linear: str | None = REFERENCE
     loss_head: str = REFERENCE
+    cross_entropy: str = REFERENCE  # of a chunk of the loss head's logits
     norm: str | None = REFERENCE
     rope: str | None = REFERENCE
+    swiglu: str | None = REFERENCE
     adamw8bit: str | None = REFERENCE
+    muon: str | None = REFERENCE
     rounding: str | None = REFERENCE  # to bf16, in an update and in a sum of gradients
     stored: str | None = REFERENCE  # products with a matrix that is stored narrower
     stream_dtype: torch.dtype | None = None  # It is set where the embedding's own will not do.
@@ -119,9 +124,12 @@ def choose_kernels(hardware: Hardware, work: Workload) -> Kernels:
         router=best("router", without_tf32=work.tf32) if work.expert_sizes else None,
         linear=linear if has_blocks else None,
         loss_head=head,
+        cross_entropy=best("cross_entropy", triton=triton),
         norm=norm if has_blocks and work.has_rms_norm else None,
         rope=rope if has_blocks and work.has_rope else None,
+        swiglu=best("swiglu", triton=triton) if has_blocks and work.has_swiglu else None,
         adamw8bit=best("adamw8bit", triton=triton) if work.has_8bit_state and on_device else None,
+        muon=best("muon", batched=is_gpu and on_device) if work.has_muon else None,
         rounding=best("rounding", triton=triton and on_device) if work.rounds_weights else None,
         stored=stored if expands else None,
         stream_dtype=work.dtype if is_narrow else None,

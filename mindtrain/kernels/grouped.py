@@ -23,6 +23,29 @@ def group_ends(sizes: Tensor, kernels: Kernels) -> Tensor:
     return ends.cpu() if kernels.grouped_mm == REFERENCE else ends
 
 
+def reorder(x: Tensor, sources: Tensor, places: Tensor) -> Tensor:
+    """Returns x[sources], which has each row equally often. `places` lists where, row by row."""
+    return _Reorder.apply(x, sources, places)
+
+
+class _Reorder(torch.autograd.Function):
+    """Its backward pass gathers too. That of index_select scatters, by slow atomic additions."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sources: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(places)
+        ctx.copies = len(sources) // len(x)
+        return x.index_select(0, sources)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        (places,) = ctx.saved_tensors
+        grad = grad.index_select(0, places)
+        if ctx.copies > 1:
+            grad = grad.unflatten(0, (-1, ctx.copies)).sum(dim=1, dtype=grad.dtype)
+        return grad, None, None
+
+
 def grouped_linear(
     x: Tensor, weights: Tensor | Quantized, ends: Tensor, kernels: Kernels
 ) -> Tensor:

@@ -50,9 +50,8 @@ def cross_entropy_sum(
     if not torch.is_grad_enabled():
         return (token_losses(inputs, targets) * token_weights).sum()
     scales, targets = ((targets != IGNORED) * token_weights).flatten(), targets.flatten()
-    return chunked_loss(
-        inputs, lambda logits, rows: _chunk_cross_entropy(logits, targets[rows], scales[rows])
-    )
+    of_chunk = _in_triton if inputs.kernels.cross_entropy == "triton" else _chunk_cross_entropy
+    return chunked_loss(inputs, lambda logits, rows: of_chunk(logits, targets[rows], scales[rows]))
 
 
 def _project(hidden: Tensor, weight: Any, bias: Tensor | None, kernels: Kernels) -> Tensor:
@@ -104,6 +103,23 @@ def cross_entropy_and_gradient(
 def _chunk_cross_entropy(logits: Tensor, targets: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     loss, grad = cross_entropy_and_gradient(logits, targets, scales)
     return loss, grad.to(logits.dtype)
+
+
+@torch.library.custom_op("mindtrain::cross_entropy", mutates_args=())
+def _in_triton(logits: Tensor, targets: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    from mindtrain.kernels.triton.cross_entropy import cross_entropy
+
+    losses, grad = (
+        logits.new_empty(len(logits), dtype=torch.float32),
+        logits.new_empty(logits.shape),
+    )
+    cross_entropy(logits, targets, scales, losses, grad)
+    return losses.sum(), grad
+
+
+@_in_triton.register_fake
+def _result_shapes(logits: Tensor, targets: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    return logits.new_empty((), dtype=torch.float32), logits.new_empty(logits.shape)
 
 
 def chunked_loss(inputs: HeadInputs, of_chunk: ChunkLoss) -> Tensor:

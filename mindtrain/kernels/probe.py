@@ -15,6 +15,7 @@ from mindtrain.kernels.grouped import group_ends, grouped_linear
 from mindtrain.kernels.hardware import Hardware
 from mindtrain.kernels.linear import block_linear
 from mindtrain.kernels.loss import HeadInputs, cross_entropy_sum
+from mindtrain.kernels.newton_schulz import orthogonalise
 from mindtrain.kernels.norm import rms_norm
 from mindtrain.kernels.quantized import Quantized
 from mindtrain.kernels.rope import rotate
@@ -22,6 +23,7 @@ from mindtrain.kernels.rounding import Noise
 from mindtrain.kernels.router import fp32_matmul
 from mindtrain.kernels.stored import stored_linear
 from mindtrain.kernels.sums import add_rounded
+from mindtrain.kernels.swiglu import swiglu
 
 _ROWS, _LENGTH, _WIDTH, _WINDOW = 2, 160, 48, 5
 # These are relative to the reference's norm. They pass rounding, and catch a wrong index or a NaN.
@@ -109,6 +111,9 @@ class _Trial:
         return self._with_gradients(lambda x, w: block_linear(x, w, None, kernels), *shapes)
 
     def loss_head(self, kernels: Kernels) -> list[Tensor]:
+        return self.cross_entropy(replace(kernels, cross_entropy=REFERENCE))
+
+    def cross_entropy(self, kernels: Kernels) -> list[Tensor]:
         tokens, kernels = 512, replace(kernels, chunk_logits=1)  # This makes two chunks.
         targets = torch.arange(tokens, device=self._device) % _LENGTH
         stored = self._work.dtype if self._work.storage == "fp32" else torch.bfloat16
@@ -129,6 +134,9 @@ class _Trial:
         table = self._random(2, _LENGTH, 1, width // 2, dtype=torch.float32)
         return self._with_gradients(lambda x: rotate(x, table, kernels), (_ROWS, _LENGTH, 3, width))
 
+    def swiglu(self, kernels: Kernels) -> list[Tensor]:
+        return self._with_gradients(lambda x: swiglu(x, kernels), (_LENGTH, 2 * _WIDTH))
+
     def stored(self, kernels: Kernels) -> list[Tensor]:
         results, kernels = [], replace(kernels, tile=1)  # This makes several tiles.
         for weight in self._stored_matrices():
@@ -143,6 +151,12 @@ class _Trial:
             matrix.codes.copy_(torch.randint(256, matrix.codes.shape, generator=self._generator))
             matrix.scales.copy_(self._random(*matrix.scales.shape) / 128)
             yield matrix
+
+    def muon(self, kernels: Kernels) -> list[Tensor]:
+        shapes = [(_LENGTH, _WIDTH), (_WIDTH, _LENGTH)] * 2
+        matrices = [self._random(*shape, dtype=torch.float32) for shape in shapes]
+        orthogonalise(matrices, 1, self._work.dtype == torch.bfloat16, kernels.muon)
+        return matrices
 
     def rounding(self, kernels: Kernels) -> list[Tensor]:
         total, addend, weight = (self._random(4096, dtype=torch.bfloat16) for _ in range(3))

@@ -186,6 +186,7 @@ class ModelConfig:
             "expert_sizes": (self.hidden_size, self.ffn_width) if self.use_moe else (),
             "has_rope": self.positions == "rope",
             "has_rms_norm": self.norm == "rms" or self.qk_norm,
+            "has_swiglu": self.activation == "swiglu",
             "has_window": self.sliding_window is not None,
         }
 

@@ -23,6 +23,7 @@ from mindtrain.kernels.linear import block_linear, compute_dtype, working_weight
 from mindtrain.kernels.loss import Head, HeadInputs
 from mindtrain.kernels.norm import rms_norm
 from mindtrain.kernels.rope import rotate
+from mindtrain.kernels.swiglu import swiglu
 from mindtrain.model.config import ModelConfig
 
 
@@ -186,14 +187,16 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor, kernels: Kernels) -> Tensor:
         # Flattened first: a reshape after ReLU would make the compiler save an extra mask.
-        inner = activate(self.up(x.flatten(0, -2), kernels), self.activation)
+        inner = activate(self.up(x.flatten(0, -2), kernels), self.activation, kernels)
         return self.down(inner, kernels).view(x.shape)
 
 
-def activate(x: Tensor, activation: str) -> Tensor:
-    if activation in ("swiglu", "geglu"):
+def activate(x: Tensor, activation: str, kernels: Kernels) -> Tensor:
+    if activation == "swiglu":
+        return swiglu(x, kernels)
+    if activation == "geglu":
         gate, up = x.chunk(2, dim=-1)
-        return (F.silu(gate) if activation == "swiglu" else activate(gate, "gelu")) * up
+        return activate(gate, "gelu", kernels) * up
     return F.relu(x) if activation == "relu" else F.gelu(x, approximate="tanh")
 
 

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from mindtrain.kernels.attention import AttentionContext
 from mindtrain.kernels.choice import Kernels
-from mindtrain.kernels.grouped import group_ends, grouped_linear
+from mindtrain.kernels.grouped import group_ends, grouped_linear, reorder
 from mindtrain.kernels.linear import working_weight
 from mindtrain.kernels.router import fp32_matmul
 from mindtrain.model.config import ModelConfig
@@ -51,15 +51,16 @@ class MixtureOfExperts(nn.Module):
     def _run_experts(self, x: Tensor, chosen: Tensor, load: Tensor, kernels: Kernels) -> Tensor:
         """Each chosen expert's output for each token: [rows, length, k, hidden]."""
         order = chosen.flatten().argsort(stable=True)
-        tokens = x.flatten(0, 1).index_select(0, order // chosen.shape[-1])
+        places = order.argsort()
+        tokens = reorder(x.flatten(0, 1), order // chosen.shape[-1], places)
         outputs = self.apply_experts(tokens, load, kernels)
-        return outputs.index_select(0, order.argsort()).unflatten(0, chosen.shape)
+        return reorder(outputs, places, order).unflatten(0, chosen.shape)
 
     def apply_experts(self, tokens: Tensor, load: Tensor, kernels: Kernels) -> Tensor:
         """The tokens are sorted by expert, and `load` says how many each expert has."""
         ends = group_ends(load, kernels)
         inner = grouped_linear(tokens, working_weight(self, "up"), ends, kernels)
-        inner = activate(inner, self.config.activation)
+        inner = activate(inner, self.config.activation, kernels)
         return grouped_linear(inner, working_weight(self, "down"), ends, kernels)
 
     def router_stats(

@@ -1,15 +1,14 @@
-"""torch's Muon on each hidden matrix, and AdamW on the rest."""
+"""Muon on each hidden matrix, and AdamW on the rest."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from mindtrain.errors import ConfigError
 from mindtrain.kernels.choice import Kernels
+from mindtrain.kernels.newton_schulz import BATCH_ELEMENTS, orthogonalise
 from mindtrain.kernels.rounding import pieces, rounded
 from mindtrain.model.spec import ModelSpec
 from mindtrain.optim.base import Groups, OptimizerSpec, parameters_of
@@ -46,7 +45,7 @@ class MuonSpec(OptimizerSpec):
     ) -> "Muon":
         rest = [group for group in groups if "matrices" not in group]
         adam = super().build(rest, kernels, compiled, dtype, sharding)
-        return Muon(groups, adam, self.config, dtype == torch.bfloat16, sharding, kernels.piece)
+        return Muon(groups, adam, self.config, dtype == torch.bfloat16, sharding, kernels)
 
     def state_bytes(self, spec: ModelSpec, kernels: Kernels, shards: int = 1) -> tuple[int, int]:
         """A hidden matrix keeps one moment in place of Adam's two."""
@@ -55,7 +54,8 @@ class MuonSpec(OptimizerSpec):
             for name, all_rows in _matrices(spec).items()
             for rows in all_rows
         ]
-        temporaries = 16 * max(sizes)
+        at_once = min(BATCH_ELEMENTS, sum(sizes)) if kernels.muon == "batched" else 0
+        temporaries = 16 * max(at_once, *sizes)
         if shards > 1:  # a gathered batch, beside either that or the batch that this rank has lent
             batch = 4 * min(batch_limit(max(sizes)), max(sum(sizes) // shards, *sizes))
             temporaries = batch + max(temporaries, batch)
@@ -90,14 +90,13 @@ class Muon(torch.optim.Optimizer):
         config: OptimConfig,
         in_bf16: bool,
         sharding: Sharding,
-        piece: int,
+        kernels: Kernels,
     ) -> None:
         """`adam` has the other groups."""
         super().__init__(groups, {"lr": config.lr})
         self.found_inf = torch.zeros((), device=parameters_of(self)[0].device)
-        self._config, self._sharding, self._piece = config, sharding, piece
-        self._precision: AbstractContextManager[Any] = nullcontext() if in_bf16 else _InFloat32()
-        self._adam = adam
+        self._config, self._sharding, self._kernels = config, sharding, kernels
+        self._adam, self._in_bf16 = adam, in_bf16
         self._adam.state = self.state
 
     @torch.no_grad()
@@ -137,38 +136,10 @@ class Muon(torch.optim.Optimizer):
             stored, gradient = stored_of(parameter).view(-1), parameter.grad.view(-1)
             name = group["names"][parameter]
             noise = ShareNoise(parameter, name, group.get("seed", 0), self._sharding)
-            for part in pieces(0, len(stored), self._piece):
+            for part in pieces(0, len(stored), self._kernels.piece):
                 values, own = stored[part].float(), gradient[part].float()
                 yield values, own
                 stored[part], gradient[part] = rounded(values, noise.of(part).draw(values)), own
 
     def _orthogonalise(self, matrices: Sequence[Tensor]) -> None:
-        """torch's Muon gets each as a weight, as its gradient and as its momentum.
-
-        With a rate and a weight decay of 1, that replaces the matrix by its update.
-        """
-        muon = torch.optim.Muon(
-            [{"params": matrices}],
-            lr=1.0,
-            weight_decay=1.0,
-            momentum=0.0,
-            nesterov=False,
-            ns_steps=self._config.muon_steps,
-            adjust_lr_fn="match_rms_adamw",
-        )
-        for matrix in matrices:
-            matrix.grad = muon.state[matrix][MOMENTUM] = matrix.detach()
-        with self._precision:
-            muon.step()
-        muon.zero_grad()
-
-
-class _InFloat32(TorchFunctionMode):
-    """torch's iteration is always in bf16, which many CPUs and older cards only emulate."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (
-            args[0].to(torch.float32, copy=True)
-            if func is Tensor.bfloat16
-            else func(*args, **kwargs or {})
-        )
+        orthogonalise(matrices, self._config.muon_steps, self._in_bf16, self._kernels.muon)

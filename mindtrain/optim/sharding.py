@@ -23,16 +23,18 @@ class Sharding:
 
     def transform_gradients(self, matrices: Matrices, function: InPlace) -> None:
         """Lets `function` change each whole matrix of these gradients, on one rank or another."""
-        for parameter, rows in matrices.items():
-            function(split_gradient(parameter, rows))
+        function(split_gradients(matrices))
 
 
 WHOLE = Sharding()
 
 
-def split_gradient(parameter: Tensor, rows: list[int]) -> Sequence[Tensor]:
-    assert parameter.grad is not None
-    return parameter.grad.flatten(0, -2).split(rows)
+def split_gradients(matrices: Matrices) -> list[Tensor]:
+    each: list[Tensor] = []
+    for parameter, rows in matrices.items():
+        assert parameter.grad is not None
+        each += parameter.grad.flatten(0, -2).split(rows)
+    return each
 
 
 def batch_limit(largest_matrix: int) -> int:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from mindtrain.constants import MAX_SEQUENCES
 from mindtrain.kernels import cpu_attention, head_gradient, stored
 from mindtrain.kernels.hardware import Hardware
 from mindtrain.kernels.ops import (
@@ -29,6 +30,7 @@ _NEVER_FUSED = {
     *ATTENTION_BACKWARD,
     "add_in_tiles",
     "expand_quantized",
+    "swiglu",
 }
 
 
@@ -125,7 +127,7 @@ class AllocationLog(TorchDispatchMode):
             q, k = inputs[1:3]
             if q.dim() == 3 and not self._is_packed:  # whole rows, with a sliding window
                 q = q.unflatten(0, (-1, self._row_length)).transpose(1, 2)
-            return attention_workspace(q, k, self._hardware, self._deterministic)
+            return attention_workspace(q, k, self._hardware, self._deterministic, self._row_length)
         if on_cpu and torch.Tag.pointwise in op.tags:  # CUDA promotes without a copy
             narrower = (x for x in inputs if x.itemsize < outputs[0].itemsize)
             return sum(tensor.numel() for tensor in narrower) * outputs[0].itemsize
@@ -136,7 +138,7 @@ class AllocationLog(TorchDispatchMode):
             return 2 * args[MATRIX_PRODUCTS[name]].numel() * product_width(name, args)
         if name == "add_in_tiles":
             return 2 * args[0].numel() * len(args[2])
-        if name == "expand_quantized":
+        if name in ("expand_quantized", "swiglu"):
             return 0
         # Two products forward and five backward, each halved by the causal mask.
         keys = inputs[2].shape[2] if inputs[2].dim() == 4 else self._row_length
@@ -203,16 +205,19 @@ def cublas_workspace(hardware: Hardware) -> int:
     return 2 * (32 * MIB if hardware.is_at_least(9) else 8 * MIB + 2**17)
 
 
-def attention_workspace(q: Tensor, k: Tensor, hardware: Hardware, deterministic: bool) -> int:
+def attention_workspace(
+    q: Tensor, k: Tensor, hardware: Hardware, deterministic: bool, row_length: int
+) -> int:
     """In the backward pass. q: [rows, heads, length, width], or [tokens, heads, width]."""
     if hardware.device_type == "cpu":
         return cpu_attention.workspace_bytes(q, k)
     # The queries' gradient in fp32, and with grouped queries, the other two for every head.
     accumulator, is_packed = 4 * q.numel(), q.dim() == 3
+    document = max(_SHORT_DOCUMENT, row_length // MAX_SEQUENCES)  # A row holds no more of them.
     if is_packed:
-        accumulator *= 1 + _FLASH_PADDING // _SHORT_DOCUMENT
+        accumulator += accumulator * _FLASH_PADDING // document
     if deterministic and q.itemsize == 2:  # then a copy for each group of multiprocessors
-        sequences = max(1, len(q) // _SHORT_DOCUMENT) if is_packed else len(q)
+        sequences = max(1, len(q) // document) if is_packed else len(q)
         accumulator *= -(-_MOST_MULTIPROCESSORS // (sequences * q.shape[1]))
     if q.itemsize == 2 and q.shape[-1] > _WIDEST_FLASH_HEAD:  # the other two in fp32 as well
         accumulator += 8 * k.numel()

@@ -1,6 +1,7 @@
-"""A first guess at how long a step takes, for choosing among models that have not been timed."""
+"""How long a step takes, for choosing among models that have not been timed."""
 
 import time
+from typing import NamedTuple
 
 import torch
 
@@ -11,6 +12,22 @@ from mindtrain.planning.cards import UTILISATION, recognise_card
 # At this width, a step spends as long outside its matrix products as in them.
 _HALF_EFFICIENT_WIDTH = 90
 _PROBE_SECONDS = 0.05
+_LAUNCHES_OUTSIDE_THE_BLOCKS = 3  # as many as so many blocks have
+
+
+class Timing(NamedTuple):
+    seconds: float  # of a step
+    # However few its rows, a step on a GPU takes as long as the host needs to launch its kernels.
+    floor: float = 0.0
+
+    @property
+    def waits_for_host(self) -> bool:
+        return self.seconds < 1.3 * self.floor
+
+
+def launch_work(blocks: int) -> int:
+    """It is in proportion to a step's floor."""
+    return blocks + _LAUNCHES_OUTSIDE_THE_BLOCKS
 
 
 def work_per_token(spec: ModelSpec, length: int) -> float:

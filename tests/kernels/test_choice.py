@@ -22,6 +22,8 @@ T4, RTX_3090, H100, B200 = (Hardware("cuda", c) for c in [(7, 5), (8, 6), (9, 0)
         (B200, Workload(BF16, 64, (640, 1728)), {"grouped_mm": "triton"}),
         (RTX_3090, Workload(BF16, 64, compiled=True), {"attention": "flash", "rope": "reference"}),
         (RTX_3090, Workload(BF16, 64, fp8=True), {"linear": "fp8_emulated"}),
+        (T4, Workload(FP16, has_muon=True), {"muon": "batched", "cross_entropy": "reference"}),
+        (H100, Workload(BF16, has_muon=True, updates_on_host=True), {"muon": "reference"}),
         (T4, Workload(FP16, 64, (8, 8)), {"attention": "efficient", "grouped_mm": "reference"}),
         (Hardware("cpu"), Workload(FP32, 64, (8, 7)), {"grouped_mm": "reference", "norm": "lean"}),
         (Hardware("mps"), Workload(FP32, 64), {"attention": "sdpa", "norm": "fused"}),
@@ -41,6 +43,7 @@ def test_a_users_model_gets_only_the_loss_head_and_the_optimizers_kernel():
     work = Workload(BF16, is_packed=True, fp8=True, has_8bit_state=True)
     assert choose_kernels(H100, work).names() == {
         "loss_head": "chunked_fp32_out",
+        "cross_entropy": "triton",
         "adamw8bit": "triton",
     }
     assert list(probe.failures(Hardware("cpu"), work, CPU)) == []

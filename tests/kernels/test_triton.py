@@ -8,18 +8,20 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from mindtrain.kernels import probe
 from mindtrain.kernels.adamw import Step
 from mindtrain.kernels.choice import Kernels, Workload
 from mindtrain.kernels.grouped import group_ends, grouped_linear
 from mindtrain.kernels.hardware import Hardware
-from mindtrain.kernels.loss import loss_head
+from mindtrain.kernels.loss import HeadInputs, cross_entropy_sum, loss_head
 from mindtrain.kernels.quantized import quantize
 from mindtrain.kernels.rope import rotate
 from mindtrain.kernels.rounding import Noise
 from mindtrain.kernels.stored import expanded
 from mindtrain.kernels.sums import add_rounded
+from mindtrain.kernels.swiglu import swiglu
 from mindtrain.model.presets import from_preset
 from mindtrain.optim.base import seed_rounding, update_unless
 from mindtrain.optim.config import OptimConfig
@@ -173,10 +175,42 @@ def test_dequantizing_is_the_references(kind):
         assert expanded(matrix, dtype, Kernels(stored="triton")).equal(matrix.to(dtype))
 
 
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("vocabulary", [3, 4096, 9001])
+def test_cross_entropy(dtype, vocabulary):
+    torch.manual_seed(0)
+    logits = (8 * torch.randn(2, 3, vocabulary)).to(dtype)
+    logits[0, 0, :-1] = -torch.inf
+    targets = torch.tensor([[vocabulary - 1, 0, 1], [-100, 2, vocabulary - 1]])
+    weights = torch.rand(2, 3)
+
+    def ours(logits):
+        inputs = HeadInputs(
+            logits, None, None, Kernels(loss_head="chunked", cross_entropy="triton")
+        )
+        return cross_entropy_sum(inputs, targets, weights)
+
+    def theirs(logits):
+        return (F.cross_entropy(logits.float().mT, targets, reduction="none") * weights).sum()
+
+    assert_same_function(ours, theirs, [logits.requires_grad_()], **TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("shape", [(1, 2), (7, 2 * 333), (2, 3, 2048)], ids=str)
+def test_swiglu(dtype, shape):
+    def by_formula(x):
+        gate, up = x.float().chunk(2, dim=-1)
+        return (gate / (1 + (-gate).exp()) * up).to(dtype)
+
+    ours = partial(swiglu, kernels=Kernels(swiglu="triton"))
+    assert_same_function(ours, by_formula, randoms(shape, dtype=dtype), **TOLERANCES[dtype])
+
+
 def test_the_start_up_probe_passes_them():
     work = Workload(
         torch.float32, 16, (24, 20), has_8bit_state=True, storage="nf4", rounds_weights=True
     )
-    hardware = Hardware("cuda", (8, 6))
+    work, hardware = replace(work, has_muon=True), Hardware("cuda", (8, 6))
     assert list(probe.failures(hardware, work, torch.device("cpu"))) == []
     assert list(probe.failures(hardware, replace(work, head_width=50), torch.device("cpu"))) == []

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from mindtrain import MindtrainError
+from mindtrain.kernels import newton_schulz
 from mindtrain.model.gpt_spec import gpt_spec
 from mindtrain.model.presets import from_preset
 from mindtrain.optim.base import optimizer_spec, update_unless
@@ -52,6 +53,20 @@ def test_it_is_torchs_muon_on_each_matrix_and_adamw_on_the_rest(dtype, tolerance
     for name, expected in theirs.items():
         moved = (expected - start(name, expected.shape)).norm()
         assert (ours[name] - expected).norm() <= tolerance * moved, name
+
+
+@pytest.mark.parametrize(("in_bf16", "tolerance"), [(False, 1e-4), (True, 0.05)])
+def test_batches_of_matrices_get_what_torch_gives_each(monkeypatch, in_bf16, tolerance):
+    monkeypatch.setattr(newton_schulz, "BATCH_ELEMENTS", 2 * 24 * 16)
+    torch.manual_seed(0)
+    shapes = [(24, 16), (16, 24), (16, 16)] * 3 + [(40, 32)]
+    ours = [torch.randn(shape) * 10.0**power for power, shape in enumerate(shapes, -5)]
+    ours += [torch.randn(16, 24).T, torch.zeros(16, 16)]
+    theirs = [matrix.clone() for matrix in ours]
+    newton_schulz.orthogonalise(ours, 5, in_bf16, "batched")
+    newton_schulz.orthogonalise(theirs, 5, in_bf16, "reference")
+    for actual, expected in zip(ours, theirs, strict=True):
+        assert (actual - expected).norm() <= tolerance * expected.norm()
 
 
 def test_a_run_learns_and_resumes_exactly_but_not_as_adamw(fit):

@@ -10,9 +10,14 @@ import yaml
 
 import mindtrain
 from mindtrain import MindtrainError
+from mindtrain.backends.world import World
+from mindtrain.config import timed
 from mindtrain.config.resolve import load_config
+from mindtrain.model.gpt_spec import gpt_spec
+from mindtrain.planning.speed import Timing, work_per_token
 from mindtrain.training import restarts, trainer
-from mindtrain.training.assembly import runs
+from mindtrain.training.assembly import runs, sizing
+from mindtrain.training.assembly.inputs import Inputs
 from tests.support import assert_identical_runs, command, flags, records, tensors, write_corpus
 
 QUIET = {"tracker": "none", "tracking.picture": False, "device": "cpu", "log_every": 1}
@@ -202,3 +207,38 @@ def test_plan_predicts_a_night_on_a_card(capsys):
     weights = night["parameters"] - 32768 * 64 * night["depth"]
     assert 0.8 < 6 * weights * tokens / (0.4 * 71e12) / (8 * 3600) <= 1
     assert night["fits"] and "predicted" in night["rationale"]
+
+
+@pytest.mark.parametrize("batch", [{}, {"global_batch": 16}], ids=["open batch", "given batch"])
+def test_steps_that_wait_for_the_host_do_not_shrink_the_model(batch):
+    def time_a_step(config):
+        """A card of 150 TFLOP/s, whose host needs 3 ms to launch each block's kernels."""
+        tokens = config.train.global_batch * config.data.max_seq_len
+        work = tokens * work_per_token(gpt_spec(config.model.gpt), config.data.max_seq_len)
+        floor = 0.003 * (config.model.num_layers + 2)
+        return Timing(max(floor, work / 150e12), floor)
+
+    inputs = Inputs({"train_for": "20s"} | batch)
+    speed = sizing.Speed(400e12, time_a_step, "measured", counts_start=False)
+    sizing.settle(inputs, World(torch.device("cpu")), lambda: speed, has_text=False)
+    config = inputs.config
+    assert 0.75 * 20 < config.train.steps * time_a_step(config).seconds < 20
+    assert config.model.num_layers >= (3 if batch else 5)
+    assert ("larger than usual" in config.train.rationale) == (not batch)
+
+
+@pytest.mark.parametrize(
+    ("settings", "implied"),
+    [
+        ({"train_for": "1m"}, "--memory-budget auto"),
+        ({"train_for": "5m", "batch_size": 4}, "--compile"),
+        ({"train_for": "5m", "compile": False, "memory_budget": "off"}, ""),
+    ],
+)
+def test_a_short_time_on_a_card_implies_the_switches_that_are_open(capsys, settings, implied):
+    config = timed.on_a_card(load_config(settings))
+    assert (config.backend.compile, config.memory.is_auto) == (
+        "compile" in implied,
+        "auto" in implied,
+    )
+    assert capsys.readouterr().err.partition("also implies ")[2].strip(".\n") == implied

@@ -20,7 +20,7 @@ from mindtrain.planning import report
 from mindtrain.planning.cards import UTILISATION, Card, find_card
 from mindtrain.planning.host import host_shortage
 from mindtrain.planning.plan import Plan
-from mindtrain.planning.speed import guess_rate
+from mindtrain.planning.speed import Timing, guess_rate
 from mindtrain.training.assembly import sizing
 from mindtrain.training.assembly.inputs import Inputs
 from mindtrain.training.assembly.largest import largest_that_fits
@@ -46,6 +46,8 @@ def preview(
         raise ConfigError(f"world_size must be at least 1, not {devices}.")
     config, card = inputs.config, find_card(card_name) if card_name else None
     device = torch.device("cuda") if card else choose_device(config.backend.device)
+    sizing.imply_switches(inputs, device)
+    config = inputs.config
     hardware = card.hardware if card else detect_hardware(device)
     world = World(device, size=devices, node_size=node_size or min(devices, 8), hardware=hardware)
     require_fp8(config.backend, hardware, f"the {card.name}" if card else describe_device(device))
@@ -58,10 +60,10 @@ def preview(
     def plan_of(config: Config) -> Plan:
         return make_plan(with_global_batch(config, devices), inputs, settings, world)
 
-    def on_card(card: Card, config: Config) -> float:
+    def on_card(card: Card, config: Config) -> Timing:
         with quietly():
             plan = fit_to_budget(config, plan_of(config), free, on_this_host=False)[0]
-        return report.seconds_per_step(plan, card)
+        return Timing(report.seconds_per_step(plan, card))
 
     def speed() -> Speed:
         if card is None:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,7 +10,8 @@ from typing import Any
 from torch import nn
 
 from mindtrain.backends.config import BackendConfig
-from mindtrain.backends.launcher import expandable_segments
+from mindtrain.backends.devices import find_device
+from mindtrain.backends.launcher import Launch, expandable_segments
 from mindtrain.backends.memory import (
     free_host_memory,
     free_memory,
@@ -64,13 +65,13 @@ def open_run(inputs: Inputs, step: Step | None = None) -> Iterator[tuple[Run, li
     began = time.monotonic()
     check_tracker(inputs.config.tracking)
     inputs.check_data()
-    config = inputs.config
     with (
         ExitStack() as signal_handlers,  # they go last, so that a late signal kills nothing
         expandable_segments(),
-        open_world(config.backend) as (settings, world),
+        _open_world(inputs) as (settings, world),
         ExitStack() as held,
     ):
+        config = inputs.config
         reset_peak_memory()
         _check_ranks_share_a_recipe(config, world)
         note = RestartNote()
@@ -110,6 +111,12 @@ def open_run(inputs: Inputs, step: Step | None = None) -> Iterator[tuple[Run, li
             note.write(folder.path)
             yield run, callbacks
             run.backend.close()
+
+
+def _open_world(inputs: Inputs) -> AbstractContextManager[tuple[BackendConfig, World]]:
+    if inputs.config.train.train_for:
+        sizing.imply_switches(inputs, find_device(inputs.config.backend.device, Launch.detect()))
+    return open_world(inputs.config.backend)
 
 
 def _speed(inputs: Inputs, settings: BackendConfig, world: World, step: Step | None) -> Speed:
@@ -277,7 +284,7 @@ def open_trial_run(inputs: Inputs) -> Iterator[Run]:
     inputs.config = inputs.config.fixing("model", dropout=0.0)
     if spec := inputs.users_model:
         inputs.users_model = spec.configured(0, _without_dropout)
-    with expandable_segments(), open_world(inputs.config.backend) as (settings, world):
+    with expandable_segments(), _open_world(inputs) as (settings, world):
         sizing.settle(inputs, world, partial(_speed, inputs, settings, world, None))
         yield assemble(inputs, settings, world)
 

@@ -6,15 +6,17 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
+import torch
+
 from mindtrain.backends.world import World
-from mindtrain.config import tuned
+from mindtrain.config import timed, tuned
 from mindtrain.config.schema import LENGTH_KEYS, Config
 from mindtrain.console import format_count, format_duration, quietly, say
 from mindtrain.errors import ConfigError
 from mindtrain.model import family
 from mindtrain.model.gpt_spec import gpt_spec
 from mindtrain.planning import recipe
-from mindtrain.planning.speed import work_per_token
+from mindtrain.planning.speed import Timing, launch_work, work_per_token
 from mindtrain.training.assembly.inputs import Inputs
 from mindtrain.training.callbacks.pacing import Pace
 
@@ -30,10 +32,15 @@ _CHOICES = (
 @dataclass(frozen=True)
 class Speed:
     rate: float  # a guess at the work of all devices in a second
-    # Returns the seconds of a step. Without it, the guess stands.
-    step_seconds: Callable[[Config], float] | None
+    time_a_step: Callable[[Config], Timing] | None  # Without it, the guess stands.
     source: str  # where the time of a step comes from, for the user
     counts_start: bool = True  # whether the time since the command began is gone
+
+
+def imply_switches(inputs: Inputs, device: torch.device) -> None:
+    """A model of the user's may not compile, or its memory may not be predictable."""
+    if device.type == "cuda" and not inputs.users_model:
+        inputs.configure(timed.on_a_card(inputs.config))
 
 
 def settle(
@@ -90,6 +97,7 @@ class _Search:
         self._inputs, self._world, self._speed = inputs, world, speed
         self._asked, self._is_tuned, self._has_text = inputs.config, is_tuned, has_text
         self._rate = min(world.gather(speed.rate))
+        self._launch_seconds = 0.0  # for each unit of `launch_work`
         self._budget = inputs.config.train.train_for_seconds
         self._text, self._held_out = math.inf, 0
         self._left = self._budget  # as of the latest choice
@@ -109,15 +117,14 @@ class _Search:
                     self._asked = self._asked.fixing(
                         "data", max_seq_len=inputs.config.data.max_seq_len
                     )
-        config, timed = self._choose(), set[str]()
-        while (
-            self._speed.step_seconds
-            and config.model.preset not in timed
-            and len(timed) < _MOST_TRIALS
-        ):
-            timed.add(config.model.preset)
-            seconds = max(self._world.gather(self._speed.step_seconds(config)))
-            self._rate = self._step_tokens(config) * self._work(config) / seconds
+        config, tried = self._choose(), set[tuple[str, int]]()
+        while (trial := self._speed.time_a_step) and len(tried) < _MOST_TRIALS:
+            # Near the floor, the speed also depends on the batch.
+            size = config.model.preset, self._step_tokens(config)
+            if size in tried or (not self._launch_seconds and size[0] in dict(tried)):
+                break
+            tried.add(size)
+            self._learn(config, max(self._world.gather(trial(config))))
             config = self._choose()
         reasons = list(self._reasons(config))
         say("\n".join(f"{'' if n else 'chosen':<9}{line}" for n, line in enumerate(reasons)))
@@ -130,8 +137,18 @@ class _Search:
             deadline=deadline - self._ending_seconds(config),
             seconds=self._budget,
             most_steps=self._most_tokens / self._step_tokens(config),
-            is_timed=bool(timed),
+            is_timed=bool(tried),
         )
+
+    def _learn(self, config: Config, timing: Timing) -> None:
+        """A step that waits for the host says only that the device is at least this fast."""
+        rate = self._step_tokens(config) * self._work(config) / timing.seconds
+        self._rate = max(self._rate, rate) if timing.waits_for_host else rate
+        floor = timing.seconds if timing.waits_for_host else timing.floor
+        self._launch_seconds = floor / launch_work(config.model.num_layers)
+
+    def _floor(self, config: Config) -> float:
+        return self._launch_seconds * launch_work(config.model.num_layers)
 
     @property
     def _most_tokens(self) -> float:
@@ -150,9 +167,18 @@ class _Search:
         scoring = self._held_out / 3 * self._work(config) / self._rate
         return scoring + _ENDING_SECONDS + (_PICTURE_SECONDS if config.tracking.picture else 0)
 
+    def _training_seconds(self, config: Config) -> float:
+        return max(self._left - self._ending_seconds(config), _LEAST_SHARE * self._budget)
+
+    def _steps_in_time(self, config: Config) -> float:
+        floor = self._floor(config)
+        return self._training_seconds(config) / floor if floor else math.inf
+
     def _tokens_in_time(self, config: Config) -> float:
-        seconds = max(self._left - self._ending_seconds(config), _LEAST_SHARE * self._budget)
-        return seconds * self._rate / self._work(config)
+        tokens = self._training_seconds(config) * self._rate / self._work(config)
+        if not tuned.sets_global_batch(config):  # The batch grows until it fills the device.
+            return tokens
+        return min(tokens, self._steps_in_time(config) * self._step_tokens(config))
 
     def _choose(self) -> Config:
         asked = self._asked
@@ -162,7 +188,8 @@ class _Search:
             tokens = min(self._tokens_in_time(asked), self._most_tokens)
             return asked.changed("train", steps=max(1, int(tokens / self._step_tokens(asked))))
         config = self._best_depth() if asked.has_open_depth else asked
-        return tuned.by_rules(config, self._tokens_in_time(config), self._text, self._groups)
+        tokens, most_steps = self._tokens_in_time(config), self._steps_in_time(config)
+        return tuned.by_rules(config, tokens, self._text, self._groups, most_steps)
 
     def _depths(self) -> Iterator[Config]:
         """Yields the sizes that the text allows, up to the first that the time starves."""
@@ -194,7 +221,7 @@ class _Search:
     def _reasons(self, config: Config) -> Iterator[str]:
         train, step_tokens = config.train, self._step_tokens(config)
         tokens = train.steps * step_tokens if train.steps else (train.epochs or 1) * self._text
-        step_seconds = step_tokens * self._work(config) / self._rate
+        step_seconds = max(step_tokens * self._work(config) / self._rate, self._floor(config))
         what = f"{config.model.preset}, " if self._is_tuned else ""
         optimizer = "your optimizer" if self._inputs.users_optimizer else config.optim.name
         length = f"{train.steps:,} steps" if train.steps else f"{train.epochs:g} epochs"
@@ -207,6 +234,13 @@ class _Search:
                 f"A step takes {step_seconds:.3g} s ({self._speed.source}), so training takes "
                 f"{format_duration(tokens / step_tokens * step_seconds)}."
             )
+        has_own_batch = tuned.sets_global_batch(self._asked) or self._asked.has_given_length
+        if (
+            self._floor(config)
+            and not has_own_batch
+            and step_tokens > 1.5 * recipe.batch_tokens(tokens)
+        ):
+            yield "The batch is larger than usual, because a smaller one would be no faster here."
         if self._left < 0.5 * self._budget:
             yield f"The start has taken {format_duration(self._budget - self._left)} of that time."
         if self._is_tuned and math.isfinite(tokens):

@@ -15,6 +15,7 @@ from mindtrain.console import quietly, say
 from mindtrain.data.loading.batch import Batch
 from mindtrain.objectives.loss import Loss
 from mindtrain.planning import report
+from mindtrain.planning.speed import Timing
 from mindtrain.training.assembly.inputs import Inputs
 from mindtrain.training.metrics import StepResult
 from mindtrain.training.run import Run
@@ -26,30 +27,37 @@ _LEAST_STEPS = 3
 
 def time_a_step(
     inputs: Inputs, assemble: Callable[[Inputs], Run], step: Step, config: Config
-) -> float:
-    """Returns its seconds with this config. This is collective."""
+) -> Timing:
+    """This is collective."""
     say(f"Timing {config.model.preset}.")
     trial = copy.copy(inputs)
     trial.objective = inputs.make_objective()
     trial.configure(config)
     with quietly():
-        seconds = _median_step(assemble(trial), step, config.train.train_for_seconds)
+        timing = _time(assemble(trial), step, config.train.train_for_seconds)
     if config.backend.compile:  # After a second size, the compiler would stop fixing the shapes.
         torch.compiler.reset()
     release_cached_memory()
     reset_peak_memory()
-    return seconds
+    return timing
 
 
-def _median_step(run: Run, step: Step, budget: float) -> float:
+def _time(run: Run, step: Step, budget: float) -> Timing:
+    def seconds(rows: int | None = None) -> float:
+        began, batches = time.perf_counter(), run.loss.objective.batches(next(loader))
+        batches = [batch.split(rows)[0] for batch in batches] if rows else batches
+        result = step(run.backend, run.loss, batches, run.learning_rate(1))
+        result.grad_norm.item()  # It waits for the device.
+        return time.perf_counter() - began
+
     times: list[float] = []
     enough = min(_MOST_SECONDS, _SHARE_OF_THE_TIME * budget)
+    # A compiled run would compile again for single rows, and is long enough to have large steps.
+    has_floor = run.world.device.type != "cpu" and not run.backend.config.compile
     with report.explaining_out_of_memory(lambda: run.plan), closing(run.loader()) as loader:
         run.allocate()
         while run.world.any(len(times) < _LEAST_STEPS or sum(times[1:]) < enough):
-            began, batches = time.perf_counter(), run.loss.objective.batches(next(loader))
-            result = step(run.backend, run.loss, batches, run.learning_rate(1))
-            result.grad_norm.item()  # It waits for the device.
-            times.append(time.perf_counter() - began)
+            times.append(seconds())
+        floor = min(seconds(rows=1) for _ in range(_LEAST_STEPS)) if has_floor else 0.0
     run.backend.close()
-    return statistics.median(times[1:])  # The first also compiles.
+    return Timing(statistics.median(times[1:]), floor)  # The first also compiles.

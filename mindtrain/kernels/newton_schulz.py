@@ -1,0 +1,78 @@
+"""Muon's iteration, which replaces each matrix by a nearly orthogonal one of AdamW's size."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+BATCH_ELEMENTS = 2**24
+_COEFFICIENTS, _EPS = (3.4445, -4.775, 2.0315), 1e-7  # torch's defaults
+
+
+def orthogonalise(
+    matrices: Sequence[Tensor], steps: int, in_bf16: bool, kernel: str | None
+) -> None:
+    """It works in place, and without `in_bf16` in fp32."""
+    if kernel != "batched":
+        _by_torch(matrices, steps, in_bf16)
+        return
+    # One matrix at a time, a GPU would mostly wait for the host to launch the products.
+    by_shape = defaultdict(list)
+    for matrix in matrices:
+        by_shape[matrix.shape].append(matrix)
+    for shape, alike in by_shape.items():
+        size = max(1, BATCH_ELEMENTS // shape.numel())
+        for start in range(0, len(alike), size):
+            _in_one_batch(alike[start : start + size], steps, in_bf16)
+
+
+def _in_one_batch(matrices: list[Tensor], steps: int, in_bf16: bool) -> None:
+    (rows, columns), (a, b, c) = matrices[0].shape, _COEFFICIENTS
+    dtype = torch.bfloat16 if in_bf16 else torch.float32
+    x = matrices[0].new_empty(len(matrices), rows, columns, dtype=dtype)
+    torch._foreach_copy_(x.unbind(), matrices)
+    x /= torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=_EPS)
+    is_tall = rows > columns
+    for _ in range(steps):
+        factor = x.mT @ x if is_tall else x @ x.mT
+        factor = factor.baddbmm(factor, factor, beta=b, alpha=c)
+        x = x.baddbmm(x, factor, beta=a) if is_tall else x.baddbmm(factor, x, beta=a)
+    torch._foreach_copy_(matrices, x.unbind())
+    torch._foreach_mul_(matrices, -0.2 * math.sqrt(max(rows, columns)))
+
+
+def _by_torch(matrices: Sequence[Tensor], steps: int, in_bf16: bool) -> None:
+    """torch's Muon gets each as a weight, as its gradient and as its momentum.
+
+    With a rate and a weight decay of 1, that replaces the matrix by its update.
+    """
+    muon = torch.optim.Muon(
+        [{"params": matrices}],
+        lr=1.0,
+        weight_decay=1.0,
+        momentum=0.0,
+        nesterov=False,
+        ns_steps=steps,
+        adjust_lr_fn="match_rms_adamw",
+    )
+    for matrix in matrices:
+        matrix.grad = muon.state[matrix]["momentum_buffer"] = matrix.detach()
+    with nullcontext() if in_bf16 else _InFloat32():
+        muon.step()
+    muon.zero_grad()
+
+
+class _InFloat32(TorchFunctionMode):
+    """torch's iteration is always in bf16, which many CPUs and older cards only emulate."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (
+            args[0].to(torch.float32, copy=True)
+            if func is Tensor.bfloat16
+            else func(*args, **kwargs or {})
+        )
