@@ -50,7 +50,8 @@ def cross_entropy_sum(
     if not torch.is_grad_enabled():
         return (token_losses(inputs, targets) * token_weights).sum()
     scales, targets = ((targets != IGNORED) * token_weights).flatten(), targets.flatten()
-    of_chunk = _in_triton if inputs.kernels.cross_entropy == "triton" else _chunk_cross_entropy
+    is_triton = inputs.kernels.cross_entropy == "triton"
+    of_chunk = _chunk_in_triton if is_triton else _chunk_cross_entropy
     return chunked_loss(inputs, lambda logits, rows: of_chunk(logits, targets[rows], scales[rows]))
 
 
@@ -79,9 +80,11 @@ def token_losses(inputs: HeadInputs, targets: Tensor) -> Tensor:
     weight = _for_products(inputs.weight, compute_dtype(hidden))
     losses = flat.float()
     for rows in chunks(hidden, weight, inputs.kernels.scoring_chunk_logits):
-        losses[rows] = _plain_losses(
-            inputs._replace(hidden=hidden[rows], weight=weight), flat[rows]
-        )
+        chunk, wanted = inputs._replace(hidden=hidden[rows], weight=weight), flat[rows]
+        if inputs.kernels.cross_entropy == "triton":
+            losses[rows] = _in_triton(chunk.logits(), wanted, (wanted != IGNORED).float(), False)[0]
+        else:
+            losses[rows] = _plain_losses(chunk, wanted)
     return losses.view(targets.shape)
 
 
@@ -105,21 +108,28 @@ def _chunk_cross_entropy(logits: Tensor, targets: Tensor, scales: Tensor) -> tup
     return loss, grad.to(logits.dtype)
 
 
-@torch.library.custom_op("mindtrain::cross_entropy", mutates_args=())
-def _in_triton(logits: Tensor, targets: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    from mindtrain.kernels.triton.cross_entropy import cross_entropy
-
-    losses, grad = (
-        logits.new_empty(len(logits), dtype=torch.float32),
-        logits.new_empty(logits.shape),
-    )
-    cross_entropy(logits, targets, scales, losses, grad)
+def _chunk_in_triton(logits: Tensor, targets: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    losses, grad = _in_triton(logits, targets, scales, True)
     return losses.sum(), grad
 
 
+@torch.library.custom_op("mindtrain::cross_entropy", mutates_args=())
+def _in_triton(
+    logits: Tensor, targets: Tensor, scales: Tensor, with_gradient: bool
+) -> tuple[Tensor, Tensor]:
+    from mindtrain.kernels.triton.cross_entropy import cross_entropy
+
+    losses, grad = _result_shapes(logits, targets, scales, with_gradient)
+    cross_entropy(logits, targets, scales, losses, grad if with_gradient else None)
+    return losses, grad
+
+
 @_in_triton.register_fake
-def _result_shapes(logits: Tensor, targets: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    return logits.new_empty((), dtype=torch.float32), logits.new_empty(logits.shape)
+def _result_shapes(
+    logits: Tensor, targets: Tensor, scales: Tensor, with_gradient: bool
+) -> tuple[Tensor, Tensor]:
+    losses = logits.new_empty(len(logits), dtype=torch.float32)
+    return losses, logits.new_empty(logits.shape if with_gradient else 0)
 
 
 def chunked_loss(inputs: HeadInputs, of_chunk: ChunkLoss) -> Tensor:

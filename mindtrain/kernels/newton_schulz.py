@@ -1,7 +1,7 @@
 """Muon's iteration, which replaces each matrix by a nearly orthogonal one of AdamW's size."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -26,9 +26,20 @@ def orthogonalise(
     for matrix in matrices:
         by_shape[matrix.shape].append(matrix)
     for shape, alike in by_shape.items():
-        size = max(1, BATCH_ELEMENTS // shape.numel())
+        size = _batch_size(shape.numel())
         for start in range(0, len(alike), size):
             _in_one_batch(alike[start : start + size], steps, in_bf16)
+
+
+def most_elements(shapes: Sequence[tuple[int, int]], kernel: str | None) -> int:
+    """Returns how many the iteration takes at a time, for the planner."""
+    sizes = ((math.prod(shape), count) for shape, count in Counter(shapes).items())
+    is_batched = kernel == "batched"
+    return max(size * min(count, _batch_size(size) if is_batched else 1) for size, count in sizes)
+
+
+def _batch_size(elements: int) -> int:
+    return max(1, BATCH_ELEMENTS // elements)
 
 
 def _in_one_batch(matrices: list[Tensor], steps: int, in_bf16: bool) -> None:

@@ -117,13 +117,14 @@ class _Trial:
         tokens, kernels = 512, replace(kernels, chunk_logits=1)  # This makes two chunks.
         targets = torch.arange(tokens, device=self._device) % _LENGTH
         stored = self._work.dtype if self._work.storage == "fp32" else torch.bfloat16
-        return self._with_gradients(
-            lambda x, w: cross_entropy_sum(
-                HeadInputs(x, (w / 8).to(stored), None, kernels), targets
-            ),
-            (tokens, _WIDTH),
-            (_LENGTH, _WIDTH),
-        )
+
+        def loss(x: Tensor, w: Tensor) -> Tensor:
+            return cross_entropy_sum(HeadInputs(x, (w / 8).to(stored), None, kernels), targets)
+
+        shapes = (tokens, _WIDTH), (_LENGTH, _WIDTH)
+        results = self._with_gradients(loss, *shapes)
+        with torch.no_grad():  # Scoring has a kernel of its own.
+            return [*results, loss(*(self._random(*shape) for shape in shapes))]
 
     def norm(self, kernels: Kernels) -> list[Tensor]:
         shapes = (_LENGTH, _WIDTH), (_WIDTH,)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mindtrain.errors import ConfigError
 from mindtrain.kernels.choice import Kernels
-from mindtrain.kernels.newton_schulz import BATCH_ELEMENTS, orthogonalise
+from mindtrain.kernels.newton_schulz import most_elements, orthogonalise
 from mindtrain.kernels.rounding import pieces, rounded
 from mindtrain.model.spec import ModelSpec
 from mindtrain.optim.base import Groups, OptimizerSpec, parameters_of
@@ -49,13 +49,13 @@ class MuonSpec(OptimizerSpec):
 
     def state_bytes(self, spec: ModelSpec, kernels: Kernels, shards: int = 1) -> tuple[int, int]:
         """A hidden matrix keeps one moment in place of Adam's two."""
-        sizes = [
-            rows * spec.parameters[name].shape[-1]
+        shapes = [
+            (rows, spec.parameters[name].shape[-1])
             for name, all_rows in _matrices(spec).items()
             for rows in all_rows
         ]
-        at_once = min(BATCH_ELEMENTS, sum(sizes)) if kernels.muon == "batched" else 0
-        temporaries = 16 * max(at_once, *sizes)
+        sizes = [rows * columns for rows, columns in shapes]
+        temporaries = 16 * most_elements(shapes, kernels.muon)
         if shards > 1:  # a gathered batch, beside either that or the batch that this rank has lent
             batch = 4 * min(batch_limit(max(sizes)), max(sum(sizes) // shards, *sizes))
             temporaries = batch + max(temporaries, batch)

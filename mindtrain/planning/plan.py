@@ -25,7 +25,7 @@ _NCCL, _CPU_COMPILER = 500 * MIB, 250 * MIB
 _FRAGMENTATION = 0.05
 # CUDA's allocator maps 20 MiB at a time. Recomputing a block frees tensors between those that
 # are kept, and leaves holes that later ones do not fit.
-_CUDA_PAGES, _CUDA_RECOMPUTING_HOLES = 60 * MIB, 0.12
+_CUDA_PAGES, _CUDA_RECOMPUTING_HOLES = 60 * MIB, 0.14
 
 
 @dataclass(frozen=True)

@@ -184,16 +184,17 @@ def test_cross_entropy(dtype, vocabulary):
     targets = torch.tensor([[vocabulary - 1, 0, 1], [-100, 2, vocabulary - 1]])
     weights = torch.rand(2, 3)
 
+    kernels = Kernels(loss_head="chunked", cross_entropy="triton")
+
     def ours(logits):
-        inputs = HeadInputs(
-            logits, None, None, Kernels(loss_head="chunked", cross_entropy="triton")
-        )
-        return cross_entropy_sum(inputs, targets, weights)
+        return cross_entropy_sum(HeadInputs(logits, None, None, kernels), targets, weights)
 
     def theirs(logits):
         return (F.cross_entropy(logits.float().mT, targets, reduction="none") * weights).sum()
 
     assert_same_function(ours, theirs, [logits.requires_grad_()], **TOLERANCES[dtype])
+    with torch.no_grad():
+        torch.testing.assert_close(ours(logits), theirs(logits))
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
