@@ -52,10 +52,13 @@ def blockwise_footprint(
         place = sizes.place(at.finished)
         if not place.weights:
             return Held(width * of_root(at), 0)
-        # A compiled backward pass hands over all of a block's gradients at its end.
-        of_block = block if accumulates or config.compile else place.finished
-        beside = arriving * bool(place.next_weights) + leaving * bool(place.previous_gradients)
-        return Held(width * (of_root(at) + of_block), at_work + beside)
+        of_block = block if accumulates else place.finished
+        arrives, leaves = bool(place.next_weights), bool(place.previous_gradients)
+        buffers = at_work + arriving * arrives + leaving * leaves
+        if passes == 2:  # The root's gradients go between the passes, and only then comes state.
+            only_first = width * of_root(at) + (job.accumulation - 1) * input_bytes
+            buffers -= min(only_first, of_state * (1 + arrives) + leaving * leaves)
+        return Held(width * (of_root(at) + of_block), buffers)
 
     # The trace has one micro-batch. The others keep their inputs, and a gradient for each pass.
     inputs = 0 if config.offload_activations else spec.num_blocks

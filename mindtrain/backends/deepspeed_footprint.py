@@ -168,7 +168,8 @@ class ZeroFootprint:
             ahead = sum(sizes.blocks[-2:-1]) if in_head else place.next_weights
             held = root + width * ((block + ahead) * gathers + place.finished)
             if not at.is_handover:
-                return Held(gradients, held + width * ahead * self.copies)
+                # In a run's first step, one more block is still gathered at the head.
+                return Held(gradients, held + width * ahead * (self.copies or in_head * gathers))
             sending: float = 0 if at.earlier else root_buffer
             if in_head and at.earlier:
                 sending = width * at.earlier + reducing(at.earlier)

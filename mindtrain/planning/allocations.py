@@ -32,6 +32,7 @@ _NEVER_FUSED = {
     "expand_quantized",
     "swiglu",
 }
+SHORT_DOCUMENT = 64  # the mean length in packed rows that a plan allows for without the data
 
 
 @dataclass(eq=False)
@@ -54,6 +55,7 @@ class AllocationLog(TorchDispatchMode):
         row_length: int,
         deterministic: bool,
         is_packed: bool,
+        document_length: int = SHORT_DOCUMENT,
     ) -> None:
         super().__init__()
         self._hardware, self._tied_shape = hardware, tied_shape
@@ -62,6 +64,7 @@ class AllocationLog(TorchDispatchMode):
             deterministic,
             is_packed,
         )
+        self._document_length = max(document_length, row_length // MAX_SEQUENCES)  # a row's limit
         self.allocations: list[Allocation] = []
         self.unfused_times: list[int] = []
         self.gradients: list[tuple[int, int]] = []  # when a parameter got its own, and its size
@@ -127,7 +130,9 @@ class AllocationLog(TorchDispatchMode):
             q, k = inputs[1:3]
             if q.dim() == 3 and not self._is_packed:  # whole rows, with a sliding window
                 q = q.unflatten(0, (-1, self._row_length)).transpose(1, 2)
-            return attention_workspace(q, k, self._hardware, self._deterministic, self._row_length)
+            return attention_workspace(
+                q, k, self._hardware, self._deterministic, self._document_length
+            )
         if on_cpu and torch.Tag.pointwise in op.tags:  # CUDA promotes without a copy
             narrower = (x for x in inputs if x.itemsize < outputs[0].itemsize)
             return sum(tensor.numel() for tensor in narrower) * outputs[0].itemsize
@@ -193,7 +198,6 @@ def after_fusing(allocations: Sequence[Allocation], unfused_times: list[int]) ->
 MIB = 2**20
 # Variable-length flash attention pads every document by this many tokens in its backward pass.
 _FLASH_PADDING = 128
-_SHORT_DOCUMENT = 64  # the mean length in a packed row that a plan allows for
 _MOST_MULTIPROCESSORS = 148
 _WIDEST_FLASH_HEAD = 192  # with packing's features; wider ones run in the efficient kernel
 
@@ -206,14 +210,13 @@ def cublas_workspace(hardware: Hardware) -> int:
 
 
 def attention_workspace(
-    q: Tensor, k: Tensor, hardware: Hardware, deterministic: bool, row_length: int
+    q: Tensor, k: Tensor, hardware: Hardware, deterministic: bool, document: int
 ) -> int:
     """In the backward pass. q: [rows, heads, length, width], or [tokens, heads, width]."""
     if hardware.device_type == "cpu":
         return cpu_attention.workspace_bytes(q, k)
     # The queries' gradient in fp32, and with grouped queries, the other two for every head.
     accumulator, is_packed = 4 * q.numel(), q.dim() == 3
-    document = max(_SHORT_DOCUMENT, row_length // MAX_SEQUENCES)  # A row holds no more of them.
     if is_packed:
         accumulator += accumulator * _FLASH_PADDING // document
     if deterministic and q.itemsize == 2:  # then a copy for each group of multiprocessors

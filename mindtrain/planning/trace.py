@@ -34,7 +34,7 @@ from mindtrain.model.spec import ModelSpec, materialize
 from mindtrain.objectives.base import Context, Objective, Pretraining
 from mindtrain.objectives.language_model import LanguageModel
 from mindtrain.objectives.loss import Loss
-from mindtrain.planning.allocations import AllocationLog, after_fusing
+from mindtrain.planning.allocations import SHORT_DOCUMENT, AllocationLog, after_fusing
 from mindtrain.transforms.recompute import Recomputation, apply_recomputation
 from mindtrain.transforms.storage import frozen_dtype, upcast_when_used
 from mindtrain.transforms.tiling import tile_mlps
@@ -51,6 +51,7 @@ class Task:
     is_packed: bool = False
     sequences_per_example: int = 1  # 2 for preference pairs, whose rows are twice as long
     extra_models: tuple[tuple[str, ModelSpec], ...] = ()
+    document_length: int = SHORT_DOCUMENT
 
     def workload(self, spec: ModelSpec, dtype: torch.dtype, tf32: bool = False) -> Workload:
         """An extra model, such as a teacher, sees the same rows and is not compiled."""
@@ -127,8 +128,9 @@ def trace(step: MicroStep) -> Trace:
 def _trace_blocks(step: MicroStep, count: int) -> Trace:
     """Traces the model cut down to its first `count` blocks."""
     spec = step.model
+    packing = step.task.is_packed, step.task.document_length
     log = AllocationLog(
-        step.hardware, spec.embedding_shape, step.length, step.deterministic, step.task.is_packed
+        step.hardware, spec.embedding_shape, step.length, step.deterministic, *packing
     )
     if step.kernels.linear not in ("reference", None):  # its import builds real tensors
         importlib.import_module("mindtrain.kernels.float8")

@@ -12,6 +12,7 @@ from mindtrain.checkpoint.manifest import Manifest
 from mindtrain.config.resume import check_initialisation
 from mindtrain.config.schema import DEFAULT_BATCH_SIZE, Config
 from mindtrain.console import format_bytes, say
+from mindtrain.data.prepared import PreparedData
 from mindtrain.errors import ConfigError
 from mindtrain.interop.reading.foreign import say_once
 from mindtrain.model.gpt_spec import gpt_spec
@@ -87,6 +88,13 @@ def make_plan(config: Config, inputs: Inputs, settings: BackendConfig, world: Wo
         micro_batch=config.train.batch_size,
         task=Task(inputs.make_objective, inputs.kind != "text", sequences, extras),
     )
+
+
+def for_documents_of(data: PreparedData, plan: Plan) -> Plan:
+    """Attention's workspace on a card grows with the number of documents in a row."""
+    mean = (len(data.train) + len(data.val)) * plan.length // max(1, data.sequences)
+    length = max(1, min(plan.task.document_length, mean))
+    return replace(plan, task=replace(plan.task, document_length=length))
 
 
 def _for_model(

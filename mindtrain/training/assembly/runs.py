@@ -196,6 +196,8 @@ def assemble(inputs: Inputs, settings: BackendConfig, world: World) -> Run:
     if config.model.quantize_base != "none" and not (resumed and not inputs.extra_models):
         require_extra("torchao", "--quantize-base", extra="qlora")
     world = _with_working_kernels(plan, world)
+    if plan.task.is_packed and world.hardware.is_cuda:
+        plan = plans.for_documents_of(world.first_rank_first(lambda: inputs.data), plan)
     plan = _apply_budget(asked, replace(plan, world=replace(world, hosts=None)), world)
     if plans.leaves_batch_size_open(asked):  # a resume chooses again, for its own devices
         config = config.changed("train", batch_size=None)
