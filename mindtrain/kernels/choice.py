@@ -61,6 +61,7 @@ class Kernels:
     sums_lookups: bool = False  # The device's own kernel would sum a bf16 row's gradients in bf16.
     tile: int = 2**20  # So many elements of a stored matrix are expanded at a time.
     piece: int = 2**20  # An update or a rounding takes so many elements at a time.
+    muon_batch: int = 2**17  # Matrices of one shape go together, up to so many elements.
     chunk_logits: int = 2**21  # The loss head holds this many logits at a time.
     scoring_chunk_logits: int = 2**21  # It holds this many when it takes no gradients.
 
@@ -129,13 +130,14 @@ def choose_kernels(hardware: Hardware, work: Workload) -> Kernels:
         rope=rope if has_blocks and work.has_rope else None,
         swiglu=best("swiglu", triton=triton) if has_blocks and work.has_swiglu else None,
         adamw8bit=best("adamw8bit", triton=triton) if work.has_8bit_state and on_device else None,
-        muon=best("muon", batched=is_gpu and on_device) if work.has_muon else None,
+        muon=best("muon", batched=True) if work.has_muon else None,
         rounding=best("rounding", triton=triton and on_device) if work.rounds_weights else None,
         stored=stored if expands else None,
         stream_dtype=work.dtype if is_narrow else None,
         sums_lookups=cpu and is_narrow,
         tile=2**25 if cuda else 2**20,
         piece=2**17 if cpu else 2**22 if triton and on_device else 2**20,
+        muon_batch=2**24 if is_gpu and on_device else 2**17,
         chunk_logits=chunk_logits,
         # Scoring is never compiled, and must take no more memory than a step that is.
         scoring_chunk_logits=chunk_logits // (4 if cuda else 1),

@@ -10,36 +10,34 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-BATCH_ELEMENTS = 2**24
+from mindtrain.kernels.choice import Kernels
+
 _COEFFICIENTS, _EPS = (3.4445, -4.775, 2.0315), 1e-7  # torch's defaults
 
 
-def orthogonalise(
-    matrices: Sequence[Tensor], steps: int, in_bf16: bool, kernel: str | None
-) -> None:
-    """It works in place, and without `in_bf16` in fp32."""
-    if kernel != "batched":
-        _by_torch(matrices, steps, in_bf16)
-        return
-    # One matrix at a time, a GPU would mostly wait for the host to launch the products.
+def orthogonalise(matrices: Sequence[Tensor], steps: int, in_bf16: bool, kernels: Kernels) -> None:
+    """It works in place, and without `in_bf16` in fp32.
+
+    Small matrices go together, since their products take less time to run than to launch.
+    """
     by_shape = defaultdict(list)
     for matrix in matrices:
         by_shape[matrix.shape].append(matrix)
     for shape, alike in by_shape.items():
-        size = _batch_size(shape.numel())
+        size = _batch_size(shape.numel(), kernels)
+        iterate = _in_one_batch if size > 1 else _by_torch
         for start in range(0, len(alike), size):
-            _in_one_batch(alike[start : start + size], steps, in_bf16)
+            iterate(alike[start : start + size], steps, in_bf16)
 
 
-def most_elements(shapes: Sequence[tuple[int, int]], kernel: str | None) -> int:
+def most_elements(shapes: Sequence[tuple[int, int]], kernels: Kernels) -> int:
     """Returns how many the iteration takes at a time, for the planner."""
     sizes = ((math.prod(shape), count) for shape, count in Counter(shapes).items())
-    is_batched = kernel == "batched"
-    return max(size * min(count, _batch_size(size) if is_batched else 1) for size, count in sizes)
+    return max(size * min(count, _batch_size(size, kernels)) for size, count in sizes)
 
 
-def _batch_size(elements: int) -> int:
-    return max(1, BATCH_ELEMENTS // elements)
+def _batch_size(elements: int, kernels: Kernels) -> int:
+    return max(1, kernels.muon_batch // elements) if kernels.muon == "batched" else 1
 
 
 def _in_one_batch(matrices: list[Tensor], steps: int, in_bf16: bool) -> None:
@@ -47,13 +45,13 @@ def _in_one_batch(matrices: list[Tensor], steps: int, in_bf16: bool) -> None:
     dtype = torch.bfloat16 if in_bf16 else torch.float32
     x = matrices[0].new_empty(len(matrices), rows, columns, dtype=dtype)
     torch._foreach_copy_(x.unbind(), matrices)
+    x = x.mT if rows > columns else x  # The Gram matrix is then the smaller one.
     x /= torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=_EPS)
-    is_tall = rows > columns
     for _ in range(steps):
-        factor = x.mT @ x if is_tall else x @ x.mT
+        factor = x @ x.mT
         factor = factor.baddbmm(factor, factor, beta=b, alpha=c)
-        x = x.baddbmm(x, factor, beta=a) if is_tall else x.baddbmm(factor, x, beta=a)
-    torch._foreach_copy_(matrices, x.unbind())
+        x = x.baddbmm(factor, x, beta=a)
+    torch._foreach_copy_(matrices, (x.mT.contiguous() if rows > columns else x).unbind())
     torch._foreach_mul_(matrices, -0.2 * math.sqrt(max(rows, columns)))
 
 

@@ -156,7 +156,7 @@ class _Trial:
     def muon(self, kernels: Kernels) -> list[Tensor]:
         shapes = [(_LENGTH, _WIDTH), (_WIDTH, _LENGTH)] * 2
         matrices = [self._random(*shape, dtype=torch.float32) for shape in shapes]
-        orthogonalise(matrices, 1, self._work.dtype == torch.bfloat16, kernels.muon)
+        orthogonalise(matrices, 1, self._work.dtype == torch.bfloat16, kernels)
         return matrices
 
     def rounding(self, kernels: Kernels) -> list[Tensor]:

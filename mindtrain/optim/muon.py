@@ -55,7 +55,7 @@ class MuonSpec(OptimizerSpec):
             for rows in all_rows
         ]
         sizes = [rows * columns for rows, columns in shapes]
-        temporaries = 16 * most_elements(shapes, kernels.muon)
+        temporaries = 16 * most_elements(shapes, kernels)
         if shards > 1:  # a gathered batch, beside either that or the batch that this rank has lent
             batch = 4 * min(batch_limit(max(sizes)), max(sum(sizes) // shards, *sizes))
             temporaries = batch + max(temporaries, batch)
@@ -142,4 +142,4 @@ class Muon(torch.optim.Optimizer):
                 stored[part], gradient[part] = rounded(values, noise.of(part).draw(values)), own
 
     def _orthogonalise(self, matrices: Sequence[Tensor]) -> None:
-        orthogonalise(matrices, self._config.muon_steps, self._in_bf16, self._kernels.muon)
+        orthogonalise(matrices, self._config.muon_steps, self._in_bf16, self._kernels)

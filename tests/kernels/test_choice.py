@@ -23,7 +23,6 @@ T4, RTX_3090, H100, B200 = (Hardware("cuda", c) for c in [(7, 5), (8, 6), (9, 0)
         (RTX_3090, Workload(BF16, 64, compiled=True), {"attention": "flash", "rope": "reference"}),
         (RTX_3090, Workload(BF16, 64, fp8=True), {"linear": "fp8_emulated"}),
         (T4, Workload(FP16, has_muon=True), {"muon": "batched", "cross_entropy": "reference"}),
-        (H100, Workload(BF16, has_muon=True, updates_on_host=True), {"muon": "reference"}),
         (T4, Workload(FP16, 64, (8, 8)), {"attention": "efficient", "grouped_mm": "reference"}),
         (Hardware("cpu"), Workload(FP32, 64, (8, 7)), {"grouped_mm": "reference", "norm": "lean"}),
         (Hardware("mps"), Workload(FP32, 64), {"attention": "sdpa", "norm": "fused"}),

@@ -3,6 +3,7 @@ import torch
 
 from mindtrain import MindtrainError
 from mindtrain.kernels import newton_schulz
+from mindtrain.kernels.choice import REFERENCES, Kernels
 from mindtrain.model.gpt_spec import gpt_spec
 from mindtrain.model.presets import from_preset
 from mindtrain.optim.base import optimizer_spec, update_unless
@@ -56,15 +57,14 @@ def test_it_is_torchs_muon_on_each_matrix_and_adamw_on_the_rest(dtype, tolerance
 
 
 @pytest.mark.parametrize(("in_bf16", "tolerance"), [(False, 1e-4), (True, 0.05)])
-def test_batches_of_matrices_get_what_torch_gives_each(monkeypatch, in_bf16, tolerance):
-    monkeypatch.setattr(newton_schulz, "BATCH_ELEMENTS", 2 * 24 * 16)
+def test_batches_of_matrices_get_what_torch_gives_each(in_bf16, tolerance):
     torch.manual_seed(0)
     shapes = [(24, 16), (16, 24), (16, 16)] * 3 + [(40, 32)]
     ours = [torch.randn(shape) * 10.0**power for power, shape in enumerate(shapes, -5)]
     ours += [torch.randn(16, 24).T, torch.zeros(16, 16)]
     theirs = [matrix.clone() for matrix in ours]
-    newton_schulz.orthogonalise(ours, 5, in_bf16, "batched")
-    newton_schulz.orthogonalise(theirs, 5, in_bf16, "reference")
+    newton_schulz.orthogonalise(ours, 5, in_bf16, Kernels(muon="batched", muon_batch=2 * 24 * 16))
+    newton_schulz.orthogonalise(theirs, 5, in_bf16, REFERENCES)
     for actual, expected in zip(ours, theirs, strict=True):
         assert (actual - expected).norm() <= tolerance * expected.norm()
 
