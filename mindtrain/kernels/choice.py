@@ -105,8 +105,8 @@ def choose_kernels(hardware: Hardware, work: Workload) -> Kernels:
     # A CUDA graph cannot replay a list of documents whose length changes.
     packed_attention = best("packed_attention", varlen=flash and not work.cuda_graphs)
     grouped_mm = best("grouped_mm", torch=grouped_in_torch, triton=triton)
-    # The compiler fuses the reference with its neighbours, which beats a kernel of its own.
-    rope = best("rope", triton=triton and not work.compiled)
+    # The compiler fuses these references with their neighbours.
+    rope, swiglu = (best(op, triton=triton and not work.compiled) for op in ("rope", "swiglu"))
     native_fp8 = work.fp8 and hardware.has_fp8
     linear = best("linear", fp8=native_fp8, fp8_emulated=work.fp8 and not native_fp8)
     norm = best("norm", lean=cpu, fused=is_gpu)
@@ -128,7 +128,7 @@ def choose_kernels(hardware: Hardware, work: Workload) -> Kernels:
         cross_entropy=best("cross_entropy", triton=triton),
         norm=norm if has_blocks and work.has_rms_norm else None,
         rope=rope if has_blocks and work.has_rope else None,
-        swiglu=best("swiglu", triton=triton) if has_blocks and work.has_swiglu else None,
+        swiglu=swiglu if has_blocks and work.has_swiglu else None,
         adamw8bit=best("adamw8bit", triton=triton) if work.has_8bit_state and on_device else None,
         muon=best("muon", batched=True) if work.has_muon else None,
         rounding=best("rounding", triton=triton and on_device) if work.rounds_weights else None,
