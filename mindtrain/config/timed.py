@@ -17,7 +17,9 @@ def implied_settings(given: Settings) -> Settings:
         return {}
     implied: Settings = {} if "backend.amp" in given else {"backend.precision": "bf16"}
     if seconds >= _WORTH_COMPILING:
-        implied |= {"backend.compile": True, "memory.budget": "auto"}
+        implied["memory.budget"] = "auto"
+        if _may_compile(given.get("backend.zero_stage"), given.get("backend.offload_activations")):
+            implied["backend.compile"] = True
     layers, width = given.get("model.num_layers"), given.get("model.hidden_size")
     if (layers or width) and not given.get("checkpoint.init_from"):
         nearest = min(family.DEPTHS[1:], key=lambda d: abs(family.width_at(d) - (width or 0)))
@@ -31,7 +33,12 @@ def on_a_card(config: Config) -> Config:
     seconds, used = config.train.train_for_seconds, []
     if not seconds:
         return config
-    if seconds >= _WORTH_COMPILING_ON_A_CARD and "backend.compile" not in config.given:
+    may_compile = _may_compile(config.backend.zero_stage, config.backend.offload_activations)
+    if (
+        seconds >= _WORTH_COMPILING_ON_A_CARD
+        and may_compile
+        and "backend.compile" not in config.given
+    ):
         config = config.fixing("backend", compile=True)
         used.append("--compile")
     sets_micro_batch = config.given & {"memory.budget", "train.batch_size", "train.grad_accum"}
@@ -41,6 +48,10 @@ def on_a_card(config: Config) -> Config:
     if used:
         say(f"On a GPU, --train-for also implies {' and '.join(used)}.")
     return config
+
+
+def _may_compile(zero_stage: int | None, offloads_activations: bool | None) -> bool:
+    return not (zero_stage == 3 and offloads_activations)
 
 
 def resumed_length(saved: Settings, given: Settings) -> Settings:

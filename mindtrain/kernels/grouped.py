@@ -34,7 +34,7 @@ class _Reorder(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, sources: Tensor, places: Tensor) -> Tensor:
         ctx.save_for_backward(places)
-        ctx.copies = len(sources) // len(x)
+        ctx.copies = len(sources) // max(1, len(x))
         return x.index_select(0, sources)
 
     @staticmethod

@@ -51,8 +51,11 @@ def _in_one_batch(matrices: list[Tensor], steps: int, in_bf16: bool) -> None:
         factor = x @ x.mT
         factor = factor.baddbmm(factor, factor, beta=b, alpha=c)
         x = x.baddbmm(factor, x, beta=a)
-    torch._foreach_copy_(matrices, (x.mT.contiguous() if rows > columns else x).unbind())
-    torch._foreach_mul_(matrices, -0.2 * math.sqrt(max(rows, columns)))
+    x, scale = x.mT.contiguous() if rows > columns else x, -0.2 * math.sqrt(max(rows, columns))
+    # It is scaled in the wider of the two dtypes, so that it is rounded only once.
+    torch._foreach_copy_(matrices, (x if in_bf16 else x.mul_(scale)).unbind())
+    if in_bf16:
+        torch._foreach_mul_(matrices, scale)
 
 
 def _by_torch(matrices: Sequence[Tensor], steps: int, in_bf16: bool) -> None:

@@ -180,7 +180,7 @@ def test_dequantizing_is_the_references(kind):
 def test_cross_entropy(dtype, vocabulary):
     torch.manual_seed(0)
     logits = (8 * torch.randn(2, 3, vocabulary)).to(dtype)
-    logits[0, 0, :-1] = -torch.inf
+    logits[0, 0, :-1] = logits[1, 0, 0] = -torch.inf
     targets = torch.tensor([[vocabulary - 1, 0, 1], [-100, 2, vocabulary - 1]])
     weights = torch.rand(2, 3)
 

@@ -186,6 +186,7 @@ TIMED = [
     Case(card, f"fit --train-for 4s --train-steps none {TEXT}", ranks, to_the_end=True)
     for card, ranks in (("3090", 1), ("H100", 2))
 ]
+TIMED_IN_MICRO_BATCHES = Case("3090", f"{TIMED[0].line} --depth 4 --batch-size 2", to_the_end=True)
 
 
 def each(cases):
@@ -232,6 +233,11 @@ def test_it_runs_as_planned_with_the_fast_kernels(seen):
 @each(TIMED)
 def test_a_timed_run_tries_its_steps_on_the_card(seen):
     assert "(measured)" in seen["said"] and "Done." in seen["said"], seen["said"]
+
+
+@each([TIMED_IN_MICRO_BATCHES])
+def test_a_timed_run_does_not_fill_the_card_by_accumulating(seen):
+    assert "Done." in seen["said"] and "larger than usual" not in seen["said"], seen["said"]
 
 
 @each([case for case in ALL if not waits(case) and case not in OWN_MODEL])

@@ -69,6 +69,17 @@ def test_batches_of_matrices_get_what_torch_gives_each(in_bf16, tolerance):
         assert (actual - expected).norm() <= tolerance * expected.norm()
 
 
+@pytest.mark.parametrize("in_bf16", [False, True])
+def test_batches_round_a_bf16_matrix_once_as_torch_does(in_bf16):
+    torch.manual_seed(0)
+    ours = [torch.randn(shape).bfloat16() for shape in [(48, 32), (32, 48)] * 2]
+    theirs = [matrix.clone() for matrix in ours]
+    newton_schulz.orthogonalise(ours, 1, in_bf16, Kernels(muon="batched"))
+    newton_schulz.orthogonalise(theirs, 1, in_bf16, REFERENCES)
+    # A second rounding would change a quarter of them. A CPU may sum a batch in another order.
+    assert all((a != b).float().mean() < 0.05 for a, b in zip(ours, theirs, strict=True))
+
+
 def test_a_run_learns_and_resumes_exactly_but_not_as_adamw(fit):
     settings = {"optimizer": "muon", "model": "tiny-moe", "train_steps": 8, "lr": 0.02}
     whole, halves = fit("whole", **settings), fit(**settings, stop_after=3)

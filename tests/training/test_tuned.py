@@ -233,6 +233,15 @@ def test_steps_that_wait_for_the_host_do_not_shrink_the_model(batch):
         ({"train_for": "1m"}, "--memory-budget auto"),
         ({"train_for": "5m", "batch_size": 4}, "--compile"),
         ({"train_for": "5m", "compile": False, "memory_budget": "off"}, ""),
+        (
+            {
+                "train_for": "1h",
+                "zero_stage": 3,
+                "offload_activations": True,
+                "memory_budget": "off",
+            },
+            "",
+        ),
     ],
 )
 def test_a_short_time_on_a_card_implies_the_switches_that_are_open(capsys, settings, implied):

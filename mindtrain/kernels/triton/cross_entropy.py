@@ -42,7 +42,7 @@ def _cross_entropy(
         most = new_most
     target, scale = tl.maximum(tl.load(targets + token), 0), tl.load(scales + token)
     wanted = tl.load(logits + target, target < VOCABULARY, other=float("nan")).to(tl.float32)
-    tl.store(losses + token, (most - wanted + tl.log(total)) * scale)
+    tl.store(losses + token, tl.where(scale != 0, (most - wanted + tl.log(total)) * scale, 0.0))
     if grad is not None:
         share = scale / total
         for start in range(0, VOCABULARY, BLOCK):

@@ -38,8 +38,8 @@ class Speed:
 
 
 def imply_switches(inputs: Inputs, device: torch.device) -> None:
-    """A model of the user's may not compile, or its memory may not be predictable."""
-    if device.type == "cuda" and not inputs.users_model:
+    """A user's model or objective may not compile, or its memory may not be predictable."""
+    if device.type == "cuda" and not (inputs.users_model or inputs.users_objective):
         inputs.configure(timed.on_a_card(inputs.config))
 
 

@@ -34,7 +34,7 @@ def time_a_step(
     trial.objective = inputs.make_objective()
     trial.configure(config)
     with quietly():
-        timing = _time(assemble(trial), step, config.train.train_for_seconds)
+        timing = _time(assemble(trial), step, config)
     if config.backend.compile:  # After a second size, the compiler would stop fixing the shapes.
         torch.compiler.reset()
     release_cached_memory()
@@ -42,7 +42,7 @@ def time_a_step(
     return timing
 
 
-def _time(run: Run, step: Step, budget: float) -> Timing:
+def _time(run: Run, step: Step, config: Config) -> Timing:
     def seconds(rows: int | None = None) -> float:
         began, batches = time.perf_counter(), run.loss.objective.batches(next(loader))
         batches = [batch.split(rows)[0] for batch in batches] if rows else batches
@@ -51,9 +51,12 @@ def _time(run: Run, step: Step, budget: float) -> Timing:
         return time.perf_counter() - began
 
     times: list[float] = []
-    enough = min(_MOST_SECONDS, _SHARE_OF_THE_TIME * budget)
+    enough = min(_MOST_SECONDS, _SHARE_OF_THE_TIME * config.train.train_for_seconds)
     # A compiled run would compile again for single rows, and is long enough to have large steps.
     has_floor = run.world.device.type != "cpu" and not run.backend.config.compile
+    # More rows are free only while they go into one micro-batch.
+    may_grow = bool(config.memory.budget) and "train.batch_size" not in config.given
+    has_floor = has_floor and may_grow and run.plan.accumulation == 1
     with report.explaining_out_of_memory(lambda: run.plan), closing(run.loader()) as loader:
         run.allocate()
         while run.world.any(len(times) < _LEAST_STEPS or sum(times[1:]) < enough):
