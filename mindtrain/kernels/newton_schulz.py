@@ -30,10 +30,16 @@ def orthogonalise(matrices: Sequence[Tensor], steps: int, in_bf16: bool, kernels
             iterate(alike[start : start + size], steps, in_bf16)
 
 
-def most_elements(shapes: Sequence[tuple[int, int]], kernels: Kernels) -> int:
-    """Returns how many the iteration takes at a time, for the planner."""
-    sizes = ((math.prod(shape), count) for shape, count in Counter(shapes).items())
-    return max(size * min(count, _batch_size(size, kernels)) for size, count in sizes)
+def workspace_bytes(shapes: Sequence[tuple[int, int]], kernels: Kernels) -> int:
+    """Returns the most that the iteration holds in fp32, for the planner."""
+
+    def held(shape: tuple[int, int], count: int) -> int:
+        elements = math.prod(shape)
+        if (size := _batch_size(elements, kernels)) == 1:
+            return 4 * elements
+        return min(count, size) * (2 * elements + min(shape) ** 2)  # x before and after, a factor
+
+    return 4 * max(held(shape, count) for shape, count in Counter(shapes).items())
 
 
 def _batch_size(elements: int, kernels: Kernels) -> int:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mindtrain.errors import ConfigError
 from mindtrain.kernels.choice import Kernels
-from mindtrain.kernels.newton_schulz import most_elements, orthogonalise
+from mindtrain.kernels.newton_schulz import orthogonalise, workspace_bytes
 from mindtrain.kernels.rounding import pieces, rounded
 from mindtrain.model.spec import ModelSpec
 from mindtrain.optim.base import Groups, OptimizerSpec, parameters_of
@@ -55,7 +55,7 @@ class MuonSpec(OptimizerSpec):
             for rows in all_rows
         ]
         sizes = [rows * columns for rows, columns in shapes]
-        temporaries = 16 * most_elements(shapes, kernels)
+        temporaries = workspace_bytes(shapes, kernels)
         if shards > 1:  # a gathered batch, beside either that or the batch that this rank has lent
             batch = 4 * min(batch_limit(max(sizes)), max(sum(sizes) // shards, *sizes))
             temporaries = batch + max(temporaries, batch)
