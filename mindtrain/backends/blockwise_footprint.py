@@ -52,7 +52,8 @@ def blockwise_footprint(
         place = sizes.place(at.finished)
         if not place.weights:
             return Held(width * of_root(at), 0)
-        of_block = block if accumulates else place.finished
+        # A compiled backward pass hands over all of a block's gradients at its end.
+        of_block = block if accumulates or config.compile else place.finished
         arrives, leaves = bool(place.next_weights), bool(place.previous_gradients)
         buffers = at_work + arriving * arrives + leaving * leaves
         if passes == 2:  # The root's gradients go between the passes, and only then comes state.
