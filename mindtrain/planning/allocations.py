@@ -30,9 +30,7 @@ _NEVER_FUSED = {
     *ATTENTION_BACKWARD,
     "add_in_tiles",
     "expand_quantized",
-    "swiglu",
 }
-SHORT_DOCUMENT = 64  # the mean length in packed rows that a plan allows for without the data
 
 
 @dataclass(eq=False)
@@ -55,7 +53,7 @@ class AllocationLog(TorchDispatchMode):
         row_length: int,
         deterministic: bool,
         is_packed: bool,
-        document_length: int = SHORT_DOCUMENT,
+        document_length: int,
     ) -> None:
         super().__init__()
         self._hardware, self._tied_shape = hardware, tied_shape
@@ -143,7 +141,7 @@ class AllocationLog(TorchDispatchMode):
             return 2 * args[MATRIX_PRODUCTS[name]].numel() * product_width(name, args)
         if name == "add_in_tiles":
             return 2 * args[0].numel() * len(args[2])
-        if name in ("expand_quantized", "swiglu"):
+        if name == "expand_quantized":
             return 0
         # Two products forward and five backward, each halved by the causal mask.
         keys = inputs[2].shape[2] if inputs[2].dim() == 4 else self._row_length

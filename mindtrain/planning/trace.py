@@ -34,7 +34,7 @@ from mindtrain.model.spec import ModelSpec, materialize
 from mindtrain.objectives.base import Context, Objective, Pretraining
 from mindtrain.objectives.language_model import LanguageModel
 from mindtrain.objectives.loss import Loss
-from mindtrain.planning.allocations import SHORT_DOCUMENT, AllocationLog, after_fusing
+from mindtrain.planning.allocations import AllocationLog, after_fusing
 from mindtrain.transforms.recompute import Recomputation, apply_recomputation
 from mindtrain.transforms.storage import frozen_dtype, upcast_when_used
 from mindtrain.transforms.tiling import tile_mlps
@@ -51,7 +51,7 @@ class Task:
     is_packed: bool = False
     sequences_per_example: int = 1  # 2 for preference pairs, whose rows are twice as long
     extra_models: tuple[tuple[str, ModelSpec], ...] = ()
-    document_length: int = SHORT_DOCUMENT
+    document_length: int = 64  # the mean in packed rows that a plan allows for without the data
 
     def workload(self, spec: ModelSpec, dtype: torch.dtype, tf32: bool = False) -> Workload:
         """An extra model, such as a teacher, sees the same rows and is not compiled."""
