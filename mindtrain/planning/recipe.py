@@ -16,6 +16,7 @@ MOST_REPEATS = 16
 MOST_PARAMETERS_PER_TOKEN = 4  # of the blocks, for each token of the text
 MICRO_BATCH_TOKENS = 2**14
 BYTES_PER_VOCABULARY_ENTRY = 400
+_FEWEST_STEPS = 200  # A shorter run is better off with a smaller batch.
 _ROW_LENGTHS = {1: 128, 5: 256, 6: 512, 8: 1024, 16: 2048}  # from each depth on
 
 
@@ -44,7 +45,8 @@ def row_length(model: ModelConfig) -> int:
 
 def batch_tokens(tokens: float) -> float:
     """Below the least, a step's fixed costs outweigh what more steps give."""
-    return max(1024, min(1024 * (tokens / 1e6) ** 0.8, 2**19 * (tokens / 1.2e9) ** 0.383))
+    least = min(2048, max(1024, tokens / _FEWEST_STEPS))
+    return max(least, min(1024 * (tokens / 1e6) ** 0.8, 2**19 * (tokens / 1.2e9) ** 0.383))
 
 
 def round_rows(rows: float) -> int:

@@ -13,6 +13,7 @@ from mindtrain import MindtrainError
 from mindtrain.backends.world import World
 from mindtrain.config import timed
 from mindtrain.config.resolve import load_config
+from mindtrain.config.tuned import by_rules
 from mindtrain.model.gpt_spec import gpt_spec
 from mindtrain.planning.speed import Timing, work_per_token
 from mindtrain.training import restarts, trainer
@@ -68,6 +69,12 @@ def test_the_rules_meet_nanochats_at_gpt2s_size():
     assert 2**18 <= tokens_per_step <= 2**19
     # Its rate of 0.02 is for orthogonal updates, and ours for updates of 0.2 in each element.
     assert config.optim.lr * 0.2 * 768**0.5 == pytest.approx(0.02, rel=0.15)
+
+
+@pytest.mark.parametrize(("tokens", "rows"), [(1e5, 8), (3e5, 12), (1e6, 16), (4e6, 24)])
+def test_only_a_run_of_few_steps_gets_less_than_the_least_batch(tokens, rows):
+    config = by_rules(load_config({"depth": 2}), tokens, text_tokens=1e9, groups=1)
+    assert config.train.global_batch == rows
 
 
 def test_the_recipe_does_not_depend_on_the_devices_or_the_micro_batch():

@@ -21,7 +21,7 @@ from mindtrain.training.assembly.inputs import Inputs
 from mindtrain.training.callbacks.pacing import Pace
 
 _MOST_TRIALS = 3
-_ENDING_SECONDS, _PICTURE_SECONDS = 1.0, 1.5  # The first is for the last save and the exit.
+_ENDING_SECONDS, _PICTURE_SECONDS = 2.0, 2.0  # The first is for the last save and the exit.
 _LEAST_SHARE = 0.25  # of the time, which training gets however long the data has taken
 _CHOICES = (
     *("model.preset", "data.max_seq_len", "optim.", *LENGTH_KEYS),
