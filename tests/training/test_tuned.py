@@ -216,6 +216,14 @@ def test_plan_predicts_a_night_on_a_card(capsys):
     assert night["fits"] and "predicted" in night["rationale"]
 
 
+def test_a_slow_start_leaves_training_a_quarter_of_the_time(clock):
+    inputs = Inputs({"train_for": "1m"})
+    clock.now += 55
+    speed = sizing.Speed(1e10, None, "a guess")
+    pace = sizing.settle(inputs, World(torch.device("cpu")), lambda: speed, has_text=False)
+    assert pace.deadline - clock.now == pytest.approx(15)
+
+
 @pytest.mark.parametrize("batch", [{}, {"global_batch": 16}], ids=["open batch", "given batch"])
 def test_steps_that_wait_for_the_host_do_not_shrink_the_model(batch):
     def time_a_step(config):

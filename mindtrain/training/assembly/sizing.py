@@ -131,10 +131,9 @@ class _Search:
         inputs.configure(config.changed("train", rationale=" ".join(reasons)))
         if self._asked.has_given_length:
             return None
-        began = self._asked.resolved_at
-        deadline = max(began + self._budget, time.monotonic() + _LEAST_SHARE * self._budget)
+        in_time = self._asked.resolved_at + self._budget - self._ending_seconds(config)
         return Pace(
-            deadline=deadline - self._ending_seconds(config),
+            deadline=max(in_time, time.monotonic() + _LEAST_SHARE * self._budget),
             seconds=self._budget,
             most_steps=self._most_tokens / self._step_tokens(config),
             is_timed=bool(tried),
