@@ -149,6 +149,8 @@ def _file_stretches(stored: Stored) -> Iterator[tuple[int, int, Numbers]]:
     for file, span in enumerate(file_spans(stored.sources)):
         for start in span[::_TOKENS_AT_A_TIME]:
             yield file, start, stored.read(start, min(start + _TOKENS_AT_A_TIME, span.stop))
+            if isinstance(stored, ShardSet):
+                stored.unmap()
 
 
 def _stretches(stored: Stored) -> Iterator[Stretch]:

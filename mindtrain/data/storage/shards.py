@@ -174,6 +174,10 @@ class ShardSet:
             position += len(part)
         return tokens
 
+    def unmap(self) -> None:
+        """Lets go of the pages read so far, which count as this process's memory."""
+        self._shard.cache_clear()
+
     def _map(self, index: int) -> NDArray[Any]:
         # A plain view of the map is much quicker to slice.
         return np.asarray(np.memmap(self._files[index], self._dtype, mode="r"))
