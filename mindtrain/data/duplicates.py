@@ -148,9 +148,7 @@ def _file_stretches(stored: Stored) -> Iterator[tuple[int, int, Numbers]]:
     """Yields a file's number, and where some of its tokens start, and those tokens."""
     for file, span in enumerate(file_spans(stored.sources)):
         for start in span[::_TOKENS_AT_A_TIME]:
-            yield file, start, stored.read(start, min(start + _TOKENS_AT_A_TIME, span.stop))
-            if isinstance(stored, ShardSet):
-                stored.unmap()
+            yield file, start, stored.read_once(start, min(start + _TOKENS_AT_A_TIME, span.stop))
 
 
 def _stretches(stored: Stored) -> Iterator[Stretch]:

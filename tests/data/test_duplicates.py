@@ -2,7 +2,10 @@
 
 import json
 import random
+import re
+import sys
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -99,6 +102,24 @@ def test_dedup_leaves_the_tokens_of_the_clean_files(jsonl, prepare, capsys, monk
     assert f"document 11 of {first}, document 1 of {second}" in capsys.readouterr().err
     assert (data.sha256, data.sources) == (clean.sha256, clean.sources)
     assert (data.train.fingerprint, data.duplicates) == (clean.train.fingerprint, [(1, 0), (1, 2)])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+@pytest.mark.parametrize("kind", ["text", "conversations"])
+def test_the_search_keeps_no_tokens_in_memory(tmp_path, prepare, kind):
+    def resident_kib():
+        maps = Path("/proc/self/smaps").read_text()
+        found = re.findall(rf"{re.escape(str(cache))}/\S+\.bin\n(?s:.*?)Rss: +(\d+)", maps)
+        return sum(map(int, found))
+
+    cache, texts = tmp_path / "cache", distinct_texts(1000)
+    lines = [{"text": t} if kind == "text" else {"prompt": "a", "response": t} for t in texts]
+    held_out = (str(write_records(tmp_path / "b.jsonl", lines[:1])),)
+    file = write_records(tmp_path / "a.jsonl", lines[1:])
+    data = prepare(file, kind=kind, val_paths=held_out, cache_dir=str(cache))
+    after_the_search = resident_kib()
+    list(data.train)
+    assert after_the_search < resident_kib() / 4
 
 
 @pytest.mark.parametrize("held_out", ["files", "tail", "part of a document"])

@@ -167,7 +167,8 @@ class Examples:
                 f"The conversations in {folder} are damaged ({error}). Delete that folder to have "
                 "them made again."
             ) from None
-        self._tokens = np.memmap(folder / _TOKENS, "<u4", "r") if total else np.empty(0, "<u4")
+        self._file = folder / _TOKENS
+        self._tokens = np.memmap(self._file, "<u4", "r") if total else np.empty(0, "<u4")
 
     def __len__(self) -> int:
         return (len(self._bounds) - 1) // self.group_size
@@ -184,6 +185,10 @@ class Examples:
 
     def read(self, start: int, stop: int) -> NDArray[np.int64]:
         return np.array(self._tokens[start:stop], np.int64)
+
+    def read_once(self, start: int, stop: int) -> NDArray[np.int64]:
+        """Does without the map, whose pages would count as this process's memory."""
+        return np.fromfile(self._file, "<u4", stop - start, offset=4 * start).astype(np.int64)
 
     def ends_between(self, start: int, stop: int) -> NDArray[np.int64]:
         """Returns where the examples end whose last token is one of these."""

@@ -1,7 +1,7 @@
 """Finding the documents that repeat an earlier one, exactly or nearly.
 
 rensa gives each document a MinHash of its runs of five tokens. Documents that agree in a band of
-it are compared. Signatures and bands go to disk, so memory does not grow with the corpus.
+it are compared. Signatures and bands go to disk, and only each document's result stays mapped.
 """
 
 import itertools
@@ -112,7 +112,9 @@ def _sorted_keys(file: Path, count: int, bands: int) -> Iterator[NDArray[Any]]:
     """Yields parts that each fit in memory, with equal keys together and in documents' order."""
     parts, scratch = math.ceil(count * (bands + 1) / _KEYS_AT_A_TIME), file.parent
     for some in _slices(count, _KEYS_AT_A_TIME // (_BANDS + 1)):
-        sketches = np.array(np.memmap(file, _SKETCH, "r")[some])
+        sketches = np.fromfile(
+            file, _SKETCH, some.stop - some.start, offset=some.start * _SKETCH.itemsize
+        )
         keys = np.zeros((len(sketches), bands + 1), _KEY)
         keys["document"] = np.arange(some.start, some.stop)[:, None]
         hashes = np.arange(bands, dtype=np.uint64)
@@ -133,17 +135,30 @@ def _match(keys: NDArray[Any], file: Path, matches: NDArray[Any]) -> None:
     """Compares a document with the first and the previous of those that share a key with it."""
     is_first = np.insert(keys["key"][1:] != keys["key"][:-1], 0, True)[: len(keys)]
     firsts, later = np.flatnonzero(is_first), np.flatnonzero(~is_first)
+    originals, known_exact = matches["original"], matches["is_exact"]
     for part in _slices(len(later)):
-        at, sketches = later[part], np.memmap(file, _SKETCH, "r")  # anew, to let its pages go
-        documents = keys["document"][at]
-        own = sketches[documents]
+        at = later[part]
         for others in (firsts[np.searchsorted(firsts, at) - 1], at - 1):
-            earlier = keys["document"][others]
-            theirs = sketches[earlier]
+            pairs = keys["document"][[at, others]]
+            # Equal documents share every key, and only the first comparison tells anything new.
+            is_new = np.not_equal(*_firsts(originals, pairs)) | ~known_exact[pairs[0]]
+            documents, earlier = pairs = pairs[:, is_new]
+            own, theirs = _read_sketches(file, pairs)
             is_exact = own["exact"] == theirs["exact"]
             is_alike = is_exact | ((own["minhash"] == theirs["minhash"]).mean(1) >= SIMILARITY)
-            _join(matches["original"], documents[is_alike], earlier[is_alike])
-            matches["is_exact"][documents[is_exact]] = True
+            _join(originals, documents[is_alike], earlier[is_alike])
+            known_exact[documents[is_exact]] = True
+
+
+def _read_sketches(file: Path, documents: NDArray[np.int64]) -> NDArray[Any]:
+    """Through a map, each would bring the pages around it into this process's memory."""
+    wanted, places = np.unique(documents, return_inverse=True)
+    found = []
+    with file.open("rb", buffering=0) as stream:
+        for document in wanted.tolist():
+            stream.seek(document * _SKETCH.itemsize)
+            found.append(stream.read(_SKETCH.itemsize))
+    return np.frombuffer(b"".join(found), _SKETCH)[places.reshape(documents.shape)]
 
 
 def _join(originals: NDArray[np.int64], some: NDArray[np.int64], others: NDArray[np.int64]) -> None:

@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -164,19 +164,24 @@ class ShardSet:
         return self._starts[-1]
 
     def read(self, start: int, stop: int) -> NDArray[np.int64]:
+        return self._read(start, stop, self._shard)
+
+    def read_once(self, start: int, stop: int) -> NDArray[np.int64]:
+        """Keeps no shard mapped, since its pages would count as this process's memory."""
+        return self._read(start, stop, self._map)
+
+    def _read(
+        self, start: int, stop: int, shard: Callable[[int], NDArray[Any]]
+    ) -> NDArray[np.int64]:
         tokens = np.empty(stop - start, dtype=np.int64)
         position = start
         while position < stop:
             index = bisect.bisect_right(self._starts, position) - 1
             first = self._starts[index]
-            part = self._shard(index)[position - first : stop - first]
+            part = shard(index)[position - first : stop - first]
             tokens[position - start : position - start + len(part)] = part
             position += len(part)
         return tokens
-
-    def unmap(self) -> None:
-        """Lets go of the pages read so far, which count as this process's memory."""
-        self._shard.cache_clear()
 
     def _map(self, index: int) -> NDArray[Any]:
         # A plain view of the map is much quicker to slice.

@@ -1,7 +1,9 @@
 """Streaming files through the tokenizer into shards."""
 
+import array
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +20,7 @@ from mindtrain.tokenizer.base import Tokenizer, any_token
 # This is part of the cache key. Raise it when the same files would give other tokens.
 CACHE_VERSION = 2
 _BATCH_CHARS = 2**20
+_COUNTS = ("documents", "tokens", "bytes", "unknown_tokens", "control_tokens")
 
 
 class _Piece(NamedTuple):
@@ -25,6 +28,13 @@ class _Piece(NamedTuple):
     content: str | Tokens
     continues: bool = False  # The document began in an earlier piece.
     ends: bool = False
+
+
+class _Encoded(NamedTuple):
+    source: int
+    pieces: int
+    ids: np.ndarray
+    counts: SourceRecord  # to add to its file's
 
 
 def document_start(tokenizer: Tokenizer, config: DataConfig) -> list[int]:
@@ -43,17 +53,16 @@ def tokenize_files(
         _pieces(file, config, index, read[index]) for index, file in enumerate(files)
     )
     done, sources = writer.resume(len(files))
-    encoder = _Encoder(tokenizer, config)
+    encoder = _Encoder(tokenizer, config, files)
     total = sum(file.stat().st_size for file in files)
     size, tokens = sum(s.bytes for s in sources), sum(s.tokens for s in sources)
     with console.progress("Tokenizing", total) as report:
-        for batch in _batches(itertools.islice(pieces, done, None)):
-            for index, group in itertools.groupby(batch, lambda piece: piece.source):
-                source, before = sources[index], sources[index].bytes
-                ids = encoder.encode(list(group), source, files[index])
+        for batch in _overlapped(encoder.encode, _batches(itertools.islice(pieces, done, None))):
+            for index, count, ids, counts in batch:
                 writer.write(ids)
-                size, tokens = size + source.bytes - before, tokens + len(ids)
-            done += len(batch)
+                for name in _COUNTS:
+                    vars(sources[index])[name] += getattr(counts, name)
+                done, size, tokens = done + count, size + counts.bytes, tokens + len(ids)
             writer.save_progress(done, sources)
             report(min(size, total), f"{tokens:,} tokens")
     for source, stats in zip(sources, read, strict=True):
@@ -98,8 +107,20 @@ def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
         yield batch
 
 
+def _overlapped(
+    encode: Callable[[list[_Piece]], list[_Encoded]], batches: Iterable[list[_Piece]]
+) -> Iterator[list[_Encoded]]:
+    """The tokenizer's own threads work on one batch while Python reads or converts another."""
+    with ThreadPoolExecutor(2, "mindtrain-tokenize") as threads:
+        begun = (threads.submit(encode, batch) for batch in batches)
+        for first, _ in itertools.pairwise(itertools.chain(begun, [None])):
+            assert first
+            yield first.result()
+
+
 class _Encoder:
-    def __init__(self, tokenizer: Tokenizer, config: DataConfig) -> None:
+    def __init__(self, tokenizer: Tokenizer, config: DataConfig, files: list[Path]) -> None:
+        self._files = files
         self._tokenizer, self._parse = tokenizer, config.parse_control_tokens
         self._control, self._start = tokenizer.control_tokens(), document_start(tokenizer, config)
         self._control_token_pattern, self._declared = (
@@ -108,16 +129,20 @@ class _Encoder:
         )
         self._token_bytes = tokenizer.token_bytes()
 
-    def encode(self, pieces: list[_Piece], source: SourceRecord, file: Path) -> np.ndarray:
-        """Encodes pieces of one file, and adds their counts to its record."""
+    def encode(self, batch: list[_Piece]) -> list[_Encoded]:
+        by_file = itertools.groupby(batch, lambda piece: piece.source)
+        return [self._encode_of_file(index, list(pieces)) for index, pieces in by_file]
+
+    def _encode_of_file(self, index: int, pieces: list[_Piece]) -> _Encoded:
+        counts = SourceRecord()
         if isinstance(pieces[0].content, Tokens):
-            ids = self._take_tokens(pieces[0].content, source, file)
+            ids = self._take_tokens(pieces[0].content, counts, self._files[index])
         else:
-            ids = self._encode_texts(pieces, source)
-        source.tokens += len(ids)
+            ids = self._encode_texts(pieces, counts)
+        counts.tokens = len(ids)
         if self._tokenizer.unk_id is not None:
-            source.unknown_tokens += int((ids == self._tokenizer.unk_id).sum())
-        return ids
+            counts.unknown_tokens = int((ids == self._tokenizer.unk_id).sum())
+        return _Encoded(index, len(pieces), ids, counts)
 
     def _take_tokens(self, tokens: Tokens, source: SourceRecord, file: Path) -> np.ndarray:
         ids, size = tokens.ids, self._tokenizer.vocab_size
@@ -138,13 +163,14 @@ class _Encoder:
         encoded = (
             self._with_control_tokens(parts) if self._parse else self._tokenizer.encode_batch(texts)
         )
+        joined = array.array("I")  # It takes lists three times as fast as NumPy does.
         for piece, ids in zip(pieces, encoded, strict=True):
             if not piece.continues and ids[: len(self._start)] != self._start:
                 ids[:0] = self._start
             if piece.ends and ids[-1:] != [self._tokenizer.eos_id]:
                 ids.append(self._tokenizer.eos_id)
-        count = sum(map(len, encoded))
-        return np.fromiter(itertools.chain.from_iterable(encoded), np.uint32, count)
+            joined.fromlist(ids)
+        return np.asarray(joined)
 
     def _with_control_tokens(self, parts: list[list[str]]) -> list[list[int]]:
         plain = iter(self._tokenizer.encode_batch(text for split in parts for text in split[::2]))
