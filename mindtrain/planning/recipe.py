@@ -32,6 +32,13 @@ def suited_tokens(model: ModelConfig) -> int:
     return TOKENS_PER_PARAMETER * block_parameters(model)
 
 
+def best_tokens_per_parameter(model: ModelConfig) -> float:
+    """This is for a given time. Where the head takes most of that, larger blocks cost little."""
+    blocks = block_parameters(model)
+    head = model.vocab_size * model.hidden_size
+    return TOKENS_PER_PARAMETER * math.sqrt(blocks / (blocks + head))
+
+
 def largest_vocabulary(text_bytes: int) -> int:
     """In a larger one, most tokens would be too rare in this text to be learned."""
     return max(512, text_bytes // BYTES_PER_VOCABULARY_ENTRY // 1024 * 1024)

@@ -206,7 +206,8 @@ class _Search:
         def misfit(config: Config) -> tuple[float, float, float]:
             tokens = self._tokens_in_time(config)
             fixed = tuned.fixed_tokens(config, self._text, self._groups)
-            suited = recipe.suited_tokens(config.model)
+            model = config.model
+            suited = recipe.best_tokens_per_parameter(model) * recipe.block_parameters(model)
             # Repeated text is worth less, which a larger model makes up for.
             waste = max(1.0, (fixed or tokens) / (recipe.EASY_REPEATS * self._text))
             return (
@@ -243,10 +244,11 @@ class _Search:
         if self._left < 0.5 * self._budget:
             yield f"The start has taken {format_duration(self._budget - self._left)} of that time."
         if self._is_tuned and math.isfinite(tokens):
+            best = recipe.best_tokens_per_parameter(config.model)
             yield (
                 f"Its {format_count(tokens)} tokens are "
                 f"{tokens / recipe.block_parameters(config.model):,.1f} for each parameter of the "
-                f"blocks. For a given time, about {recipe.TOKENS_PER_PARAMETER} is best."
+                f"blocks. For a given time, about {best:.0f} is best."
             )
         yield from self._remarks_on_text(config, tokens)
         if own := sorted(key for key in self._inputs.config.given if key.startswith(_CHOICES)):
