@@ -216,6 +216,17 @@ def test_plan_predicts_a_night_on_a_card(capsys):
     assert night["fits"] and "predicted" in night["rationale"]
 
 
+@pytest.mark.parametrize(("vocabulary", "depth"), [(512, 2), (8192, 3)])
+def test_a_large_head_makes_a_deeper_model_worth_its_time(vocabulary, depth):
+    """Depth 2 could have 18 tokens for each parameter of its blocks."""
+    settings = {"vocab_size": vocabulary}
+    work = work_per_token(gpt_spec(load_config(settings | {"depth": 2}).model.gpt), 128)
+    inputs = Inputs(settings | {"train_for": "10m"})
+    speed = sizing.Speed(18 * 106_496 * work / 600, None, "a guess", counts_start=False)
+    sizing.settle(inputs, World(torch.device("cpu")), lambda: speed, has_text=False)
+    assert inputs.config.model.num_layers == depth
+
+
 def test_a_slow_start_leaves_training_a_quarter_of_the_time(clock):
     inputs = Inputs({"train_for": "1m"})
     clock.now += 55

@@ -131,9 +131,8 @@ class _Search:
         inputs.configure(config.changed("train", rationale=" ".join(reasons)))
         if self._asked.has_given_length:
             return None
-        in_time = self._asked.resolved_at + self._budget - self._ending_seconds(config)
         return Pace(
-            deadline=max(in_time, time.monotonic() + _LEAST_SHARE * self._budget),
+            deadline=time.monotonic() + self._training_seconds(config),
             seconds=self._budget,
             most_steps=self._most_tokens / self._step_tokens(config),
             is_timed=bool(tried),
