@@ -17,6 +17,7 @@ MOST_PARAMETERS_PER_TOKEN = 4  # of the blocks, for each token of the text
 MICRO_BATCH_TOKENS = 2**14
 BYTES_PER_VOCABULARY_ENTRY = 400
 _FEWEST_STEPS = 200  # A shorter run is better off with a smaller batch.
+_NARROW_WIDTH, _NARROW_RATE = 64, 0.018  # Wider models gained nothing from a rate above 0.01.
 _ROW_LENGTHS = {1: 128, 5: 256, 6: 512, 8: 1024, 16: 2048}  # from each depth on
 
 
@@ -65,7 +66,9 @@ def round_rows(rows: float) -> int:
 def muon_rate(model: ModelConfig, tokens: float, tokens_per_step: int) -> float:
     """With a batch that the user has set, it follows the square root of the change."""
     change = min(2.0, max(0.25, math.sqrt(tokens_per_step / batch_tokens(tokens))))
-    return _two_digits(min(0.01, 0.1 / math.sqrt(model.hidden_size)) * change)
+    width = model.hidden_size
+    rate = _NARROW_RATE if width <= _NARROW_WIDTH else min(0.01, 0.1 / math.sqrt(width))
+    return _two_digits(rate * change)
 
 
 def optimizer_settings(model: ModelConfig, steps: int) -> dict[str, Any]:

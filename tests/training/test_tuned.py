@@ -254,6 +254,32 @@ def test_steps_that_wait_for_the_host_do_not_shrink_the_model(batch):
 
 
 @pytest.mark.parametrize(
+    ("guess", "trial_seconds", "tried", "source"),
+    [
+        (20e9, 1.0, ["depth-1"], "predicted from depth-1"),
+        (20e9, 0.1, ["depth-1", "depth-2"], "measured"),
+        (9e12, 1.0, ["depth-5", "depth-2"], "measured"),
+    ],
+    ids=["costly", "cheap", "far off"],
+)
+def test_a_costly_trial_is_not_repeated_for_the_next_depth(
+    clock, guess, trial_seconds, tried, source
+):
+    def time_a_step(config):
+        clock.now += trial_seconds
+        presets.append(config.model.preset)
+        length = config.data.max_seq_len
+        work = work_per_token(gpt_spec(config.model.gpt), length)
+        return Timing(config.train.global_batch * length * work / 150e9)
+
+    inputs, presets = Inputs({"train_for": "1m"}), []
+    speed = sizing.Speed(guess, time_a_step, "measured")
+    sizing.settle(inputs, World(torch.device("cpu")), lambda: speed, has_text=False)
+    assert (presets, inputs.config.model.preset) == (tried, "depth-2")
+    assert f"({source})" in inputs.config.train.rationale
+
+
+@pytest.mark.parametrize(
     ("settings", "implied"),
     [
         ({"train_for": "1m"}, "--memory-budget auto"),

@@ -21,6 +21,7 @@ from mindtrain.training.assembly.inputs import Inputs
 from mindtrain.training.callbacks.pacing import Pace
 
 _MOST_TRIALS = 3
+_COSTLY_TRIAL = 0.01  # of the time
 _ENDING_SECONDS, _PICTURE_SECONDS = 2.0, 2.0  # The first is for the last save and the exit.
 _LEAST_SHARE = 0.25  # of the time, which training gets however long the data has taken
 _CHOICES = (
@@ -98,6 +99,7 @@ class _Search:
         self._asked, self._is_tuned, self._has_text = inputs.config, is_tuned, has_text
         self._rate = min(world.gather(speed.rate))
         self._launch_seconds = 0.0  # for each unit of `launch_work`
+        self._timed: list[str] = []  # presets
         self._budget = inputs.config.train.train_for_seconds
         self._text, self._held_out = math.inf, 0
         self._left = self._budget  # as of the latest choice
@@ -117,15 +119,7 @@ class _Search:
                     self._asked = self._asked.fixing(
                         "data", max_seq_len=inputs.config.data.max_seq_len
                     )
-        config, tried = self._choose(), set[tuple[str, int]]()
-        while (trial := self._speed.time_a_step) and len(tried) < _MOST_TRIALS:
-            # Near the floor, the speed also depends on the batch.
-            size = config.model.preset, self._step_tokens(config)
-            if size in tried or (not self._launch_seconds and size[0] in dict(tried)):
-                break
-            tried.add(size)
-            self._learn(config, max(self._world.gather(trial(config))))
-            config = self._choose()
+        config = self._choose_by_trials()
         reasons = list(self._reasons(config))
         say("\n".join(f"{'' if n else 'chosen':<9}{line}" for n, line in enumerate(reasons)))
         inputs.configure(config.changed("train", rationale=" ".join(reasons)))
@@ -135,8 +129,26 @@ class _Search:
             deadline=time.monotonic() + self._training_seconds(config),
             seconds=self._budget,
             most_steps=self._most_tokens / self._step_tokens(config),
-            is_timed=bool(tried),
+            is_timed=bool(self._timed),
         )
+
+    def _choose_by_trials(self) -> Config:
+        config, tried = self._choose(), set[tuple[str, int]]()
+        while (trial := self._speed.time_a_step) and len(tried) < _MOST_TRIALS:
+            # Near the floor, the speed also depends on the batch.
+            size = config.model.preset, self._step_tokens(config)
+            if size in tried or (not self._launch_seconds and size[0] in self._timed):
+                break
+            tried.add(size)
+            self._timed.append(config.model.preset)
+            layers, left = config.model.num_layers, self._left
+            self._learn(config, max(self._world.gather(trial(config))))
+            config = self._choose()
+            # Without a floor, the next depth's speed follows to within a fifth.
+            is_known = abs(config.model.num_layers - layers) <= 1 and not self._launch_seconds
+            if is_known and left - self._left > _COSTLY_TRIAL * self._budget:
+                break
+        return config
 
     def _learn(self, config: Config, timing: Timing) -> None:
         """A step that waits for the host says only that the device is at least this fast."""
@@ -228,9 +240,12 @@ class _Search:
             f"For {train.train_for}: {what}{length} of {train.rows_per_step(self._groups)} × "
             f"{config.data.max_seq_len} tokens, {optimizer} at {config.optim.lr:g}."
         )
+        source = self._speed.source
+        if self._timed and config.model.preset != self._timed[-1]:
+            source = f"predicted from {self._timed[-1]}"
         if math.isfinite(tokens):
             yield (
-                f"A step takes {step_seconds:.3g} s ({self._speed.source}), so training takes "
+                f"A step takes {step_seconds:.3g} s ({source}), so training takes "
                 f"{format_duration(tokens / step_tokens * step_seconds)}."
             )
         has_own_batch = tuned.sets_global_batch(self._asked) or self._asked.has_given_length
