@@ -26,10 +26,14 @@ def compare(corpus: str, time: str, whole_grid: bool, rounds: int) -> None:
     for name in itertools.islice(alternating(grid, rounds), 1, None):
         run(name)
     scores = {name: statistics.median(o.score for o in own) for name, own in outcomes.items()}
+    # Only the runs of one round met the machine in the same state.
+    gaps = [
+        own[0].score / min(o.score for o in own) - 1 for own in zip(*outcomes.values(), strict=True)
+    ]
     shares = [outcome.seconds / duration_seconds(time) for outcome in outcomes["chosen"]]
     print(
         f"{time}: it took {median_and_spread(shares, '.2f')} of the time, and is "
-        f"{scores['chosen'] / min(scores.values()) - 1:.2%} above the best of {len(scores)}. "
+        f"{median_and_spread(gaps, '.2%')} above the best of {len(scores)}. "
         f"The medians are {', '.join(f'{score:.3f}' for score in scores.values())}.",
         flush=True,
     )

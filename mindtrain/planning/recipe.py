@@ -17,7 +17,7 @@ MOST_PARAMETERS_PER_TOKEN = 4  # of the blocks, for each token of the text
 MICRO_BATCH_TOKENS = 2**14
 BYTES_PER_VOCABULARY_ENTRY = 400
 _FEWEST_STEPS = 200  # A shorter run is better off with a smaller batch.
-_NARROW_WIDTH, _NARROW_RATE = 64, 0.018  # Wider models gained nothing from a rate above 0.01.
+_NARROW_WIDTH, _NARROW_RATE = 64, 0.018  # At depth 3, prose gained nothing from more than 0.01.
 _ROW_LENGTHS = {1: 128, 5: 256, 6: 512, 8: 1024, 16: 2048}  # from each depth on
 
 

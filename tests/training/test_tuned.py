@@ -2,7 +2,9 @@
 
 import itertools
 import json
+import re
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -75,6 +77,14 @@ def test_the_rules_meet_nanochats_at_gpt2s_size():
 def test_only_a_run_of_few_steps_gets_less_than_the_least_batch(tokens, rows):
     config = by_rules(load_config({"depth": 2}), tokens, text_tokens=1e9, groups=1)
     assert config.train.global_batch == rows
+
+
+def test_the_rates_are_those_in_the_manual():
+    manual = (Path(__file__).parents[2] / "docs/recipe.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| (\d+) \|.* × \d+ \| ([\d.]+) \|$", manual, re.MULTILINE)
+    assert len(rows) > 3
+    for depth, rate in rows:
+        assert load_config({"depth": int(depth)}).optim.lr == float(rate)
 
 
 def test_the_recipe_does_not_depend_on_the_devices_or_the_micro_batch():

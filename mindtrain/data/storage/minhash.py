@@ -22,6 +22,7 @@ _RUN, _HASHES = 5, 128
 _BANDS, _BAND_SIZE = 21, 6  # A pair at that similarity shares a band 98 times in 100.
 _KEYS_AT_A_TIME, _DOCUMENTS_AT_A_TIME = 2**19, 2**11
 _ODD = np.uint64(0x9E3779B97F4A7C15)
+_EXACT_KEY = np.uint64(2**63)  # This bit tells the hash of a whole document from that of a band.
 _KEY = np.dtype([("key", "<u8"), ("document", "<i8")])
 _SKETCH = np.dtype([("exact", "<u8"), ("minhash", "<u2", _HASHES)])
 # `original` is the first document of its group of duplicates, which may be itself.
@@ -120,7 +121,7 @@ def _sorted_keys(file: Path, count: int, bands: int) -> Iterator[NDArray[Any]]:
         hashes = np.arange(bands, dtype=np.uint64)
         for values in np.split(sketches["minhash"][:, : bands * _BAND_SIZE], _BAND_SIZE, axis=1):
             hashes = _scrambled((hashes + values) * _ODD)
-        keys["key"] = np.column_stack((hashes, sketches["exact"]))
+        keys["key"] = np.column_stack((hashes & ~_EXACT_KEY, sketches["exact"] | _EXACT_KEY))
         homes = keys["key"].ravel() % np.uint64(parts)
         bounds = np.cumsum(np.bincount(homes.astype(np.int64), minlength=parts))[:-1]
         for part, own in enumerate(np.split(keys.ravel()[homes.argsort(kind="stable")], bounds)):
@@ -140,8 +141,9 @@ def _match(keys: NDArray[Any], file: Path, matches: NDArray[Any]) -> None:
         at = later[part]
         for others in (firsts[np.searchsorted(firsts, at) - 1], at - 1):
             pairs = keys["document"][[at, others]]
-            # Equal documents share every key, and only the first comparison tells anything new.
-            is_new = np.not_equal(*_firsts(originals, pairs)) | ~known_exact[pairs[0]]
+            # Duplicates share many keys. Once they are joined, only the exact one tells more.
+            may_be_exact = (keys["key"][at] >= _EXACT_KEY) & ~known_exact[pairs[0]]
+            is_new = np.not_equal(*_firsts(originals, pairs)) | may_be_exact
             documents, earlier = pairs = pairs[:, is_new]
             own, theirs = _read_sketches(file, pairs)
             is_exact = own["exact"] == theirs["exact"]

@@ -125,7 +125,7 @@ def _speed(inputs: Inputs, settings: BackendConfig, world: World, step: Step | N
     if not (step and tuned.follows_rules(inputs.config)) or inputs.users_model:
         return Speed(rate, None, "a guess, which the first steps will correct")
     trial = partial(time_a_step, inputs, partial(assemble, settings=settings, world=world), step)
-    return Speed(rate, trial, "measured")
+    return Speed(rate, trial, sizing.MEASURED)
 
 
 def _check_ranks_share_a_recipe(config: Config, world: World) -> None:

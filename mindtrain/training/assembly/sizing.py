@@ -20,6 +20,7 @@ from mindtrain.planning.speed import Timing, launch_work, work_per_token
 from mindtrain.training.assembly.inputs import Inputs
 from mindtrain.training.callbacks.pacing import Pace
 
+MEASURED = "measured"  # the source of a speed whose trials take real steps
 _MOST_TRIALS = 3
 _COSTLY_TRIAL = 0.01  # of the time
 _ENDING_SECONDS, _PICTURE_SECONDS = 2.0, 2.0  # The first is for the last save and the exit.
@@ -241,7 +242,7 @@ class _Search:
             f"{config.data.max_seq_len} tokens, {optimizer} at {config.optim.lr:g}."
         )
         source = self._speed.source
-        if self._timed and config.model.preset != self._timed[-1]:
+        if source == MEASURED and self._timed and config.model.preset != self._timed[-1]:
             source = f"predicted from {self._timed[-1]}"
         if math.isfinite(tokens):
             yield (
