@@ -5,6 +5,7 @@ from pathlib import Path
 
 from mindtrain.cli.main import COMMANDS
 from mindtrain.config.names import aliases
+from mindtrain.config.parser import is_positional
 from mindtrain.config.resolve import INPUT_FIELDS as FIELDS
 from mindtrain.fields import help_text
 
@@ -75,7 +76,7 @@ def page() -> str:
     for command, kind in COMMANDS.items():
         for field in dataclasses.fields(kind):
             names = ", ".join(map(flag, [field.name, *aliases(field.name)]))
-            name = "`RUN...`" if field.name == "runs" else names
+            name = "`RUN...`" if is_positional(field) else names
             own.setdefault((name, meaning(field)), []).append(command)
     for (name, text), commands in own.items():
         users = "all" if len(commands) == len(COMMANDS) else ", ".join(commands)

@@ -38,6 +38,16 @@ def free_memory(world: World) -> int:
     return free_host_memory() // world.node_size
 
 
+def unused_memory(device: torch.device) -> int:
+    """What this process can still allocate there."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
+    return free_host_memory()
+
+
 def hold_memory_under(device: torch.device, budget: int, predicted: int, runtime: int) -> None:
     """Left alone, an allocator keeps freed memory, and can grow well past what is in use."""
     if device.type == "cuda":

@@ -10,18 +10,16 @@ import torch
 
 from mindtrain.backends.base import Backend, Job
 from mindtrain.backends.config import BACKENDS, BLOCKWISE, BackendConfig
-from mindtrain.backends.devices import DTYPES, adapt_to_device, choose_device, find_device
+from mindtrain.backends.devices import adapt_to_device, find_device
 from mindtrain.backends.launcher import Launch, restoring_variables
 from mindtrain.backends.memory import release_cached_memory
 from mindtrain.backends.parent_watchdog import stopping_with_launcher
 from mindtrain.backends.process_group import join_world
 from mindtrain.backends.process_settings import process_settings
 from mindtrain.backends.world import World
-from mindtrain.checkpoint.reading import ModelSource
 from mindtrain.console import say
 from mindtrain.kernels import probe
 from mindtrain.kernels.choice import Workload, choose_kernels
-from mindtrain.model.gpt import GPT
 from mindtrain.transforms.compiling import compiler_failure
 
 
@@ -106,13 +104,3 @@ def without_broken_kernels(world: World, workloads: Iterable[Workload]) -> World
             say(f"The {name} kernel for {operation} failed ({cause}). Going on with {instead}.")
     release_cached_memory()
     return replace(world, hardware=hardware)
-
-
-def load_for_inference(source: ModelSource, device: str, precision: str) -> GPT:
-    """Loads a stored model on one device, with the fastest kernels that run there."""
-    world = World(choose_device(device))
-    if precision == "auto":
-        precision = "bf16" if world.hardware.is_at_least(8) else "fp32"
-    work = source.spec.workload(DTYPES[precision])
-    kernels = choose_kernels(without_broken_kernels(world, [work]).hardware, work)
-    return source.model(world.device, work.dtype, kernels)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mindtrain.checkpoint.folders import candidates, newest_valid
@@ -27,10 +28,14 @@ from mindtrain.transforms.config import LoraConfig
 from mindtrain.transforms.lora import Projections, adapted_layers, joint_factors, with_lora
 from mindtrain.transforms.storage import CODES, SCALES
 
+# A and B by a matrix's name, where B @ A is added to it. A tied head has an entry of its own.
+Factors = dict[str, tuple[Tensor, Tensor]]
+
 
 class ModelSource(ABC):
     name: str  # it opens this source again, from any folder
     model_config: ModelConfig
+    has_quantized_base = False
 
     @property
     def spec(self) -> ModelSpec:
@@ -61,17 +66,12 @@ class ModelSource(ABC):
     def load_buffers(self, model: torch.nn.Module) -> None:  # noqa: B027
         pass
 
-    def model(
-        self,
-        device: torch.device | str = "cpu",
-        dtype: torch.dtype = torch.float32,
-        kernels: Kernels | None = None,
-    ) -> Any:
-        def weight(name: str, shape: torch.Size) -> Tensor:
-            is_router = self.spec.parameters[name].role == "router"  # rounding changes its choice
-            return self.weight(name, shape).to(torch.float32 if is_router else dtype)
+    def base_and_adapter(self) -> tuple[WeightSource, Factors] | None:
+        """For a base with a plain LoRA adapter, the two apart."""
+        return None
 
-        model = self.spec.load(weight, device, kernels)
+    def model(self, device: torch.device | str = "cpu", kernels: Kernels | None = None) -> Any:
+        model = self.spec.load(self.weight, device, kernels)
         self.load_buffers(model)
         return model.eval()
 
@@ -123,6 +123,7 @@ class Checkpoint(ModelSource):
             and (stored.is_base or not self.manifest.settings["checkpoint"]["init_from"]),
         )
         self._users_spec: ModelSpec | None = None
+        self.has_quantized_base = self.lora.quantize_base != "none"
 
     @classmethod
     def find(cls, path: Path) -> "Checkpoint":
@@ -202,6 +203,20 @@ class Checkpoint(ModelSource):
         ):
             tensor[list(ids)] += self._tensors[weight_key(f"{name}_rows")]
         return tensor
+
+    def base_and_adapter(self) -> tuple[WeightSource, Factors] | None:
+        if not self.lora.is_enabled:
+            return None
+        factors = Factors()
+        for name, projections in self.adapted.items():
+            a, b = joint_factors(projections, self.factors_of(name))
+            factors[name] = a, b * self.lora.scale
+        if ids := self.lora.lora_token_ids:
+            readers = F.one_hot(torch.tensor(ids), self.model_config.vocab_size).T.float()
+            for table in ("embedding", "head"):
+                stored = "embedding" if self.model_config.tie_head else table
+                factors[table] = self._tensors[weight_key(f"{stored}_rows")], readers
+        return self.stored_weight, factors
 
     def tokenizer(self, given: str | None = None) -> Tokenizer:
         own = load_tokenizer(self.folder)

@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from mindtrain.config.parser import Settings, SettingsParser
+from mindtrain.config.parser import Settings, SettingsParser, is_positional
 from mindtrain.config.resolve import INPUT_FIELDS, resolve
 from mindtrain.config.schema import Config
 from mindtrain.errors import ConfigError
@@ -29,10 +29,11 @@ class Command:
     @functools.cache
     def parser(cls) -> SettingsParser:
         name, own = cls.__name__.lower(), {field.name: field for field in fields(cls)}
+        has_folders = any(map(is_positional, own.values()))
         return SettingsParser(
             own | {key: field for key, field in INPUT_FIELDS.items() if key.startswith(cls.keys)},
             prog=f"mindtrain {name}",
-            usage="%(prog)s [flags] RUN..." if "runs" in own else "%(prog)s [flags]",
+            usage="%(prog)s [flags] RUN..." if has_folders else "%(prog)s [flags]",
             description=cls.summary,
             epilog="Dashes and underscores are both accepted. A switch works bare, or with true, "
             "false, 1 or 0.",

@@ -18,14 +18,16 @@ from mindtrain.data.config import DataConfig
 from mindtrain.errors import ConfigError, DataError
 from mindtrain.evaluation.config import TASKS
 from mindtrain.fields import setting
-from mindtrain.generation.config import SamplingConfig
+from mindtrain.generation.config import EngineConfig, SamplingConfig
 
 if TYPE_CHECKING:
     from mindtrain.checkpoint.reading import ModelSource
-    from mindtrain.model.gpt import GPT
+    from mindtrain.generation.engine import Engine
+    from mindtrain.generation.loading import Loader
+    from mindtrain.generation.request import Completion
     from mindtrain.tokenizer.base import Tokenizer
 
-_LONGEST_DEFAULT_ROW = 8192
+_LONGEST_DEFAULT_ROW, _SPARE_TOKENS = 8192, 16
 _READING = (
     "paths text_field token_dtype encoding skip_bad_records parse_control_tokens max_seq_len "
     "add_bos cache_dir"
@@ -39,13 +41,11 @@ class RunningModel(FromCheckpoint):
         None, "stretch the trained length so many times, by YaRN", above=1
     )
 
-    def load(self, precision: str = "fp32") -> "tuple[GPT, Tokenizer]":
-        source, tokenizer = self.open()
-        return self.load_model(source, precision), tokenizer
+    def open(self) -> "tuple[ModelSource, Tokenizer]":
+        source, tokenizer = super().open()
+        return self.stretched(source), tokenizer
 
-    def load_model(self, source: "ModelSource", precision: str = "fp32") -> "GPT":
-        from mindtrain.backends.registry import load_for_inference
-
+    def stretched(self, source: "ModelSource") -> "ModelSource":
         config = source.model_config
         if self.rope_scaling and config.positions != "rope":
             raise ConfigError("This model's positions are learned. Leave out --rope-scaling.")
@@ -63,14 +63,35 @@ class RunningModel(FromCheckpoint):
                 rope_original_length=length,
                 max_positions=max(config.max_positions, int(length * self.rope_scaling)),
             )
-        return load_for_inference(source, self.device, precision)
+        return source
 
 
 @dataclass(frozen=True)
-class GeneratingModel(SamplingConfig, RunningModel):
+class OnEngine(RunningModel):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
         "auto", "of the weights; auto: bf16 on a CUDA card from Ampere on, else fp32"
     )
+    quantize: Literal["none", "int8", "nf4"] = setting(
+        "none", "hold the weights in 8 or 4 bits, which saves memory and costs time"
+    )
+    cuda_graphs: bool = setting(True, "on a CUDA card, replay each step of decoding as one launch")
+
+    def loader(self) -> "Loader":
+        from mindtrain.generation.loading import Loader
+
+        return Loader(self.device, self.precision, self.quantize)
+
+    def engine(
+        self, source: "ModelSource", tokenizer: "Tokenizer", max_batch: int, context: int
+    ) -> "Engine":
+        from mindtrain.generation.engine import Engine
+
+        config = EngineConfig(max_batch, context, cuda_graphs=self.cuda_graphs)
+        return Engine(self.loader().load(source), tokenizer, config)
+
+
+@dataclass(frozen=True)
+class GeneratingModel(SamplingConfig, OnEngine):
     greedy: bool = setting(False, "the same as --temperature 0")
 
     @property
@@ -107,13 +128,14 @@ class Eval(RunningModel):
         from mindtrain.checkpoint.reading import Checkpoint
         from mindtrain.data.prepare import Corpus
         from mindtrain.evaluation.held_out import held_out_scores
+        from mindtrain.generation.loading import Loader
         from mindtrain.model.gpt_spec import gpt_spec
         from mindtrain.objectives.base import Pretraining
         from mindtrain.objectives.loss import Loss
 
         if isinstance(source, Checkpoint):  # The score is then comparable with the run's own.
             given.setdefault("add_bos", source.manifest.settings["data"].get("add_bos", False))
-        model = self.load_model(source)
+        model = Loader(self.device, "fp32").load(source)
         length = model.config.trained_length or model.config.max_positions
         given.setdefault("max_seq_len", min(length, _LONGEST_DEFAULT_ROW))
         config = Config(ModelSection(**vars(model.config)), DataConfig(**given))
@@ -134,25 +156,26 @@ class Eval(RunningModel):
         from mindtrain.evaluation.exams import read_exam
 
         questions = read_exam(self.task, DataConfig(**given), self.shots, self.limit)
-        model, tokenizer = self.load()
-        import torch
-
-        from mindtrain.backends.world import World
+        source, tokenizer = self.open()
         from mindtrain.evaluation.grading import describe, grade
-        from mindtrain.evaluation.multiple_choice import log_likelihoods
+        from mindtrain.evaluation.multiple_choice import log_likelihoods_on
+        from mindtrain.generation.engine import Engine
+        from mindtrain.generation.loading import Loader
 
-        world, positions = World(model.embedding.device), model.config.max_positions
-        limit, reach = min(given.get("max_seq_len", positions), positions), model.config.reach
-        lengths = map(len, tokenizer.encode_batch(question.prompt for question in questions))
+        positions, reach = source.model_config.max_positions, source.model_config.reach
+        limit = min(given.get("max_seq_len", positions), positions)
+        lengths = list(map(len, tokenizer.encode_batch(question.prompt for question in questions)))
         if limit > reach and (count := sum(length > reach for length in lengths)):
             say(
                 f"{count:,} prompt(s) are past the {reach:,} tokens that the model is made for, "
                 f"which lowers its score. --max-seq-len {reach} cuts their start."
             )
-        with torch.no_grad():
-            scores = log_likelihoods(
-                model, tokenizer, questions, world, limit, 512 * self.batch_size
-            )
+        # No choice has more tokens than bytes. A space and the start tokens come with it.
+        choice = max(len(text.encode()) for question in questions for text in question.choices)
+        context = min(limit, max(lengths) + choice + len(tokenizer.start_ids) + _SPARE_TOKENS) + 1
+        config = EngineConfig(4 * self.batch_size, context, pass_tokens=512 * self.batch_size)
+        engine = Engine(Loader(self.device, "fp32").load(source), tokenizer, config)
+        scores = log_likelihoods_on(engine, questions, limit)
         result = {"task": self.task, "shots": self.shots} | grade(questions, scores)
         print(describe(result))
         return result
@@ -169,27 +192,28 @@ class Generate(GeneratingModel):
 
     def run(self, settings: Settings) -> dict[str, Any]:
         prompts = [*self.prompt, *_read_prompts(self.prompts_file)] or [""]
-        model, tokenizer = self.load(self.precision)
+        source, tokenizer = self.open()
         from mindtrain.data.chat.template import ChatTemplate
-        from mindtrain.generation.sampling import Generation
+        from mindtrain.generation.request import Request
 
-        ends = ChatTemplate(tokenizer).stop_ids
-        results, remarks = [], set()
-        for start in range(0, len(prompts), self.batch_size):
-            batch = prompts[start : start + self.batch_size]
-            encoded = [tokenizer.start_ids + ids for ids in tokenizer.encode_batch(batch)]
-            generation = Generation(model, tokenizer, encoded, self.sampling, ends)
-            if len(prompts) == 1 and not self.json:
-                print(prompts[0], end="", flush=True)
-                for _, piece in generation.pieces():
-                    print(piece, end="", flush=True)
-                print()
-            else:
-                for prompt, made in zip(batch, generation.run(), strict=True):
-                    results.append({"prompt": prompt, "text": made.text, "token_ids": made.ids})
-                    if not self.json:
-                        print(f"--- {len(results)}\n{prompt}{made.text}", flush=True)
-            remarks.update(generation.remarks())
+        ends, sampling = ChatTemplate(tokenizer).stop_ids, self.sampling
+        requests = [Request(ids, sampling, ends) for ids in _encode(prompts, source, tokenizer)]
+        context = max(1, *(len(request.prompt) for request in requests)) + self.max_new_tokens
+        engine = self.engine(source, tokenizer, min(self.batch_size, len(prompts)), context)
+        results, remarks = [], set[str]()
+        if len(prompts) == 1 and not self.json:
+            print(prompts[0], end="", flush=True)
+            made, pieces = engine.stream(requests[0])
+            for piece in pieces:
+                print(piece, end="", flush=True)
+            print()
+            remarks.update(_remarks(made, engine))
+        else:
+            for prompt, made in zip(prompts, engine.run(requests), strict=True):
+                results.append({"prompt": prompt, "text": made.text, "token_ids": made.ids})
+                if not self.json:
+                    print(f"--- {len(results)}\n{prompt}{made.text}", flush=True)
+                remarks.update(_remarks(made, engine))
         for remark in sorted(remarks):
             say(remark)
         first = {key: results[0][key] for key in ("text", "token_ids")} if results else {}
@@ -214,17 +238,17 @@ class Chat(MiniMindFlags, WithTemplate, GeneratingModel):
     def _converse(self) -> dict[str, Any]:
         if self.raw and (self.system or self.think):
             raise ConfigError("--raw uses no chat template. Leave out --system and --think.")
-        model, tokenizer = self.load(self.precision)
+        source, tokenizer = self.open()
         from mindtrain.generation.chat import Chat as Conversation
 
-        if (self.context or 0) > model.config.max_positions:
-            raise ConfigError(
-                f"This model takes {model.config.max_positions:,} tokens. Lower --context."
-            )
+        shape = source.model_config
+        if (self.context or 0) > shape.max_positions:
+            raise ConfigError(f"This model takes {shape.max_positions:,} tokens. Lower --context.")
         if not (tokenizer.chat_template or self.raw):
             say("This model was not trained to chat, and may ramble. Use `fit --objective sft`.")
-        context = self.context or model.config.reach
-        chat = Conversation(model, tokenizer, self.sampling, context, self.system, self.think)
+        context = shape.max_positions + 1 if self.raw else self.context or shape.reach
+        engine = self.engine(source, tokenizer, 1, context)
+        chat = Conversation(engine, self.sampling, self.system, self.think)
         replies = []
         for line in self.prompt or _lines():
             if line == "/clear" and not self.prompt:
@@ -234,7 +258,7 @@ class Chat(MiniMindFlags, WithTemplate, GeneratingModel):
                 chat.history = chat.history[max(0, len(chat.history) - self.historys // 2 * 2) :]
             began = time.perf_counter()
             try:
-                pieces = self._continue(model, tokenizer, line) if self.raw else chat.reply(line)
+                pieces = self._continue(engine, source, line) if self.raw else chat.reply(line)
                 replies.append(_print_as_it_comes(pieces))
                 if self.show_speed:
                     count = len(tokenizer.encode(replies[-1]))
@@ -245,14 +269,45 @@ class Chat(MiniMindFlags, WithTemplate, GeneratingModel):
                 say(str(error))
         return {"replies": replies}
 
-    def _continue(self, model: "GPT", tokenizer: "Tokenizer", text: str) -> Iterator[str]:
-        from mindtrain.generation.sampling import Generation
+    def _continue(self, engine: "Engine", source: "ModelSource", text: str) -> Iterator[str]:
+        from mindtrain.generation.request import Request
 
-        ids = tokenizer.start_ids + tokenizer.encode(text)
-        generation = Generation(model, tokenizer, [ids], self.sampling, [])
-        yield from (piece for _, piece in generation.pieces())
-        for remark in generation.remarks():
+        made, pieces = engine.stream(
+            Request(_encode([text], source, engine.tokenizer)[0], self.sampling)
+        )
+        yield from pieces
+        for remark in _remarks(made, engine):
             say(f"\n{remark}")
+
+
+def _encode(prompts: list[str], source: "ModelSource", tokenizer: "Tokenizer") -> list[list[int]]:
+    encoded = [tokenizer.start_ids + ids for ids in tokenizer.encode_batch(prompts)]
+    longest, config = max(map(len, encoded)), source.model_config
+    if longest > config.max_positions:
+        raise ConfigError(
+            f"The prompt has {longest:,} tokens; this model takes {config.max_positions:,}. "
+            + (
+                "Shorten it, or raise --rope-scaling."
+                if config.positions == "rope"
+                else "Shorten it."
+            )
+        )
+    return encoded
+
+
+def _remarks(made: "Completion", engine: "Engine") -> Iterator[str]:
+    """Warns of a text that went past the length that the model, or the memory, can handle."""
+    length, config = len(made.tokens), engine.model.config
+    if length > config.max_positions:
+        yield f"Stopped at this model's limit of {config.max_positions:,} positions."
+        return
+    if made.finish == "length" and len(made.ids) < made.request.sampling.max_new_tokens:
+        yield f"Stopped at {length:,} tokens, as the memory holds no larger KV cache."
+    if config.positions == "rope" and length > config.reach:
+        yield (
+            f"That went past the {config.reach:,} tokens that the model is made for, where its "
+            "text gets worse. --rope-scaling 4 stretches the trained length fourfold, by YaRN."
+        )
 
 
 def _print_as_it_comes(pieces: Iterator[str]) -> str:

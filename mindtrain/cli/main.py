@@ -22,6 +22,7 @@ from mindtrain.backends.schedulers import adopt_scheduler_variables
 from mindtrain.cli.command import Command
 from mindtrain.cli.inference import Chat, Eval, Generate
 from mindtrain.cli.results import Export, Report
+from mindtrain.cli.serving import Serve, Ui
 from mindtrain.cli.training import Fit, Plan, Prepare, Tokenizer, Verify
 from mindtrain.config import tuned
 from mindtrain.config.schema import CONFIG_FIELDS, Config
@@ -39,7 +40,10 @@ from mindtrain.tracking.metrics_file import json_line
 
 COMMANDS: dict[str, type[Command]] = {
     command.__name__.lower(): command
-    for command in (Fit, Prepare, Tokenizer, Plan, Verify, Eval, Generate, Chat, Export, Report)
+    for command in (
+        *(Fit, Prepare, Tokenizer, Plan, Verify),
+        *(Eval, Generate, Chat, Serve, Ui, Export, Report),
+    )
 }
 _SHELLS = ("bash", "zsh", "tcsh")
 _LOCAL_RANK = re.compile(r"--local[-_]rank=\d+")

@@ -21,7 +21,13 @@ from mindtrain.fields import Field, describe_problem, help_text, is_list, is_opt
 Settings = dict[str, Any]  # It holds the typed values of one source, by dotted key.
 Pairs = Iterable[tuple[str, Any]]
 
-_VERBATIM = ("--prompt", "--stop", "--system")  # Their values are text, whatever they look like.
+_VERBATIM = (
+    "--prompt",
+    "--stop",
+    "--system",
+    "--api-key",
+    "--password",
+)  # Their values are text, whatever they look like.
 _VALUE_ERROR = re.compile(r'Parser key "(.+?)":(?s:.*?Not of type \w+:)? (.*)')
 
 
@@ -61,7 +67,7 @@ class SettingsParser(ArgumentParser):
             names = [name for name in names if not name.startswith("compat.")] if prog else [key]
             flags = list(map(_as_flag, names))
             kind: dict[str, Any] = {"dest": key, "metavar": "X"}
-            if key == "runs":
+            if is_positional(field):
                 flags, kind = names, {"nargs": "*", "metavar": "RUN"}
             elif is_list(field):
                 kind |= {"nargs": "+", "action": _Extend}
@@ -119,7 +125,10 @@ class SettingsParser(ArgumentParser):
         if is_for_reinforcement_learning(normalise(name)):
             return " It is for PPO or GRPO, and mindtrain has neither."
         meant = intended_name(normalise(name), self.keys)
-        return f" Did you mean {spell(meant)}?" if meant and meant != "runs" else ""
+        return f" Did you mean {spell(meant)}?" if meant and self._is_flag(meant) else ""
+
+    def _is_flag(self, name: str) -> bool:
+        return name in self.keys and not is_positional(self.fields[self.keys[name]])
 
     def _normalise_argv(self, words: Sequence[str]) -> list[str]:
         """Gives each flag its declared spelling, and attaches values that look like flags."""
@@ -148,13 +157,17 @@ class SettingsParser(ArgumentParser):
         return result
 
     def _declared_flag(self, flag: str) -> str:
-        if (key := self.keys.get(normalise(flag))) and key != "runs":
-            self._sources[key] = flag
+        if self._is_flag(normalise(flag)):
+            self._sources[key := self.keys[normalise(flag)]] = flag
             return str(self.arguments[key].option_strings[0])
         if flag.startswith("--callbacks."):
             raise ConfigError("Give --callbacks a JSON object with class_path and init_args.")
         hint = self._hint(flag, _as_flag) or f" See `{self.prog} --help`."
         raise ConfigError(f"{self.prog} has no flag {flag}.{hint}")
+
+
+def is_positional(field: Field) -> bool:
+    return field.name == "runs" and is_list(field)
 
 
 def _as_flag(name: str) -> str:

@@ -1,6 +1,7 @@
 """How likely a model finds each choice."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -11,11 +12,41 @@ from torch import Tensor
 from mindtrain.backends.world import World
 from mindtrain.console import progress, say
 from mindtrain.evaluation.questions import Question
+from mindtrain.generation.config import SamplingConfig
+from mindtrain.generation.engine import Engine
+from mindtrain.generation.request import Request
 from mindtrain.kernels.loss import HeadInputs, token_losses
 from mindtrain.objectives.language_model import Forward
 from mindtrain.tokenizer.base import Tokenizer
 
 Ids = tuple[int, ...]
+
+
+def log_likelihoods_on(
+    engine: Engine, questions: Sequence[Question], max_length: int
+) -> list[list[float]]:
+    """Scores each question's choices. The engine computes what prompts share only once."""
+    inputs, totals = _requests(engine.tokenizer, questions, max_length), {}
+    requests = (
+        Request(
+            ids,
+            SamplingConfig(max_new_tokens=1, temperature=0, ignore_eos=True),
+            logprobs=0,
+            candidates=[token for _, targets in choices for token in targets[-1:]],
+            score_from=len(ids) + 1 - max(len(targets) for _, targets in choices),
+        )
+        for ids, choices in inputs.items()
+    )
+    with progress("scoring", len(inputs)) as report:
+        for done, (choices, made) in enumerate(
+            zip(inputs.values(), engine.run(requests), strict=True)
+        ):
+            known = [score.logprob for score in made.prompt_scores]
+            for number, targets in choices:  # A choice's last token is no input.
+                last = [made.scores[0].others[token] for token in targets[-1:]]
+                totals[number] = math.fsum(known[len(known) + 1 - len(targets) :] + last)
+            report(done)
+    return _by_question([totals[number] for number in range(len(totals))], questions)
 
 
 def log_likelihoods(
@@ -26,7 +57,7 @@ def log_likelihoods(
     max_length: int,
     batch_tokens: int,
 ) -> list[list[float]]:
-    """Scores each question's choices. Every rank must call it, without gradients."""
+    """The same for a model in training, which may be sharded. Every rank must call it."""
     requests = _requests(tokenizer, questions, max_length)
     batches = list(_batches(sorted(requests, key=len, reverse=True), batch_tokens))
     totals = torch.zeros(sum(len(q.choices) for q in questions), dtype=torch.float64)
@@ -49,7 +80,11 @@ def log_likelihoods(
             if not is_idle:
                 totals.index_add_(0, table[3], -losses.cpu().double())
             report(start + world.data_size)
-    scores = iter(world.data_sum(totals).tolist())
+    return _by_question(world.data_sum(totals).tolist(), questions)
+
+
+def _by_question(totals: list[float], questions: Sequence[Question]) -> list[list[float]]:
+    scores = iter(totals)
     return [list(itertools.islice(scores, len(question.choices))) for question in questions]
 
 

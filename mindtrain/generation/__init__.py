@@ -1,1 +1,1 @@
-"""Sampling text from a model."""
+"""The inference engine. Read `engine.py` first."""

@@ -13,7 +13,7 @@ go a block at a time with the keys that they can see, so that the masks' size is
 """
 
 import inspect
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -54,31 +54,21 @@ class Documents(NamedTuple):
         return cls(positions, ((positions == 0).cumsum(dim=1) - 1).clamp(min=0), bounds)
 
 
-class KVCache:
-    """Keys and values that are kept between the steps of generation."""
+class CachedAttention(Protocol):
+    """Attention that keeps keys and values between the passes of generation: see `paged.py`."""
 
-    def __init__(self, capacity: int) -> None:
-        self.length = 0  # This counts the tokens of earlier forward passes.
-        self._capacity = capacity
-        self._stores: dict[int, list[Tensor]] = {}
-        self._document_ids: list[Tensor] = []
+    positions: Tensor
 
-    def extend_documents(self, ids: Tensor) -> Tensor:
-        """Takes the new tokens' document ids, [rows, length], and returns those of all tokens."""
-        self._document_ids.append(ids)
-        return torch.cat(self._document_ids, dim=1)
-
-    def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Takes the new tokens' [rows, kv_heads, length, head_width], and returns all so far."""
-        rows, heads, added, width = keys.shape
-        if layer not in self._stores:
-            self._stores[layer] = [
-                new.new_empty(rows, heads, self._capacity, width) for new in (keys, values)
-            ]
-        stores, stop = self._stores[layer], self.length + added
-        for store, new in zip(stores, (keys, values), strict=True):
-            store[:, :, self.length : stop] = new
-        return stores[0][:, :, :stop], stores[1][:, :, :stop]
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        kernels: Kernels,
+        layer: int,
+        scale: float,
+        window: int | None,
+    ) -> Tensor: ...
 
 
 class AttentionContext(NamedTuple):
@@ -92,27 +82,29 @@ class AttentionContext(NamedTuple):
     document_features: Tensor | None = None  # [rows, length, 1, 16]
     # The experts' balance loss needs [rows, documents, length], with 1 for a document's tokens.
     balance_mask: Tensor | None = None
-    kv_cache: KVCache | None = None
+    kv_cache: CachedAttention | None = None
     window: int | None = None  # A token sees this many, itself included.
 
 
 def make_context(
-    input_ids: Tensor, documents: Documents | None, kv_cache: KVCache | None, kernels: Kernels
+    input_ids: Tensor,
+    documents: Documents | None,
+    kv_cache: CachedAttention | None,
+    kernels: Kernels,
 ) -> AttentionContext:
+    if kv_cache:
+        return AttentionContext(kv_cache.positions, kv_cache=kv_cache)
     if documents is None:
-        start = kv_cache.length if kv_cache else 0
-        positions = torch.arange(start, start + input_ids.shape[1], device=input_ids.device)
-        return AttentionContext(positions, kv_cache=kv_cache)
-    if kernels.packed_attention == "varlen" and documents.bounds is not None and not kv_cache:
+        return AttentionContext(torch.arange(input_ids.shape[1], device=input_ids.device))
+    if kernels.packed_attention == "varlen" and documents.bounds is not None:
         if not torch.compiler.is_compiling():  # One graph then serves any number of documents.
             torch._dynamo.maybe_mark_dynamic(documents.bounds, 0)
         return AttentionContext(documents.positions, document_bounds=documents.bounds)
     if kernels.attention == REFERENCE:
-        key_ids = kv_cache.extend_documents(documents.ids) if kv_cache else documents.ids
-        mask = documents.ids[:, None, :, None] == key_ids[:, None, None, :]
-        return AttentionContext(documents.positions, document_mask=mask, kv_cache=kv_cache)
+        mask = documents.ids[:, None, :, None] == documents.ids[:, None, None, :]
+        return AttentionContext(documents.positions, document_mask=mask)
     features = _document_features(documents.ids)
-    return AttentionContext(documents.positions, document_features=features, kv_cache=kv_cache)
+    return AttentionContext(documents.positions, document_features=features)
 
 
 def attend(
@@ -127,17 +119,17 @@ def attend(
     """The inputs and the result are [rows, length, heads, head_width]."""
     (rows, length, _, width), kernel = q.shape, kernels.attention
     scale, bounds, window = scale or width**-0.5, context.document_bounds, context.window
+    if context.kv_cache:
+        return context.kv_cache.attend(q, k, v, kernels, layer, scale, window)
     if kernel in _CUDA_BACKENDS and (padding := -width % _HEAD_ALIGNMENT):
         q, k, v = (F.pad(x, (0, padding)) for x in (q, k, v))
     if context.document_features is not None:
         q, k, v = _append_features(q, k, v, context.document_features)
-    if bounds is None and window and kernel in ("cudnn", "flash") and context.kv_cache is None:
+    if bounds is None and window and kernel in ("cudnn", "flash"):
         bounds = torch.arange(rows + 1, dtype=torch.int32, device=q.device) * length
     if bounds is not None:
         return _varlen_attention(q, k, v, bounds, scale, window)[..., :width]
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    if context.kv_cache is not None:
-        k, v = context.kv_cache.extend(layer, k, v)
     if kernel == REFERENCE:
         return _reference_attention(q, k, v, scale, context.document_mask, window).transpose(1, 2)
     if window:
@@ -148,7 +140,7 @@ def attend(
 def _reference_attention(
     q: Tensor, k: Tensor, v: Tensor, scale: float, document_mask: Tensor | None, window: int | None
 ) -> Tensor:
-    """The textbook formula on [rows, heads, length, head_width]. The queries are the last keys."""
+    """The textbook formula on [rows, heads, length, head_width]."""
     k, v = _one_per_query_head(q, k, v)
     visible = _causal_mask(q, k, window)
     if document_mask is not None:
@@ -185,10 +177,9 @@ def _windowed_attention(
 
     CUDA's efficient kernel has a window of its own, but torch's autograd does not pass it on.
     """
-    k, v = (x[:, :, -(q.shape[2] + window - 1) :] for x in (k, v))  # A cache holds older ones.
     if kernel not in ("cudnn", "flash", "blocked"):  # The blocks then share these copies.
         k, v = _one_per_query_head(q, k, v)
-    results, stop = [], k.shape[2] - q.shape[2]
+    results, stop = [], 0
     for block in q.split(_WINDOW_QUERIES, dim=2):
         start, stop = max(0, stop - window + 1), stop + block.shape[2]
         keys, values = k[:, :, start:stop], v[:, :, start:stop]

@@ -37,6 +37,7 @@ class Workload:
     compiled: bool = False
     cuda_graphs: bool = False
     deterministic: bool = False
+    decodes: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Kernels:
 
     attention: str | None = REFERENCE
     packed_attention: str | None = REFERENCE
+    paged_attention: str | None = REFERENCE
     grouped_mm: str | None = REFERENCE
     router: str | None = REFERENCE
     linear: str | None = REFERENCE
@@ -121,6 +123,7 @@ def choose_kernels(hardware: Hardware, work: Workload) -> Kernels:
     return Kernels(
         attention=attention if has_blocks else None,
         packed_attention=packed_attention if has_blocks and work.is_packed else None,
+        paged_attention=best("paged_attention", triton=triton) if work.decodes else None,
         grouped_mm=grouped_mm if work.expert_sizes else None,
         router=best("router", without_tf32=work.tf32) if work.expert_sizes else None,
         linear=linear if has_blocks else None,

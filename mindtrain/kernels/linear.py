@@ -53,12 +53,19 @@ def linear(
     if x.requires_grad or not (x.is_cpu and torch.is_inference_mode_enabled()):
         return F.linear(x, weight, bias)
     tokens = x.flatten(0, -2)
-    if len(tokens) > _FEW_TOKENS:
+    if len(tokens) > _FEW_TOKENS or not weight.is_contiguous():
         return F.linear(x, weight, bias)
     shares = math.gcd(torch.get_num_threads(), len(weight))
     columns = torch.bmm(weight.unflatten(0, (shares, -1)), tokens.T.expand(shares, -1, -1))
     result = columns.flatten(0, 1).T.contiguous().view(*x.shape[:-1], -1)
     return result if bias is None else result + bias
+
+
+def for_decoding(weight: Tensor, device: torch.device) -> Tensor:
+    """Stores a matrix by columns on Intel's CPUs, where a few tokens' product is then faster."""
+    is_intel = device.type == "cpu" and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+    is_fp32_matrix = weight.dim() == 2 and weight.dtype == torch.float32
+    return weight.T.contiguous().T if is_intel and is_fp32_matrix else weight
 
 
 def working_weight(module: nn.Module, name: str) -> Tensor | Quantized:

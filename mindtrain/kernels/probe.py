@@ -17,6 +17,7 @@ from mindtrain.kernels.linear import block_linear
 from mindtrain.kernels.loss import HeadInputs, cross_entropy_sum
 from mindtrain.kernels.newton_schulz import orthogonalise
 from mindtrain.kernels.norm import rms_norm
+from mindtrain.kernels.paged import KVCache, Span, blocks_for
 from mindtrain.kernels.quantized import Quantized
 from mindtrain.kernels.rope import rotate
 from mindtrain.kernels.rounding import Noise
@@ -91,6 +92,17 @@ class _Trial:
         positions = torch.arange(_LENGTH) % torch.tensor([[37], [131]])
         bounds = sequence_bounds(positions).to(self._device)
         return self.attention(kernels, Documents.from_positions(positions.to(self._device), bounds))
+
+    def paged_attention(self, kernels: Kernels) -> list[Tensor]:
+        width, count = self._head_width, blocks_for(_LENGTH)
+        cache = KVCache(1, count + 1, 2, width, self._work.dtype, self._device)
+        cache.store.copy_(self._random(*cache.store.shape))
+        spans = [Span([0], 2, 3), Span(range(count, 0, -1), _LENGTH - 3, _LENGTH - 2)]
+        q, k, v = (self._random(1, len(spans), heads, width) for heads in (4, 2, 2))
+        return [
+            cache.view(spans, kernels).attend(q, k, v, kernels, 0, width**-0.5, window)
+            for window in ((None, _WINDOW) if self._work.has_window else (None,))
+        ]
 
     def grouped_mm(self, kernels: Kernels) -> list[Tensor]:
         sizes = torch.tensor([141, 0, 19])

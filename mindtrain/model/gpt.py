@@ -15,7 +15,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mindtrain.constants import MAX_SEQUENCES
-from mindtrain.kernels.attention import AttentionContext, Documents, KVCache, attend, make_context
+from mindtrain.kernels.attention import (
+    AttentionContext,
+    CachedAttention,
+    Documents,
+    attend,
+    make_context,
+)
 from mindtrain.kernels.choice import REFERENCES, Kernels, Workload, choose_kernels
 from mindtrain.kernels.embedding import lookup
 from mindtrain.kernels.hardware import detect_hardware
@@ -53,7 +59,7 @@ class GPT(nn.Module):
         head: Head | None = None,  # a function of the hidden states; not `self.head`
         lengths: Tensor | None = None,  # [rows]; how many tokens of each row are not padding
         documents: Documents | None = None,  # for rows that pack several documents
-        kv_cache: KVCache | None = None,
+        kv_cache: CachedAttention | None = None,  # for generation; it knows the positions
     ) -> Any:
         """Returns the logits [rows, length, vocabulary], or the dict that `head` returns.
 
@@ -64,7 +70,7 @@ class GPT(nn.Module):
         it by the global number of documents, so that batching does not change it.
         """
         config = self.config
-        end = input_ids.shape[1] + (kv_cache.length if kv_cache else 0)
+        end = config.max_positions if kv_cache else input_ids.shape[1]
         if documents is None and end > config.max_positions:
             raise ValueError(f"{end} tokens; this model takes {config.max_positions}.")
         x = self.embed(input_ids)  # [rows, length, hidden]
@@ -79,8 +85,6 @@ class GPT(nn.Module):
         x = self.block_inputs(x, context.positions)
         contexts = _layer_contexts(context, config, end)
         x, router_stats = self.run_blocks(range(len(self.blocks)), x, contexts, kernels)
-        if kv_cache:
-            kv_cache.length = end
 
         final = self.head_inputs(x, kernels)
         if head is None:

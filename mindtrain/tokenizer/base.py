@@ -161,10 +161,14 @@ class Tokenizer(ABC):
 
     def token_bytes(self) -> NDArray[np.int64]:
         """Returns how many UTF-8 bytes each id stands for, which is 0 if it gives no text."""
-        counts = np.array([self._byte_count(i) for i in range(self.vocab_size)], dtype=np.int64)
-        for spelling, token in self.data_tokens.items():
-            counts[token] = 0 if token == self.eos_id else len(spelling.encode())
+        counts = np.array([len(self.bytes_of(i)) for i in range(self.vocab_size)], dtype=np.int64)
+        counts[self.eos_id] = 0
         return counts
+
+    def bytes_of(self, token_id: int) -> bytes:
+        """Returns the UTF-8 that it stands for within a text, which may be part of a character."""
+        is_shown = token_id in self.data_tokens.values()
+        return self.spelling(token_id).encode() if is_shown else self._bytes_of(token_id)
 
     def control_tokens(self) -> dict[str, int]:
         """Maps spellings to ids. The unknown token is left out, as corpora use it as a word."""
@@ -215,7 +219,7 @@ class Tokenizer(ABC):
     def _is_control(self, token_id: int) -> bool: ...
 
     @abstractmethod
-    def _byte_count(self, token_id: int) -> int: ...
+    def _bytes_of(self, token_id: int) -> bytes: ...
 
     def _find_eos(self, model_choice: Sequence[str] = ()) -> int:
         named = self.settings.get("eos_token")

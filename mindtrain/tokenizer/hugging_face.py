@@ -12,6 +12,8 @@ from mindtrain.errors import DataError
 from mindtrain.tokenizer.base import JSON_FILE, Tokenizer
 
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
+# A byte-level vocabulary writes the bytes that Latin-1 cannot print as characters from U+0100 on.
+_BYTE_OF_STAND_IN = dict(enumerate([*range(33), *range(127, 161), 173], start=256))
 # This matches format 1.0 of the file and format 2.0, which tokenizers 1.x saves.
 _PREPEND_FIRST = re.compile(rb'("prepend(?:_scheme)?":\s*)"first"')
 
@@ -112,19 +114,19 @@ class JsonTokenizer(Tokenizer):
     def _is_control(self, token_id: int) -> bool:
         return token_id in self._control_ids
 
-    def _byte_count(self, token_id: int) -> int:
+    def _bytes_of(self, token_id: int) -> bytes:
         spelling = self.spelling(token_id)
         if token_id in self._control_ids:
-            return 0
+            return b""
         if _BYTE_TOKEN.fullmatch(spelling) and not self._byte_level:
-            return 1
+            return bytes.fromhex(spelling[3:5])
         if token_id in self._added:
-            return len(spelling.encode())
+            return spelling.encode()
         if self._byte_level:
-            return len(spelling)
-        # Decoders treat the first token specially, so measure a second one.
+            return spelling.translate(_BYTE_OF_STAND_IN).encode("latin-1", "replace")
+        # Decoders treat the first token specially, so take a second one.
         once, twice = self._decode([token_id]), self._decode([token_id, token_id])
-        return len(twice.encode()) - len(once.encode())
+        return twice.encode()[len(once.encode()) :]
 
 
 def added_token(token_id: int, spelling: str, special: bool) -> dict[str, Any]:

@@ -66,12 +66,12 @@ class SentencePieceTokenizer(Tokenizer):
     def _is_control(self, token_id: int) -> bool:
         return self._processor.IsControl(token_id)
 
-    def _byte_count(self, token_id: int) -> int:
+    def _bytes_of(self, token_id: int) -> bytes:
         if self._processor.IsControl(token_id) or token_id in (self.unk_id, self.eos_id):
-            return 0
+            return b""
         if self._processor.IsByte(token_id):
-            return 1
-        return len(self.spelling(token_id).replace(SPACE_MARK, " ").encode())
+            return bytes.fromhex(self.spelling(token_id)[3:5])
+        return self.spelling(token_id).replace(SPACE_MARK, " ").encode()
 
 
 def parse_model(model: bytes) -> Any:

@@ -100,11 +100,13 @@ class ChatTemplate:
             place = f" in line {error.lineno}" if hasattr(error, "lineno") else ""
             raise DataError(f"The chat template fails{place}: {str(error).rstrip('.')}.") from None
 
-    def prompt(self, messages: list[Message], think: bool | None = None) -> list[int]:
+    def prompt(
+        self, messages: list[Message], think: bool | None = None, tools: Any = None
+    ) -> list[int]:
         """Returns the ids up to where the assistant's next turn starts."""
-        messages, _, (guard, _) = self._escape_control_tokens(messages, None)
+        messages, tools, (guard, _) = self._escape_control_tokens(messages, tools)
         switches = {} if think is None else {"open_thinking": think, "enable_thinking": think}
-        return self._encode(self.render(messages, None, True, **switches), guard, [])[0]
+        return self._encode(self.render(messages, tools, True, **switches), guard, [])[0]
 
     def encode(
         self, conversation: Conversation, dropped: Counter[str] | None = None

@@ -9,9 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from mindtrain.checkpoint.reading import ModelSource
+from mindtrain.checkpoint.reading import Factors, ModelSource
 from mindtrain.data.sources.files import format_examples
 from mindtrain.errors import CheckpointError, ConfigError
 from mindtrain.interop.families import FAMILIES, family_of
@@ -20,6 +21,7 @@ from mindtrain.interop.layouts import Part, pieces_of
 from mindtrain.interop.reading.foreign import Tensors, tokenizer_for, tokenizer_in
 from mindtrain.interop.reading.hugging_face import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
 from mindtrain.model.config import pad_to_tile
+from mindtrain.model.spec import WeightSource
 from mindtrain.tokenizer.base import Tokenizer
 
 _TENSOR = re.compile(
@@ -115,11 +117,53 @@ class AdaptedModel(ModelSource):
             else self.base.weight(name, shape)
         )
 
-    def _merged(self, name: str) -> Tensor:
+    def base_and_adapter(self) -> tuple[WeightSource, Factors] | None:
+        roles = {role for change in self._changes.values() for role in change}
+        is_resized = self.model_config.vocab_size != self.base.model_config.vocab_size
+        # A tied head that has a LoRA of its own comes apart from the embedding.
+        is_untied = self.model_config.tie_head != self.base.model_config.tie_head
+        if roles - {"A", "B", "delta"} or is_resized or is_untied:
+            return None
+        factors = Factors()
+        for name, parts in self._layout.items():
+            if not any(self._changes[part.name] for part in parts):
+                continue
+            if name in ("embedding", "head"):
+                factors[name] = self._table_factors(name)
+            elif name.endswith(".weight"):
+                self._merged(name)  # It refuses an adapter that does not fit.
+                a, b = zip(*map(self._factors, parts), strict=True)
+                factors[name] = torch.cat(a), torch.block_diag(*b)
+            else:  # The experts' matrices are stacked, and have no layer to add to.
+                return None
+        return self.base.weight, factors
+
+    def _factors(self, part: Part) -> tuple[Tensor, Tensor]:
+        if not (keys := self._changes[part.name]):
+            return torch.zeros(0, part.shape[1]), torch.zeros(part.shape[0], 0)
+        a, b = (self._tensors[keys[role]].float() for role in "AB")
+        return a, b * self._scale(part, len(a))
+
+    def _table_factors(self, name: str) -> tuple[Tensor, Tensor]:
+        (part,) = self._layout[name]
+        if "delta" not in self._changes[part.name]:
+            return self._factors(part)
+        changes = self._merged(name) - self._base_weight(name)
+        ids = changes.any(dim=1).nonzero()[:, 0]
+        return changes[ids], F.one_hot(ids, len(changes)).T.float()
+
+    def _scale(self, part: Part, rank: int) -> float:
+        module = part.name.rpartition(".")[0]
+        alpha = next((v for k, v in self._alphas.items() if k.fullmatch(module)), self._alpha)
+        return part.scale * (alpha / (math.sqrt(rank) if self._is_rank_stabilised else rank))
+
+    def _base_weight(self, name: str) -> Tensor:
         stored = "embedding" if name == "head" and self.base.model_config.tie_head else name
-        whole = self.base.weight(stored, self.base.spec.parameters[stored].shape)
+        return self.base.weight(stored, self.base.spec.parameters[stored].shape)
+
+    def _merged(self, name: str) -> Tensor:
         pieces = []
-        for part, piece in pieces_of(whole, self._layout[name]):
+        for part, piece in pieces_of(self._base_weight(name), self._layout[name]):
             try:
                 pieces.append(self._changed(part, piece, name in ("embedding", "head")))
             except (RuntimeError, LookupError, TypeError, ZeroDivisionError):
@@ -147,9 +191,9 @@ class AdaptedModel(ModelSource):
             return weight
         is_table = "embedding_A" in given
         a, b = (given[f"embedding_{x}" if is_table else x] for x in "AB")
-        alpha = next((v for k, v in self._alphas.items() if k.fullmatch(module)), self._alpha)
-        scale = alpha / (math.sqrt(len(a)) if self._is_rank_stabilised else len(a))
-        weight = torch.addmm(weight.T if is_table else weight, b, a, alpha=scale * part.scale)
+        weight = torch.addmm(
+            weight.T if is_table else weight, b, a, alpha=self._scale(part, len(a))
+        )
         if "magnitude_vector" in given:  # DoRA learns the length of each output's weights.
             lengths = given["magnitude_vector"][:, None] * part.scale
             weight = weight * (lengths / weight.norm(dim=1, keepdim=True))

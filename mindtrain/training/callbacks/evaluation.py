@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ from mindtrain.evaluation.grading import describe, grade
 from mindtrain.evaluation.held_out import held_out_scores
 from mindtrain.evaluation.multiple_choice import log_likelihoods
 from mindtrain.generation.config import SamplingConfig
-from mindtrain.generation.sampling import choose_token, last_logits
+from mindtrain.generation.sampling import choose_tokens, last_logits
 from mindtrain.objectives.language_model import Forward
 from mindtrain.tracking.metrics_file import Record
 from mindtrain.training.callbacks.base import Callback, is_due
@@ -101,14 +102,13 @@ class Sampler(Callback):
         run, tokenizer, row = trainer.run, trainer.tokenizer, trainer.run.data.val[0]
         first_target = int(np.argmax(row.targets != IGNORED))
         prompt = row.input_ids[: max(_SHORTEST_PROMPT, first_target + 1)].tolist()
-        ids, generator = list(prompt), torch.Generator().manual_seed(0)
+        ids, generator = list(prompt), random.Random(0)
         with run.backend.inference() as model:
             for _ in range(_SAMPLE_TOKENS):  # each pass is collective, so none stops early
                 window = torch.tensor([ids[-self._context :]], device=run.world.device)
-                logits = model(window, head=last_logits)["logits"][0, : tokenizer.vocab_size]
-                ids.append(
-                    choose_token(logits.float().cpu().nan_to_num(), SamplingConfig(), generator)
-                )
+                logits = model(window, head=last_logits)["logits"][:, : tokenizer.vocab_size]
+                logits = logits.float().cpu().nan_to_num()
+                ids += choose_tokens(logits, [SamplingConfig()], [generator.random()]).tolist()
         text = (
             f"prompt: {tokenizer.decode(prompt)}\nmodel: {tokenizer.decode(ids[len(prompt) :])}\n"
         )

@@ -1,0 +1,165 @@
+"""The server beside transformers and llama.cpp's server: python -m benchmarks.serving [OLD]
+
+OLD is a checkout whose `generate` is timed on one request too. llama-server is used if it is on
+PATH. All get the same token ids, in fp32 on a CPU and in bf16 on a card, and decode greedily.
+"""
+
+import random
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import httpx
+import torch
+import transformers
+
+from benchmarks.harness import alternating, machine, median_and_spread, ratio_and_spread
+
+MODEL, ROUNDS = "HuggingFaceTB/SmolLM2-135M", 3
+LENGTHS = range(16, 257, 16)  # Each is the length of one prompt, and of one reply.
+ALONE = [(32, 128)]
+ON_A_CARD = torch.cuda.is_available()
+
+
+def mixed() -> list[tuple[int, int]]:
+    return list(zip(LENGTHS, random.Random(0).sample(LENGTHS, len(LENGTHS)), strict=True))
+
+
+def requests_of(lengths: list[tuple[int, int]]) -> list[tuple[list[int], int]]:
+    """The prompts are new each time, so that no cache of prefixes helps."""
+    return [([random.randrange(100, 40_000) for _ in range(size)], new) for size, new in lengths]
+
+
+@contextmanager
+def listening(*words: str):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    server = subprocess.Popen(
+        [*words, "--port", str(port)], stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL
+    )
+    try:
+        with httpx.Client(
+            base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False
+        ) as client:
+            while not is_healthy(client):
+                assert server.poll() is None, f"{words} has ended."
+                time.sleep(0.2)
+            yield client
+    finally:
+        server.terminate()
+        server.wait()
+
+
+def is_healthy(client: httpx.Client) -> bool:
+    try:
+        return client.get("/health").is_success
+    except httpx.TransportError:
+        return False
+
+
+def over_http(client: httpx.Client, requests: list[tuple[list[int], int]]) -> None:
+    def ask(prompt: list[int], new: int) -> None:
+        body = {"prompt": prompt, "max_tokens": new, "temperature": 0, "ignore_eos": True}
+        assert client.post("/v1/completions", json=body).json()["usage"]["completion_tokens"] == new
+
+    with ThreadPoolExecutor(len(requests)) as pool:
+        list(pool.map(ask, *zip(*requests, strict=True)))
+
+
+def in_one_batch(model, requests: list[tuple[list[int], int]]) -> None:
+    """Padded on the left. It goes on until the longest reply ends, as `generate` does."""
+    width = max(len(prompt) for prompt, _ in requests)
+    ids = torch.tensor([[0] * (width - len(p)) + p for p, _ in requests], device=model.device)
+    new = max(new for _, new in requests)
+    options = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+    made = model.generate(ids, attention_mask=(ids > 0).long(), max_new_tokens=new, **options)
+    assert made.cpu().shape[1] == width + new
+
+
+def tokens_per_second(run, lengths: list[tuple[int, int]]) -> float:
+    requests, began = requests_of(lengths), time.perf_counter()
+    run(requests)
+    return sum(new for _, new in lengths) / (time.perf_counter() - began)
+
+
+def by_the_command(checkout: str) -> float:
+    """From its first piece of text to its last, so that loading the model does not count."""
+    words = ["generate", "--checkpoint", MODEL, "--prompt", "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11,"]
+    words = [sys.executable, "-m", "mindtrain", *words, "--greedy", "--max-new-tokens", "128"]
+    with subprocess.Popen(
+        words, cwd=checkout, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as run:
+        times = [time.perf_counter() for _ in iter(run.stdout.read1, b"")]
+    assert len(times) > 120, "It has stopped early."
+    return 127 / (times[-1] - times[1])
+
+
+def report(title: str, measure: dict, baseline: str) -> None:
+    speeds = {name: [] for name in measure}
+    for name in alternating(measure, ROUNDS):
+        speeds[name].append(measure[name]())
+    print(title)
+    for name, values in speeds.items():
+        ratio = ratio_and_spread(values, speeds[baseline])
+        print(f"  {name:<14}{median_and_spread(values, '.1f')} tokens/s, {ratio} times", flush=True)
+
+
+def main(old: str | None = None) -> None:
+    print(f"{machine()}\n{MODEL}; only the tokens that were asked for count")
+    ours, dtype = (
+        [sys.executable, "-m", "mindtrain"],
+        torch.bfloat16 if ON_A_CARD else torch.float32,
+    )
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
+    with ExitStack() as held:
+        runs = {
+            "transformers": partial(in_one_batch, theirs.to("cuda" if ON_A_CARD else "cpu")),
+            "mindtrain": partial(
+                over_http, held.enter_context(listening(*ours, "serve", "--checkpoint", MODEL))
+            ),
+        }
+        if shutil.which("llama-server"):
+            file = f"{held.enter_context(tempfile.TemporaryDirectory())}/model.gguf"
+            export = [
+                "export",
+                "--checkpoint",
+                MODEL,
+                "--out",
+                file,
+                "--dtype",
+                "bf16" if ON_A_CARD else "fp32",
+            ]
+            subprocess.run([*ours, *export], check=True, capture_output=True)
+            sizes = ["--parallel", "16", "--ctx-size", str(16 * 2 * (max(LENGTHS) + 16))]
+            server = listening(
+                "llama-server",
+                "--model",
+                file,
+                "--host",
+                "127.0.0.1",
+                "--threads",
+                str(torch.get_num_threads()),
+                *sizes,
+            )
+            runs["llama.cpp"] = partial(over_http, held.enter_context(server))
+        for run in runs.values():
+            tokens_per_second(run, [(16, 8)] * 16)
+        for title, lengths in (("16 requests at once", mixed()), ("one request", ALONE)):
+            measure = {name: partial(tokens_per_second, run, lengths) for name, run in runs.items()}
+            report(title, measure, "transformers")
+    if old:
+        report(
+            "generate",
+            {"old": partial(by_the_command, old), "new": partial(by_the_command, ".")},
+            "old",
+        )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,1 @@
+"""The web page. `app.py` has its routes."""
