@@ -19,28 +19,38 @@ from benchmarks.harness import (
 )
 from benchmarks.peers import DEVICE, memory, transformers_model
 from benchmarks.trainers import shape_of
+from mindtrain.checkpoint.reading import ModelSource
 from mindtrain.cli.main import main as command
 from mindtrain.data.sources.sample import sample_files
 from mindtrain.data.storage.cache import cache_root
-from mindtrain.generation.config import SamplingConfig
-from mindtrain.generation.sampling import Generation
-from mindtrain.model.gpt_spec import gpt_spec
+from mindtrain.generation.config import EngineConfig, SamplingConfig
+from mindtrain.generation.engine import Engine
+from mindtrain.generation.loading import Loader
+from mindtrain.generation.request import Request
 from mindtrain.model.presets import from_preset
 
 PRESET, PROMPT, NEW, ROUNDS = "minimind2-small", 32, 128, 5
 
 
+class Untrained(ModelSource):
+    model_config = from_preset(PRESET)
+
+    def weight(self, name, shape):
+        return self.spec.initial_weights(0)(name, shape)
+
+    def tokenizer(self, given=None):
+        raise NotImplementedError
+
+
 def decoding(tokenizer, rows: int) -> None:
-    spec = gpt_spec(from_preset(PRESET))
-    ours = spec.load(spec.initial_weights(0), DEVICE).eval()
+    ours = Loader(str(DEVICE), "fp32").load(Untrained())
     theirs = transformers_model(SimpleNamespace(**shape_of(PRESET))).to(DEVICE).eval()
     ids = torch.randint(5, tokenizer.vocab_size, (rows, PROMPT), device=DEVICE)
-    greedy = SamplingConfig(max_new_tokens=NEW, temperature=0)
+    greedy = SamplingConfig(max_new_tokens=NEW, temperature=0, ignore_eos=True)
+    sizes, requests = EngineConfig(rows, PROMPT + NEW), [Request(p, greedy) for p in ids.tolist()]
     options = {"max_new_tokens": NEW, "do_sample": False, "use_cache": True, "eos_token_id": None}
     runs = {
-        "mindtrain": lambda: sum(
-            len(c.ids) for c in Generation(ours, tokenizer, ids.tolist(), greedy).run()
-        ),
+        "mindtrain": lambda: sum(len(c.ids) for c in Engine(ours, tokenizer, sizes).run(requests)),
         "transformers": lambda: theirs.generate(ids, **options)[:, PROMPT:].numel(),
     }
     speeds = {name: [] for name in runs}

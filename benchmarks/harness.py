@@ -3,10 +3,13 @@
 import json
 import os
 import platform
+import socket
 import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 from importlib.util import find_spec
 
@@ -63,3 +66,35 @@ def machine(device: str = "auto") -> str:
         hardware = f"{name}, {os.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()}"
     packages = [name for name in ("torch", "transformers") if find_spec(name)]
     return f"{hardware}; " + ", ".join(f"{name} {version(name)}" for name in packages)
+
+
+@contextmanager
+def listening(*words: str):
+    """Starts a server on a free port, and yields a client of it."""
+    import httpx
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    server = subprocess.Popen(
+        [*words, "--port", str(port)], stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL
+    )
+    try:
+        with httpx.Client(
+            base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False
+        ) as client:
+            while not _is_healthy(client):
+                assert server.poll() is None, f"{words} has ended."
+                time.sleep(0.2)
+            yield client
+    finally:
+        server.terminate()
+        server.wait()
+
+
+def _is_healthy(client) -> bool:
+    import httpx
+
+    try:
+        return client.get("/health").is_success
+    except httpx.TransportError:
+        return False

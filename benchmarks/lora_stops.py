@@ -17,8 +17,9 @@ import transformers
 import mindtrain
 from mindtrain.cli.main import main as command
 from mindtrain.data.chat.template import ChatTemplate
-from mindtrain.generation.config import SamplingConfig
-from mindtrain.generation.sampling import Generation
+from mindtrain.generation.config import EngineConfig, SamplingConfig
+from mindtrain.generation.engine import Engine
+from mindtrain.generation.request import Request
 
 BASE, ROOM = "HuggingFaceTB/SmolLM2-135M", 40
 RECIPE = "--objective sft --lora-rank 16 --max-seq-len 128 --batch-size 2 --train-steps 40"
@@ -53,11 +54,12 @@ def ours(run: str, temperature: float) -> list[tuple[str, bool]]:
     model, tokenizer = mindtrain.load(run)
     template = ChatTemplate(tokenizer)
     prompts = [template.prompt([{"role": "user", "content": text}]) for text in QUESTIONS]
-    replies = []
-    for seed, prompt in enumerate(prompts):
-        sampling = SamplingConfig(max_new_tokens=ROOM, temperature=temperature, seed=seed)
-        replies += Generation(model, tokenizer, [prompt], sampling, template.stop_ids).run()
-    return [(reply.text, reply.stopped) for reply in replies]
+    requests = (
+        Request(prompt, SamplingConfig(ROOM, temperature, seed=seed), template.stop_ids)
+        for seed, prompt in enumerate(prompts)
+    )
+    replies = Engine(model, tokenizer, EngineConfig()).run(requests)
+    return [(reply.text, reply.finish == "stop") for reply in replies]
 
 
 def in_peft(adapter: str) -> list[tuple[str, bool]]:

@@ -6,20 +6,19 @@ PATH. All get the same token ids, in fp32 on a CPU and in bf16 on a card, and de
 
 import random
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 
 import httpx
 import torch
 import transformers
 
-from benchmarks.harness import alternating, machine, median_and_spread, ratio_and_spread
+from benchmarks.harness import alternating, listening, machine, median_and_spread, ratio_and_spread
 
 MODEL, ROUNDS = "HuggingFaceTB/SmolLM2-135M", 3
 LENGTHS = range(16, 257, 16)  # Each is the length of one prompt, and of one reply.
@@ -34,33 +33,6 @@ def mixed() -> list[tuple[int, int]]:
 def requests_of(lengths: list[tuple[int, int]]) -> list[tuple[list[int], int]]:
     """The prompts are new each time, so that no cache of prefixes helps."""
     return [([random.randrange(100, 40_000) for _ in range(size)], new) for size, new in lengths]
-
-
-@contextmanager
-def listening(*words: str):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    server = subprocess.Popen(
-        [*words, "--port", str(port)], stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL
-    )
-    try:
-        with httpx.Client(
-            base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False
-        ) as client:
-            while not is_healthy(client):
-                assert server.poll() is None, f"{words} has ended."
-                time.sleep(0.2)
-            yield client
-    finally:
-        server.terminate()
-        server.wait()
-
-
-def is_healthy(client: httpx.Client) -> bool:
-    try:
-        return client.get("/health").is_success
-    except httpx.TransportError:
-        return False
 
 
 def over_http(client: httpx.Client, requests: list[tuple[list[int], int]]) -> None:

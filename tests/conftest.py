@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import mindtrain
+from tests.assistant import train_assistant
 from tests.support import SMALL, write_corpus
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
@@ -95,3 +96,9 @@ def trained(corpus, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained") / "run"
     mindtrain.fit(SMALL | {"data": corpus, "out_dir": folder, "train_steps": 60, "lr": 1e-2})
     return folder
+
+
+@pytest.fixture(scope="session")
+def assistant(tmp_path_factory):
+    """A finished run that knows the answers in `tests/assistant.py` by heart."""
+    return train_assistant(tmp_path_factory.mktemp("assistant"))

@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import re
 import socket
 import subprocess
 import sys
@@ -76,8 +77,21 @@ class Job:
             with suppress(OSError), urlopen(f"{address}/health", timeout=5):
                 return
             time.sleep(0.1)
-        self._err.seek(0)
-        raise AssertionError(f"{address} does not answer:\n{self._err.read()[-6000:]}")
+        raise AssertionError(f"{address} does not answer:\n{self.said()[-6000:]}")
+
+    def said(self):
+        """Its standard error so far."""
+        return os.pread(self._err.fileno(), 2**24, 0).decode(errors="replace")
+
+    def address(self):
+        """For `serve` and `ui` on port 0, which say where they listen."""
+
+        def found():
+            assert self.process.poll() is None, self.said()[-6000:]
+            return re.search(r"(http://127\.0\.0\.1:\d+)\S*\n", self.said())
+
+        wait_until(found)
+        return found()[1]
 
     def finish(self, timeout=300, succeeds=True):
         """Standard output and standard error."""
@@ -96,6 +110,10 @@ def torchrun(ranks, module, *words, options=(), port=None, python=sys.executable
     place = ["--master_addr=127.0.0.1", f"--master_port={port or free_port()}"]
     launcher = [python, "-m", "torch.distributed.run", *place, *options]
     return Job(*launcher, f"--nproc_per_node={ranks}", "-m", module, *words, **job)
+
+
+def listening(command, *words, **job):
+    return Job(sys.executable, "-m", "mindtrain", command, "--port", 0, *words, **job)
 
 
 def launch(launcher, words):

@@ -13,7 +13,7 @@ from mindtrain.generation.scheduler import Work
 from mindtrain.kernels.choice import REFERENCE, Kernels
 from mindtrain.kernels.linear import linear
 from mindtrain.kernels.loss import HeadInputs
-from mindtrain.kernels.paged import CacheView, Group, KVCache, blocks_for
+from mindtrain.kernels.paged import BLOCK, CacheView, Group, KVCache, blocks_for
 from mindtrain.model.gpt import GPT
 
 _NARROWEST_TABLE = 64  # blocks; fewer widths make fewer graphs
@@ -46,7 +46,13 @@ class Runner:
             ):
                 self.cache.clear_new_blocks(spans)
                 table = [
-                    [token, number, span.start, *span.slots(), *span.table(width)]
+                    [
+                        token,
+                        number,
+                        span.start,
+                        span.blocks[span.start // BLOCK],
+                        *span.table(width),
+                    ]
                     for token, number, span in zip(ids, numbers, spans, strict=True)
                 ]
                 # The last row is repeated as padding. Its copies write the same keys and values.
@@ -74,10 +80,10 @@ class Runner:
         ]
 
     def _decode(self, table: Tensor) -> HeadInputs:
-        """Each row has a token, its adapter, position and slot, and then its sequence's blocks."""
-        ids, numbers, positions, slots = table[:, :4].T.contiguous()
+        """Each row has a token, its adapter, position and block, and then its sequence's blocks."""
+        ids, numbers, positions, blocks = table[:, :4].T.contiguous()
         group = Group(slice(0, len(table)), len(table), table[:, 4:])
-        return self._run(ids, numbers, CacheView(self.cache, positions, slots, [group]))
+        return self._run(ids, numbers, CacheView(self.cache, positions, blocks, [group]))
 
     def _replay(self, table: Tensor) -> tuple[HeadInputs, Tensor]:
         if table.shape not in self._graphs:

@@ -106,6 +106,7 @@ def choose_kernels(hardware: Hardware, work: Workload) -> Kernels:
     )
     # A CUDA graph cannot replay a list of documents whose length changes.
     packed_attention = best("packed_attention", varlen=flash and not work.cuda_graphs)
+    paged_attention = best("paged_attention", triton=triton, bags=cpu)
     grouped_mm = best("grouped_mm", torch=grouped_in_torch, triton=triton)
     # The compiler fuses these references with their neighbours.
     rope, swiglu = (best(op, triton=triton and not work.compiled) for op in ("rope", "swiglu"))
@@ -123,7 +124,7 @@ def choose_kernels(hardware: Hardware, work: Workload) -> Kernels:
     return Kernels(
         attention=attention if has_blocks else None,
         packed_attention=packed_attention if has_blocks and work.is_packed else None,
-        paged_attention=best("paged_attention", triton=triton) if work.decodes else None,
+        paged_attention=paged_attention if work.decodes else None,
         grouped_mm=grouped_mm if work.expert_sizes else None,
         router=best("router", without_tf32=work.tf32) if work.expert_sizes else None,
         linear=linear if has_blocks else None,

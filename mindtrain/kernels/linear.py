@@ -1,6 +1,5 @@
 """The product of a block's input and one of its matrices."""
 
-import math
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from mindtrain.kernels.choice import REFERENCE, REFERENCES, Kernels
 from mindtrain.kernels.quantized import Quantized
 from mindtrain.kernels.stored import Matrix, expanded, is_narrower, stored_linear
 
-_FEW_TOKENS = 32
+_FEW_TOKENS, _TILE_ROWS = 32, 32
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
@@ -50,14 +49,15 @@ def linear(
         result = stored_linear(x.to(dtype), weight, kernels)
         return result if bias is None else result + bias.to(dtype)
     assert isinstance(weight, Tensor)
-    if x.requires_grad or not (x.is_cpu and torch.is_inference_mode_enabled()):
+    is_decoding = x.is_cpu and torch.is_inference_mode_enabled() and not x.requires_grad
+    if not (is_decoding and weight.is_contiguous()):
         return F.linear(x, weight, bias)
     tokens = x.flatten(0, -2)
-    if len(tokens) > _FEW_TOKENS or not weight.is_contiguous():
+    if len(tokens) > _FEW_TOKENS or len(weight) % _TILE_ROWS:
         return F.linear(x, weight, bias)
-    shares = math.gcd(torch.get_num_threads(), len(weight))
-    columns = torch.bmm(weight.unflatten(0, (shares, -1)), tokens.T.expand(shares, -1, -1))
-    result = columns.flatten(0, 1).T.contiguous().view(*x.shape[:-1], -1)
+    tiles = weight.unflatten(0, (-1, _TILE_ROWS))
+    columns = torch.bmm(tokens.expand(len(tiles), -1, -1), tiles.mT)
+    result = columns.transpose(0, 1).reshape(*x.shape[:-1], -1)
     return result if bias is None else result + bias
 
 

@@ -6,10 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mindtrain.kernels.choice import Kernels
+from mindtrain.kernels.choice import REFERENCE, Kernels
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, kernels: Kernels) -> Tensor:
+    if kernels.paged_attention and weight.dtype == x.dtype and kernels.norm != REFERENCE:
+        return torch.rms_norm(x, weight.shape, weight, eps)  # In decoding, the rest costs as much.
     weight = weight.to(x.dtype)  # torch's fused kernel needs both in one dtype.
     if kernels.norm == "lean" and x.requires_grad and not torch.compiler.is_compiling():
         return _LeanRMSNorm.apply(x, weight, eps)

@@ -2,12 +2,13 @@
 
 A forward pass takes one row of tokens: a span of each sequence, end to end. Neighbouring spans of
 one length form a group, which is attended to in one call. The reference gathers a group's blocks
-and masks the rest. The Triton kernel, for spans of one token, reads the blocks where they lie.
+and masks the rest. For spans of one token, `bags.py` and `triton/paged.py` read them in place.
 """
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,12 +16,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mindtrain.kernels.attention import AttentionContext, attend
-from mindtrain.kernels.choice import Kernels
+from mindtrain.kernels.bags import BagAttention
+from mindtrain.kernels.choice import REFERENCE, Kernels
 
 BLOCK = 16  # tokens
-# A CPU wants a group's keys and values to stay in its cache. A GPU wants few launches.
-_GATHERED_BYTES = {"cpu": 2**21}
-_GATHERED_BYTES_ELSEWHERE = 2**28
+_GATHERED_BYTES = 2**27  # of the keys and values that the reference copies together at a time
 _MASKED_BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # cuDNN plans for each length
 
 
@@ -39,9 +39,6 @@ class Span(NamedTuple):
     def size(self) -> int:
         return self.stop - self.start
 
-    def slots(self) -> list[int]:
-        return [self.blocks[p // BLOCK] * BLOCK + p % BLOCK for p in range(self.start, self.stop)]
-
     def table(self, width: int) -> list[int]:
         """It is padded with its own first block. Masking would not hide another's NaN."""
         used = blocks_for(self.stop)
@@ -51,9 +48,7 @@ class Span(NamedTuple):
 class Group(NamedTuple):
     tokens: slice  # of the pass
     rows: int
-    # [rows, blocks]; or the slots of one sequence, if they are consecutive; or None, if the spans
-    # start at position 0 and so need no cache.
-    table: Tensor | slice | None
+    table: Tensor | None  # [rows, blocks]; None if the spans start at 0, and so need no cache
 
 
 class KVCache:
@@ -66,23 +61,32 @@ class KVCache:
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        # A token's key heads are followed by its value heads, so that one copy moves both.
-        shape = (layers, blocks, BLOCK, 2 * kv_heads, width)
-        self.store = torch.empty(shape, dtype=dtype, device=device)
-        self.layers = self.store.unbind()
-        limit = _GATHERED_BYTES.get(device.type, _GATHERED_BYTES_ELSEWHERE)
-        self.gathered_blocks = max(1, limit // self.store[0, 0].nbytes)
+        self.store = torch.empty(
+            layers, blocks, 2, kv_heads, BLOCK * width, dtype=dtype, device=device
+        )
+        # Both are seen as [blocks, tokens, kv_heads, width]. In memory, a feature of a block's keys
+        # is one row, so that its tokens' scores are computed side by side.
+        keys = self.store[:, :, 0].unflatten(-1, (width, BLOCK)).permute(0, 1, 4, 2, 3)
+        values = self.store[:, :, 1].unflatten(-1, (BLOCK, width)).transpose(2, 3)
+        self.layers = list(zip(self.store, keys, values, strict=True))
+        self.gathered_blocks = max(1, _GATHERED_BYTES // self.store[0, 0].nbytes)
 
     def view(self, spans: Sequence[Span], kernels: Kernels) -> "CacheView":
         """For a pass over these spans. Sorted by size and then by stop, they form few groups."""
         self.clear_new_blocks(spans)
         positions = [position for span in spans for position in range(span.start, span.stop)]
-        slots = [slot for span in spans for slot in span.slots()]
+        blocks = [span.blocks[p // BLOCK] for span in spans for p in range(span.start, span.stop)]
         groups, first = [], 0
         for members in self._grouped(spans, kernels):
             tokens = slice(first, first := first + len(members) * members[0].size)
-            groups.append(Group(tokens, len(members), self._table(members, kernels)))
-        both = self._on_device([positions, slots])
+            width = max(blocks_for(span.stop) for span in members)
+            table = (
+                None
+                if _is_first(members[0])
+                else self._on_device([span.table(width) for span in members])
+            )
+            groups.append(Group(tokens, len(members), table))
+        both = self._on_device([positions, blocks])
         return CacheView(self, both[0], both[1], groups)
 
     def clear_new_blocks(self, spans: Sequence[Span]) -> None:
@@ -96,27 +100,18 @@ class KVCache:
             self.store.index_fill_(1, self._on_device(begun), 0)
 
     def _grouped(self, spans: Sequence[Span], kernels: Kernels) -> Iterator[list[Span]]:
-        for _, alike in itertools.groupby(spans, lambda span: (span.size, _is_first(span))):
-            members: list[Span] = []
+        for (size, is_first), alike in itertools.groupby(spans, lambda s: (s.size, _is_first(s))):
+            is_gathered, members = (
+                not is_first and _kernel(size, kernels) == REFERENCE,
+                list[Span](),
+            )
             for span in alike:
-                is_gathered = not (_is_first(span) or _is_read_in_place(span.size, kernels))
                 blocks = (len(members) + 1) * blocks_for(span.stop)
                 if members and is_gathered and blocks > self.gathered_blocks:
                     yield members
                     members = []
                 members.append(span)
             yield members
-
-    def _table(self, spans: list[Span], kernels: Kernels) -> Tensor | slice | None:
-        if _is_first(span := spans[0]):
-            return None
-        width = max(blocks_for(span.stop) for span in spans)
-        table, first = [span.table(width) for span in spans], span.blocks[0]
-        if table == [list(range(first, first + width))] and not _is_read_in_place(
-            span.size, kernels
-        ):
-            return slice(first * BLOCK, first * BLOCK + span.stop)
-        return self._on_device(table)
 
     def _on_device(self, values: Sequence[object]) -> Tensor:
         return torch.tensor(values, device=self.store.device)
@@ -126,18 +121,20 @@ def _is_first(span: Span) -> bool:
     return span.start == 0 and span.size > 1
 
 
-def _is_read_in_place(queries: int, kernels: Kernels) -> bool:
-    return queries == 1 and kernels.paged_attention == "triton"
+def _kernel(queries: int, kernels: Kernels) -> str:
+    return (queries == 1 and kernels.paged_attention) or REFERENCE
 
 
 class CacheView:
     """What one forward pass knows of the cache. It is the model's `kv_cache`."""
 
     def __init__(
-        self, cache: KVCache, positions: Tensor, slots: Tensor, groups: list[Group]
+        self, cache: KVCache, positions: Tensor, blocks: Tensor, groups: list[Group]
     ) -> None:
-        self.positions, self._cache, self._slots, self._groups = positions, cache, slots, groups
-        self._masks: dict[tuple[int, int | None], Tensor | None] = {}  # The layers share them.
+        """`positions` and `blocks` have each token's."""
+        self.positions, self._cache, self._groups = positions, cache, groups
+        self._places = blocks, positions % BLOCK
+        self._shared: dict[tuple[int, int | None], Any] = {}  # by all layers with the same window
 
     def attend(
         self,
@@ -150,63 +147,59 @@ class CacheView:
         window: int | None,
     ) -> Tensor:
         """The inputs and the result are [1, tokens, heads, head_width]."""
-        store = self._cache.layers[layer]
+        store, keys, values = self._cache.layers[layer]
         # All is written before any is read, so a span may use blocks that another is filling.
-        store.flatten(0, 1).index_copy_(0, self._slots, torch.cat((k, v), dim=2)[0])
+        keys.index_put_(self._places, k[0])
+        values.index_put_(self._places, v[0])
         results = []
         for group in self._groups:
-            queries = _rows_of(q, group)
-            if group.table is None:
+            queries, table = _rows_of(q, group), group.table
+            kernel, key = _kernel(queries.shape[1], kernels), (group.tokens.start, window)
+            if table is None:
                 context = AttentionContext(self.positions, window=window)
-                keys, values = _rows_of(k, group), _rows_of(v, group)
-                result = attend(queries, keys, values, context, kernels, scale=scale)
-            elif isinstance(group.table, Tensor) and _is_read_in_place(queries.shape[1], kernels):
+                result = attend(
+                    queries, _rows_of(k, group), _rows_of(v, group), context, kernels, scale=scale
+                )
+            elif kernel == "triton":
                 from mindtrain.kernels.triton.paged import decode
 
-                places = self.positions[group.tokens]
-                result = decode(queries[:, 0], store, group.table, places, scale, window)
+                result = decode(
+                    queries[:, 0], store, table, self.positions[group.tokens], scale, window
+                )
+            elif kernel == "bags":
+                if key not in self._shared:
+                    is_visible = self._visible(group, table, window).flatten(1)
+                    self._shared[key] = BagAttention(table, is_visible, q.shape[2], *k.shape[2:])
+                result = self._shared[key](queries[:, 0], store, scale)
             else:
-                result = self._attend_gathered(queries, store, group, scale, window)
+                if key not in self._shared:
+                    self._shared[key] = self._visible(group, table, window).to(q.dtype).log()
+                result = _attend_gathered(queries, keys, values, table, self._shared[key], scale)
             results.append(result.reshape(1, -1, *q.shape[2:]))
         return results[0] if len(results) == 1 else torch.cat(results, dim=1)
 
-    def _attend_gathered(
-        self, q: Tensor, store: Tensor, group: Group, scale: float, window: int | None
-    ) -> Tensor:
-        if isinstance(group.table, Tensor):
-            both = store.index_select(0, group.table.flatten()).view(len(q), -1, *store.shape[2:])
-        else:
-            both = store.flatten(0, 1)[None, group.table]
-        k, v = both.transpose(1, 2).chunk(2, dim=1)  # each [rows, kv_heads, keys, head_width]
-        if (key := (group.tokens.start, window)) not in self._masks:
-            self._masks[key] = self._mask(group, k.shape[2], window, q.dtype)
-        if q.shape[1] == 1:  # The heads that share a key then stand in for its queries.
-            return _masked_attention(
-                q[:, 0].unflatten(1, (k.shape[1], -1)), k, v, self._masks[key], scale
-            )
-        k, v = (x.repeat_interleave(q.shape[2] // x.shape[1], dim=1) for x in (k, v))
-        return _masked_attention(q.transpose(1, 2), k, v, self._masks[key], scale).transpose(1, 2)
-
-    def _mask(
-        self, group: Group, keys: int, window: int | None, dtype: torch.dtype
-    ) -> Tensor | None:
-        """Returns [rows, 1, queries, keys], to be added to the scores."""
+    def _visible(self, group: Group, table: Tensor, window: int | None) -> Tensor:
+        """Returns [rows, 1, queries, keys]."""
         queries = self.positions[group.tokens].view(group.rows, 1, -1, 1)
-        if isinstance(group.table, slice) and queries.numel() == 1 and keys <= (window or keys):
-            return None
-        places = torch.arange(keys, device=queries.device)
-        is_hidden = places > queries
-        if window:
-            is_hidden |= places <= queries - window
-        return torch.zeros_like(is_hidden, dtype=dtype).masked_fill_(is_hidden, -torch.inf)
+        keys = torch.arange(table.shape[1] * BLOCK, device=table.device)
+        return (keys <= queries) & (keys > queries - window) if window else keys <= queries
 
 
 def _rows_of(x: Tensor, group: Group) -> Tensor:
-    return x[0, group.tokens].unflatten(0, (group.rows, -1))
+    return x[0, group.tokens].view(group.rows, -1, *x.shape[2:])
 
 
-def _masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    if not q.is_cuda:
-        return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
-    with sdpa_kernel(_MASKED_BACKENDS):
-        return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
+def _attend_gathered(
+    q: Tensor, keys: Tensor, values: Tensor, table: Tensor, mask: Tensor, scale: float
+) -> Tensor:
+    """q is [rows, queries, heads, head_width], and the result has its order. The mask is added."""
+    k, v = (x[table].contiguous().flatten(1, 2).transpose(1, 2) for x in (keys, values))
+    (rows, count, _, width), kv_heads = q.shape, k.shape[1]
+    if count == 1:  # The heads that share a key go in as its queries, which spares the copies.
+        q = q.view(rows, kv_heads, -1, width)
+    else:
+        q = q.transpose(1, 2)
+        k, v = (x.repeat_interleave(q.shape[1] // kv_heads, dim=1) for x in (k, v))
+    with sdpa_kernel(_MASKED_BACKENDS) if q.is_cuda else nullcontext():
+        result = F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
+    return result if count == 1 else result.transpose(1, 2)

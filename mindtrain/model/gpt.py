@@ -159,7 +159,11 @@ class Attention(nn.Module):
         q, k, v = fused.split(self.heads, dim=2)  # each [rows, length, heads, head_width]
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q, kernels), self.k_norm(k, kernels)
-        if context.rope is not None:
+        if (
+            context.rope is not None and context.kv_cache
+        ):  # In decoding, calls cost more than bytes.
+            q, k = rotate(torch.cat((q, k), 2), context.rope, kernels).split(self.heads[:2], dim=2)
+        elif context.rope is not None:
             q, k = rotate(q, context.rope, kernels), rotate(k, context.rope, kernels)
             v = v.contiguous()  # as a view of `fused`, it would keep the unrotated q and k alive
         # Only the KV cache uses the layer index. torch.compile specialises on any int that is read,

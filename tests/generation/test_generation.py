@@ -5,10 +5,12 @@ import torch
 
 import mindtrain
 from mindtrain.generation.config import SamplingConfig
-from mindtrain.generation.sampling import Continuation, choose_token, last_logits
+from mindtrain.generation.sampling import choose_tokens, last_logits
+from mindtrain.generation.text import Continuation
 from mindtrain.kernels.choice import Kernels
 from mindtrain.kernels.loss import HeadInputs
-from tests.support import command
+from mindtrain.tokenizer.loading import load_tokenizer
+from tests.support import command, last_checkpoint
 
 
 def test_greedy_text_is_the_argmax_of_whole_passes(trained, capsys):
@@ -43,10 +45,45 @@ def test_a_seed_fixes_the_text(trained, capsys):
     ],
 )
 def test_sampling_follows_the_filtered_distribution(settings, expected):
-    config, generator = SamplingConfig(**{"temperature": 1} | settings), torch.Generator()
-    logits = torch.tensor([0.15, 0.5, 0.05, 0.3]).log()
-    draws = torch.tensor([choose_token(logits, config, generator) for _ in range(3000)])
+    config = SamplingConfig(**{"temperature": 1} | settings)
+    logits = torch.tensor([0.15, 0.5, 0.05, 0.3]).log().expand(3000, -1)
+    draws = choose_tokens(logits, [config] * 3000, torch.rand(3000).tolist())
     assert (draws.bincount(minlength=4) / 3000).tolist() == pytest.approx(expected, abs=0.03)
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(0, 0.97), (300, 1.0), (700, 0.5), (0, 0.01)])
+def test_a_wide_nucleus_is_that_of_transformers(top_k, top_p):
+    from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+    logits, count = torch.randn(1, 1000) / 2, 8000
+    kept = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 1000)(None, logits / 0.7))
+    # Other rows' settings must not matter, and the draws cover [0, 1] evenly.
+    others = [SamplingConfig(top_k=900), SamplingConfig(temperature=0), SamplingConfig(top_p=1)]
+    configs = [SamplingConfig(temperature=0.7, top_k=top_k, top_p=top_p)] * count + others[
+        top_k == 0 :
+    ]
+    draws = torch.linspace(0, 1, count).tolist() + [0.5] * (len(configs) - count)
+    chosen = choose_tokens(logits.expand(len(configs), -1), configs, draws)[:count]
+    shares = chosen.bincount(minlength=1000) / count
+    assert (shares > 0).equal(kept[0].isfinite())
+    torch.testing.assert_close(shares, kept[0].softmax(0), atol=2 / count, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["ours", "HuggingFaceTB/SmolLM2-135M"])
+def test_streamed_text_is_the_whole_text_at_a_steady_cost(name, trained, hub, monkeypatch):
+    tokenizer = load_tokenizer(
+        last_checkpoint(trained) if name == "ours" else hub(name, "tokenizer*")
+    )
+    text, decode, sizes = " the cat  龘🙂 看见\n老师。\ufffd a" * 60, tokenizer.decode, []
+    ids = tokenizer.encode(text)
+    assert b"".join(map(tokenizer.bytes_of, ids)) == text.encode()
+    monkeypatch.setattr(tokenizer, "decode", lambda ids: sizes.append(len(ids)) or decode(ids))
+    stream = Continuation(tokenizer, tokenizer.encode("饕餮"))
+    assert "".join(map(stream.add, ids)) == text
+    assert max(sizes) < 30
+    for _ in range(500):  # These bytes never make a character.
+        stream.add(tokenizer.encode("龘")[-1])
+    assert max(sizes) <= 64
 
 
 def test_streaming_never_splits_a_character(trained):
@@ -61,7 +98,7 @@ def test_a_stop_string_is_never_shown_even_in_part(trained):
     _, tokenizer = mindtrain.load(trained)
     text = Continuation(tokenizer, [], ["QXZ"])
     assert [text.add(token) for token in tokenizer.encode("QXQXZ")] == ["", "", "QX", "", ""]
-    assert (text.stopped, text.finish(False), text.text) == (True, "", "QX")
+    assert (text.stopped, text.finish(), text.text) == (True, "", "QX")
 
 
 def generated(capsys, run, *words):

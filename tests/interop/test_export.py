@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import mindtrain
-from mindtrain.generation.sampling import Continuation
+from mindtrain.generation.text import Continuation
 from mindtrain.interop.families import FAMILIES
 from mindtrain.interop.families.llama import Llama
 from mindtrain.interop.writing.tokenizer_json import describe_tokenizer

@@ -14,11 +14,12 @@ from mindtrain.config.resolve import load_config
 from mindtrain.interop.families import family_of
 from mindtrain.interop.layouts import split_into_parts
 from mindtrain.interop.sources import open_source
-from mindtrain.kernels.attention import Documents, KVCache
+from mindtrain.kernels.attention import Documents
 from mindtrain.kernels.choice import REFERENCES
 from mindtrain.kernels.loss import loss_head
 from tests.interop.families import GEMMA, MODELS, SHAPE, YARN, saved
 from tests.interop.test_export import export, llama_server
+from tests.kernels.support import logits_in_pieces
 from tests.model.test_against_transformers import randomised
 from tests.support import command, flags, last_checkpoint, series, write_records
 
@@ -63,9 +64,7 @@ def test_logits_gradients_cache_and_packing_are_those_of_transformers(name, tmp_
     torch.testing.assert_close(dict(gradients), their_gradients, atol=1e-5, rtol=1e-4)
 
     with torch.no_grad():
-        cache = KVCache(80)
-        steps = [ours(part, kv_cache=cache) for part in ids.split([5, 1, 40, 1, 1, 32], dim=1)]
-        assert_same_logits(torch.cat(steps, dim=1), expected.logits)
+        assert_same_logits(logits_in_pieces(ours, ids, [5, 1, 40, 1, 1, 32]), expected.logits)
         positions = torch.cat((torch.arange(30), torch.arange(50))).expand(2, -1)
         packed = ours(ids, documents=Documents.from_positions(positions))
         assert_same_logits(packed[:, 30:], theirs(ids[:, 30:]).logits)

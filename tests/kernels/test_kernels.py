@@ -10,29 +10,25 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mindtrain.data.loading.batch import sequence_bounds
-from mindtrain.kernels import attention, loss
-from mindtrain.kernels.attention import AttentionContext, Documents, KVCache
+from mindtrain.kernels import attention, loss, paged
+from mindtrain.kernels.attention import AttentionContext, Documents
 from mindtrain.kernels.choice import Kernels
 from mindtrain.kernels.grouped import group_ends, grouped_linear
 from mindtrain.kernels.linear import block_linear, linear
 from mindtrain.kernels.norm import rms_norm
 from mindtrain.kernels.router import fp32_matmul
 from mindtrain.model.presets import from_preset
-from tests.kernels.support import assert_same_function, grouped_by_formula, randoms
+from tests.kernels.support import (
+    assert_ragged_decoding,
+    assert_same_function,
+    attention_by_formula,
+    attention_in_pieces,
+    grouped_by_formula,
+    randoms,
+)
 from tests.support import packed_batch, random_gpt
 
 pytestmark = pytest.mark.usefixtures("two_threads")
-
-
-def attention_by_formula(q, k, v, window=None):
-    """On [..., length, heads, head_width]."""
-    group, length = q.shape[-2] // k.shape[-2], q.shape[-3]
-    k, v = (x.repeat_interleave(group, dim=-2) for x in (k, v))
-    scores = torch.einsum("...qhd,...khd->...hqk", q, k) / q.shape[-1] ** 0.5
-    distance = torch.arange(length)[:, None] - torch.arange(length)
-    is_hidden = (distance < 0) | (distance >= (window or length))
-    weights = scores.masked_fill(is_hidden, -torch.inf).softmax(-1)
-    return torch.einsum("...hqk,...khd->...qhd", weights, v)
 
 
 # On a CPU, the three CUDA kernels' padding and repeating of heads run around torch's CPU kernel.
@@ -50,15 +46,14 @@ def test_attention(kernel, rows, kv_heads, length, width):
     assert_same_function(ours, attention_by_formula, inputs)
 
 
+@pytest.mark.parametrize("in_place", ["reference", "bags"])
 @pytest.mark.parametrize("kernel", ATTENTION)
-@torch.no_grad()
-def test_attention_with_a_cache(kernel):
-    inputs, cache, pieces = randoms(*((2, 9, heads, 10) for heads in (4, 2, 2))), KVCache(9), []
-    for part in zip(*(x.split([4, 1, 3, 1], dim=1) for x in inputs), strict=True):
-        context = AttentionContext(torch.arange(9), kv_cache=cache)
-        pieces.append(attention.attend(*part, context, Kernels(attention=kernel)))
-        cache.length += part[0].shape[1]
-    torch.testing.assert_close(torch.cat(pieces, dim=1), attention_by_formula(*inputs))
+def test_attention_with_a_cache(kernel, in_place):
+    inputs = randoms(*((2, 39, heads, 10) for heads in (4, 2, 2)))
+    ours = attention_in_pieces(
+        inputs, [4, 1, 3, 1, 6, 1, 1, 21, 1], Kernels(kernel, paged_attention=in_place)
+    )
+    torch.testing.assert_close(ours, attention_by_formula(*inputs))
 
 
 @pytest.fixture
@@ -83,11 +78,11 @@ def test_a_sliding_window(kernel, window, varlen_on_a_cpu, monkeypatch):
     assert_same_function(
         partial(attention.attend, context=context, kernels=kernels), formula, inputs
     )
-    context, pieces = context._replace(kv_cache=KVCache(49)), []
-    for part in zip(*(x.detach().split([4, 1, 40, 1, 3], dim=1) for x in inputs), strict=True):
-        pieces.append(attention.attend(*part, context, kernels))
-        context.kv_cache.length += part[0].shape[1]
-    torch.testing.assert_close(torch.cat(pieces, dim=1), formula(*inputs))
+    for in_place in ("reference", "bags"):
+        ours = attention_in_pieces(
+            inputs, [4, 1, 40, 1, 3], Kernels(kernel, paged_attention=in_place), window
+        )
+        torch.testing.assert_close(ours, formula(*inputs))
 
 
 @pytest.mark.parametrize("kernel", ["blocked", "efficient"])
@@ -125,20 +120,12 @@ def test_bounds_features_and_masks_keep_the_same_documents_apart(window, varlen_
     torch.testing.assert_close(logits[:1, 5:9], by_mask(batch.input_ids[:1, 5:9]))
 
 
-@pytest.mark.parametrize("kernel", ["reference", "sdpa"])
-@torch.no_grad()
-def test_documents_stay_apart_with_a_cache(kernel, monkeypatch):
-    if kernel == "reference":  # It must not rely on the fast kernels' way.
-        monkeypatch.setattr(attention, "_PENALTY", 0.0)
-    inputs, cache, pieces = randoms(*((1, 9, heads, 10) for heads in (4, 2, 2))), KVCache(9), []
-    ids, kernels = torch.tensor([[0] * 3 + [1] * 6]), Kernels(attention=kernel)
-    for *part, new in zip(*(x.split([5, 1, 3], dim=1) for x in (*inputs, ids)), strict=True):
-        context = attention.make_context(new, Documents(new, new), cache, kernels)
-        pieces.append(attention.attend(*part, context, kernels))
-        cache.length += new.shape[1]
-    alone = zip(*(x.split([3, 6], dim=1) for x in inputs), strict=True)
-    expected = torch.cat([attention_by_formula(*document) for document in alone], dim=1)
-    torch.testing.assert_close(torch.cat(pieces, dim=1), expected)
+@pytest.mark.parametrize("kernel", ["reference", "bags"])
+@pytest.mark.parametrize("window", [None, 7])
+def test_sequences_stay_apart_in_a_cache(kernel, window, monkeypatch):
+    assert_ragged_decoding(Kernels(paged_attention=kernel), window)
+    monkeypatch.setattr(paged, "_GATHERED_BYTES", 1)  # Each row is then a group.
+    assert_ragged_decoding(Kernels(paged_attention=kernel), window)
 
 
 @pytest.mark.parametrize("kernel", ["reference", "torch"])

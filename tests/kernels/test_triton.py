@@ -25,7 +25,12 @@ from mindtrain.kernels.swiglu import swiglu
 from mindtrain.model.presets import from_preset
 from mindtrain.optim.base import seed_rounding, update_unless
 from mindtrain.optim.config import OptimConfig
-from tests.kernels.support import assert_same_function, grouped_by_formula, randoms
+from tests.kernels.support import (
+    assert_ragged_decoding,
+    assert_same_function,
+    grouped_by_formula,
+    randoms,
+)
 from tests.support import export_state, make_optimizer, random_gpt, restore_state
 
 pytestmark = pytest.mark.cuda_build
@@ -208,10 +213,18 @@ def test_swiglu(dtype, shape):
     assert_same_function(ours, by_formula, randoms(shape, dtype=dtype), **TOLERANCES[dtype])
 
 
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("window", [None, 7, 70])
+@pytest.mark.parametrize(("heads", "width"), [((6, 2, 2), 10), ((2, 2, 2), 64), ((17, 1, 1), 256)])
+def test_paged_attention(dtype, window, heads, width):
+    kernels = Kernels(paged_attention="triton")
+    assert_ragged_decoding(kernels, window, heads, width, dtype, **TOLERANCES[dtype])
+
+
 def test_the_start_up_probe_passes_them():
     work = Workload(
         torch.float32, 16, (24, 20), has_8bit_state=True, storage="nf4", rounds_weights=True
     )
-    work, hardware = replace(work, has_muon=True), Hardware("cuda", (8, 6))
+    work, hardware = replace(work, has_muon=True, decodes=True), Hardware("cuda", (8, 6))
     assert list(probe.failures(hardware, work, torch.device("cpu"))) == []
     assert list(probe.failures(hardware, replace(work, head_width=50), torch.device("cpu"))) == []

@@ -3,10 +3,11 @@ import torch
 import torch.nn.functional as F
 
 from mindtrain.kernels import loss
-from mindtrain.kernels.attention import AttentionContext, KVCache
+from mindtrain.kernels.attention import AttentionContext
 from mindtrain.kernels.choice import Kernels
 from mindtrain.model.gpt import rope_table
 from mindtrain.model.presets import from_preset
+from tests.kernels.support import logits_in_pieces
 from tests.support import random_gpt
 
 
@@ -71,6 +72,4 @@ def test_rope_angles_stay_in_fp32_under_autocast():
 @torch.no_grad()
 def test_the_cache_gives_the_logits_of_a_whole_pass(preset):
     model, ids = build(preset), torch.randint(64, (2, 12))
-    cache = KVCache(12)
-    pieces = [model(part, kv_cache=cache) for part in ids.split([5, 1, 4, 1, 1], dim=1)]
-    torch.testing.assert_close(torch.cat(pieces, dim=1), model(ids))
+    torch.testing.assert_close(logits_in_pieces(model, ids, [5, 1, 4, 1, 1]), model(ids))

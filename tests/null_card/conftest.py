@@ -49,15 +49,17 @@ def inputs(tmp_path_factory):
         "chats": [{"prompt": text(60), "response": text(300)} for _ in range(400)],
         "short_chats": [{"prompt": text(5), "response": text(5)} for _ in range(3000)],
         "pairs": [dict(prompt=text(60), chosen=text(300), rejected=text(300)) for _ in range(200)],  # noqa: C408
+        "exam": [{"goal": "w1 " * 40, "sol1": "w2 w3", "sol2": "w4 w5 w6", "label": 0}] * 3,
     }
     made = {name: write_records(folder / f"{name}.jsonl", rows) for name, rows in records.items()}
     made |= {f"v{size}": write_tokenizer(folder / str(size), size) for size in VOCABULARIES}
     small = {"batch_size": 1, "max_seq_len": 16, "train_steps": 1, "train.eval_rows": 1}
     small |= {"tracker": "none", "tracking.picture": False, "device": "cpu"}
-    made["trained"] = folder / "trained"
-    mindtrain.fit(
-        small | {"data": made["text"], "tokenizer": made["v6400"], "out_dir": made["trained"]}
-    )
+    small |= {"data": made["text"], "tokenizer": made["v6400"]}
+    others = {"experts": {"model": "tiny-moe"}, "adapted": {"model": "tiny", "lora_rank": 4}}
+    for name, settings in {"trained": {}, **others}.items():
+        made[name] = folder / name
+        mindtrain.fit(small | settings | {"out_dir": made[name]})
     return made | {"folder": folder}
 
 

@@ -384,14 +384,39 @@ def test_samples_and_evaluation_build_no_cudnn_plan(seen):
     assert "plan" not in seen["rest"]
 
 
-@each(
-    [Case(card, "generate --checkpoint {trained} --max-new-tokens 200 --top-k 0") for card in BOTH]
-)
+# Every token that a null card chooses is 0, which would end the text.
+GENERATE = "generate --checkpoint {trained} --max-new-tokens 200 --ignore-eos"
+
+
+@each([Case(card, f"{GENERATE} --top-k 0 --cuda-graphs 0") for card in BOTH])
 def test_generation_is_in_bf16_with_few_launches(seen):
     tokens = launches(seen["rest"], "cublasGemmEx") / (4 * 8 + 1)
     assert tokens > 20
     assert launches(seen["rest"], "cublasSgem") == 0
     assert launches(seen["rest"]) / tokens < 150
+    assert launches(seen["rest"], "_decode") >= 8 * 200
+
+
+@each(
+    [
+        *(Case(card, GENERATE) for card in (*BOTH, "T4")),
+        *(Case(card, GENERATE.replace("trained", "experts")) for card in BOTH),
+        *(Case("3090", f"{GENERATE} --quantize {kind}") for kind in ("int8", "nf4")),
+        Case("3090", f"{GENERATE} --quantize nf4".replace("trained", "adapted")),
+        Case("3090", f"{GENERATE} --prompt w1 --prompt 'w2 w3' --prompt w4 --repetition-penalty 2"),
+        *([Case("3090", GENERATE, oldest_torch=True)] if OLDEST_PYTHON.exists() else []),
+    ]
+)
+def test_decoding_is_replayed_as_a_graph(seen):
+    assert "refused" not in seen
+    assert not re.search("Not using|failed", seen["said"])
+    assert 199 <= launches(seen["rest"], "(?i)graph") <= 200
+
+
+@each([Case("3090", "eval --checkpoint {trained} --task piqa --data {exam}")])
+def test_an_exam_is_scored_on_the_engine(seen):
+    assert "refused" not in seen
+    assert launches(seen["rest"], "fmha") >= 2 * 8
 
 
 TWO_CARDS = (("NULL_CARD_COUNT", "2"), ("CUDA_VISIBLE_DEVICES", "0,1"))

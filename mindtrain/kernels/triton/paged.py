@@ -14,14 +14,14 @@ _TILE_BYTES = 2**14  # of keys, and as much of values. A 3090 has 99 KiB of shar
 def decode(
     q: Tensor, store: Tensor, table: Tensor, positions: Tensor, scale: float, window: int | None
 ) -> Tensor:
-    """q: [rows, heads, width]; store: [blocks, tokens, 2 * kv_heads, width]; table: [rows, any]."""
-    (rows, heads, width), kv_heads = q.shape, store.shape[2] // 2
+    """q: [rows, heads, width]; table: [rows, blocks]; `store` is one layer of a KVCache."""
+    (rows, heads, width), kv_heads = q.shape, store.shape[2]
     out, group = q.new_empty(q.shape), heads // kv_heads
     tile_width = max(_SMALLEST_PRODUCT, triton.next_power_of_2(width))
     _decode[(rows, kv_heads)](
         *(q, store, table, positions, out, scale, q.stride(0), q.stride(1), table.stride(0)),
         WINDOW=window or 0,
-        BLOCK=store.shape[1],
+        BLOCK=store.shape[3] // width,
         KV_HEADS=kv_heads,
         GROUP=group,
         WIDTH=width,
@@ -69,11 +69,11 @@ def _decode(
     for first in range(start, stop, TILE_KEYS):
         place = first + tl.arange(0, TILE_KEYS)
         block = tl.load(table + row * table_stride + place // BLOCK, place < stop, other=0)
-        slot = block * BLOCK + place % BLOCK
-        keys_at = store + (slot[:, None] * 2 * KV_HEADS + kv_head) * WIDTH + feature
+        keys_at = store + (block[:, None] * 2 * KV_HEADS + kv_head) * BLOCK * WIDTH
+        values_at, token = keys_at + KV_HEADS * BLOCK * WIDTH, place[:, None] % BLOCK
         is_key = (place < stop)[:, None] & (feature < WIDTH)
-        keys = tl.load(keys_at, is_key, other=0.0)
-        values = tl.load(keys_at + KV_HEADS * WIDTH, is_key, other=0.0)
+        keys = tl.load(keys_at + feature * BLOCK + token, is_key, other=0.0)
+        values = tl.load(values_at + token * WIDTH + feature, is_key, other=0.0)
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
         scores = tl.where((place < stop)[None, :], scores, float("-inf"))
         now = tl.maximum(largest, tl.max(scores, axis=1))
