@@ -8,7 +8,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _SECONDS_BETWEEN_PLAIN_LINES = 30
 _OUR_SYMBOLS_IN_ASCII = str.maketrans({"×": "x", "…": "..."})
 _is_quiet = ContextVar("is_quiet", default=False)
+_listeners: list[Callable[[str], None]] = []
 
 
 class Report(Protocol):
@@ -122,6 +123,18 @@ def say(text: str) -> None:
     if _is_first_rank() and not _is_quiet.get():
         with suppress(OSError):  # a terminal that has gone, or a log on a full disk
             _console().print(redact(text))
+        for listener in _listeners:
+            listener(text)
+
+
+@contextmanager
+def listening(listener: Callable[[str], None]) -> Iterator[None]:
+    """Meanwhile it gets a copy of what is said, by any thread."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
 
 
 @contextmanager

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Protocol, TypeVar
+
+from filelock import FileLock, Timeout
 
 from mindtrain.checkpoint import manifest
 from mindtrain.checkpoint.config import LATEST, CheckpointConfig
@@ -22,6 +24,7 @@ CHECKPOINTS = "checkpoints"
 KEPT = "kept"  # the folder of the checkpoints that are named for what they are
 BEST, BEFORE_DECAY = f"{KEPT}/best", f"{KEPT}/before-decay"
 CONFIG = "config.yaml"
+LOCK = ".mindtrain-run"
 NATIVE_OPTIONS = "native_options.json"
 SAVED_CONFIG_HEADER = (
     "# Written by mindtrain. `mindtrain fit --config THIS_FILE` repeats the run.\n"
@@ -82,6 +85,17 @@ def choose_run_folder(config: CheckpointConfig, default_name: str) -> Path:
 
 def has_saved_config(run: Path) -> bool:
     return is_saved_config(run / CONFIG)
+
+
+def is_in_use(run: Path) -> bool:
+    """Whether a run holds the folder's lock. Finding out takes that lock for an instant."""
+    try:
+        with FileLock(run / LOCK, timeout=0) if (run / LOCK).is_file() else nullcontext():
+            return False
+    except Timeout:
+        return True
+    except OSError:
+        return False
 
 
 def is_saved_config(file: Path) -> bool:

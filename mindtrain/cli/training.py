@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from mindtrain.tokenizer.base import Tokenizer as AnyTokenizer
     from mindtrain.training.assembly.inputs import Inputs
 
+_Marked = tuple[list[int], list[int]]  # token ids, and a 1 for each that is learned
 _DATA_KEYS = (
     "data.",
     "model.preset",
@@ -62,8 +63,13 @@ class Prepare(FromConfig):
         inputs.check_data()
         inputs.fit_vocabulary_to_text()
         data, tokenizer = inputs.data, inputs.tokenizer
+        shown_rows = []
         for index in range(min(self.show, len(data.train))):
-            print(f"row {index}\n{_describe(data.train, index, tokenizer)}\n")
+            sequences = _sequences(data.train, index, tokenizer)
+            print(f"row {index}\n{_describe(sequences, data.train.length, tokenizer)}\n")
+            shown_rows.append(
+                [piece for one in sequences.values() for piece in _pieces(one, tokenizer)]
+            )
         result = {
             "documents": data.documents,
             "tokens": data.tokens,
@@ -93,7 +99,7 @@ class Prepare(FromConfig):
             elif any(source.documents == 1 for source in data.sources):
                 print("A file that is one document counts as a duplicate only as a whole.")
             print(f"\n{_sources_table(sources)}")
-        return result | {"sources": sources}
+        return result | {"sources": sources} | ({"rows": shown_rows} if self.show else {})
 
 
 class Tokenizer(FromConfig):
@@ -182,27 +188,47 @@ def _sources_table(sources: list[dict[str, Any]]) -> str:
     )
 
 
-def _describe(rows: "RowSet", index: int, tokenizer: "AnyTokenizer") -> str:
+def _sequences(rows: "RowSet", index: int, tokenizer: "AnyTokenizer") -> dict[int | None, _Marked]:
+    """Returns a row's conversations by their numbers, or its text as None."""
     from mindtrain.data.chat.examples import TARGET_BIT
     from mindtrain.data.chat.packing import PackedRows
 
-    if not isinstance(rows, PackedRows):
-        row = rows[index]
-        # A start token is given and not learned, and the row's first input may be one.
-        opens = row.input_ids[0] in set(tokenizer.start_ids) - {rows.eos_id}
-        targets = [*([IGNORED] if opens else []), *row.targets.tolist()]
-        ids = [tokenizer.bos_id if target == IGNORED else target for target in targets]
-        mask = "".join("0" if target == IGNORED else "1" for target in targets)
-        mask = mask.ljust(rows.length, "0")
-        return f"  text    {tokenizer.decode(ids)!r}\n{_tokens(ids, mask, tokenizer)}"
+    if isinstance(rows, PackedRows):
+        stored = rows.sequences(index).items()
+        return {
+            n: ((both % TARGET_BIT).tolist(), (both // TARGET_BIT).tolist()) for n, both in stored
+        }
+    row = rows[index]
+    # A start token is given and not learned, and the row's first input may be one.
+    opens = row.input_ids[0] in set(tokenizer.start_ids) - {rows.eos_id}
+    targets = [*([IGNORED] if opens else []), *row.targets.tolist()]
+    ids = [tokenizer.bos_id if target == IGNORED else target for target in targets]
+    return {None: (ids, [int(target != IGNORED) for target in targets])}
+
+
+def _pieces(marked: _Marked, tokenizer: "AnyTokenizer") -> list[dict[str, Any]]:
+    groups = itertools.groupby(zip(*marked, strict=True), lambda pair: pair[1])
+    return [
+        {
+            "text": _with_control_tokens([token for token, _ in group], tokenizer),
+            "learned": bool(learned),
+        }
+        for learned, group in groups
+    ]
+
+
+def _describe(sequences: dict[int | None, _Marked], length: int, tokenizer: "AnyTokenizer") -> str:
     lines = []
-    for number, stored in rows.sequences(index).items():
-        ids, mask = (stored % TARGET_BIT).tolist(), (stored // TARGET_BIT).tolist()
-        lines.append(f" sequence {number}")
-        for learned, group in itertools.groupby(zip(ids, mask, strict=True), lambda pair: pair[1]):
-            text = _with_control_tokens([token for token, _ in group], tokenizer)
-            lines.append(f"  {'learned' if learned else 'given':<8}{text!r}")
-        lines.append(_tokens(ids, "".join(map(str, mask)), tokenizer))
+    for number, (ids, marks) in sequences.items():
+        mask = "".join(map(str, marks))
+        if number is None:
+            lines.append(f"  text    {tokenizer.decode(ids)!r}")
+            mask = mask.ljust(length, "0")
+        else:
+            lines.append(f" sequence {number}")
+            pieces = _pieces((ids, marks), tokenizer)
+            lines += [f"  {'learned' if p['learned'] else 'given':<8}{p['text']!r}" for p in pieces]
+        lines.append(_tokens(ids, mask, tokenizer))
     return "\n".join(lines)
 
 

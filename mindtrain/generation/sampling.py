@@ -113,12 +113,9 @@ def score_tokens(
     given = tokens.new_tensor([[*own, *[0] * (most - len(own))] for own in candidates])
     ids = torch.cat((tokens[:, None], logits.topk(top).indices, given), dim=1)
     logprobs = logits.gather(1, ids) - logits.logsumexp(dim=1, keepdim=True)
+    rows = zip(ids[:, : 1 + top].tolist(), logprobs.tolist(), likeliest, candidates, strict=True)
     scores = []
-    for *row, count, own in zip(
-        ids.tolist(), logprobs.tolist(), likeliest, candidates, strict=True
-    ):
-        first, *pairs = zip(*row, strict=True)
-        scores.append(
-            Score(first[0], first[1], dict(pairs[: min(count, top)] + pairs[top:][: len(own)]))
-        )
+    for (token, *best), (logprob, *values), count, own in rows:
+        others = *zip(best[:count], values, strict=False), *zip(own, values[top:], strict=False)
+        scores.append(Score(token, logprob, dict(others)))
     return scores

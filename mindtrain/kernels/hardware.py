@@ -5,8 +5,10 @@ import os
 import shutil
 from dataclasses import dataclass
 from functools import cache
+from typing import TYPE_CHECKING
 
-import torch
+if TYPE_CHECKING:  # The web page lists the cards, and must not import torch.
+    import torch
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,9 @@ class Hardware:
 
 
 @cache
-def detect_hardware(device: torch.device) -> Hardware:
+def detect_hardware(device: "torch.device") -> Hardware:
+    import torch
+
     if device.type != "cuda":
         return Hardware(device.type)
     card = torch.cuda.get_device_properties(device)

@@ -16,6 +16,7 @@ from mindtrain.checkpoint.folders import (
     CHECKPOINTS,
     CONFIG,
     KEPT,
+    LOCK,
     Ranks,
     candidates,
     choose_run_folder,
@@ -29,8 +30,6 @@ from mindtrain.checkpoint.retention import remove_leftovers
 from mindtrain.console import say
 from mindtrain.errors import CheckpointError
 from mindtrain.tracking.metrics_file import METRICS, restart_records
-
-_LOCK = ".mindtrain-run"
 
 
 @dataclass(frozen=True)
@@ -83,7 +82,7 @@ def claim_run_folder(
         resume = LATEST if saved_steps(begun) else config.resume
         config = replace(config, out_dir=str(begun), resume=resume)
     path, created = _make_folder(config, default_name)
-    lock = FileLock(path / _LOCK, timeout=0)
+    lock = FileLock(path / LOCK, timeout=0.3)  # The web page may be looking at it just now.
     try:
         lock.acquire()
     except Timeout:
@@ -96,7 +95,7 @@ def claim_run_folder(
         lock.release()
         if created and not (path / CONFIG).exists():
             with suppress(OSError):
-                (path / _LOCK).unlink(missing_ok=True)
+                (path / LOCK).unlink(missing_ok=True)
                 for folder in created:
                     folder.rmdir()
 

@@ -1,1 +1,1 @@
-"""The web page. `app.py` has its routes."""
+"""The web page. It computes nothing itself: all its work is done by the command line's commands."""

@@ -153,7 +153,7 @@ def _standard_callbacks(config: Config, began: float, signal_handlers: ExitStack
         *([Patience(train.patience)] if train.patience else []),
         unhurried(Milestones(config.checkpoint, checkpointer)),
         Evaluator(train.eval_every, train.eval_rows),
-        *([Sampler(logger.log_text, config.data.max_seq_len)] if has_tracker else []),
+        *([Sampler(logger.log_sample, config.data.max_seq_len)] if has_tracker else []),
     ]
 
 

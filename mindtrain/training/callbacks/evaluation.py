@@ -93,10 +93,10 @@ def _exam_scores(run: Run, model: Forward) -> Record:
 
 
 class Sampler(Callback):
-    """At each evaluation, it continues the start of a held-out row for the tracker."""
+    """At each evaluation, it continues the start of a held-out row, for those who watch."""
 
-    def __init__(self, log_text: Callable[[str, str, int], None], context: int) -> None:
-        self._log_text, self._context = log_text, context
+    def __init__(self, log_sample: Callable[[str, str, int], None], context: int) -> None:
+        self._log_sample, self._context = log_sample, context
 
     def on_evaluate(self, trainer: Trainer, record: dict[str, Any]) -> None:
         run, tokenizer, row = trainer.run, trainer.tokenizer, trainer.run.data.val[0]
@@ -109,7 +109,6 @@ class Sampler(Callback):
                 logits = model(window, head=last_logits)["logits"][:, : tokenizer.vocab_size]
                 logits = logits.float().cpu().nan_to_num()
                 ids += choose_tokens(logits, [SamplingConfig()], [generator.random()]).tolist()
-        text = (
-            f"prompt: {tokenizer.decode(prompt)}\nmodel: {tokenizer.decode(ids[len(prompt) :])}\n"
+        self._log_sample(
+            tokenizer.decode(prompt), tokenizer.decode(ids[len(prompt) :]), trainer.step
         )
-        self._log_text(f"samples/step-{trainer.step:08d}.txt", text, trainer.step)

@@ -1,4 +1,4 @@
-"""Records for the console, for metrics.jsonl and for the tracker. Only the first rank writes."""
+"""Records for the console, for the run's folder and for the tracker. Only the first rank writes."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from mindtrain.checkpoint.folders import NATIVE_OPTIONS
-from mindtrain.console import format_bytes, format_duration, say
+from mindtrain.console import format_bytes, format_duration, listening, say
 from mindtrain.planning import report
 from mindtrain.tracking.comparison import History
 from mindtrain.tracking.config import TrackingConfig
 from mindtrain.tracking.metrics_file import Record, append_record
 from mindtrain.tracking.plots import PICTURE, draw
+from mindtrain.tracking.status import RunReport
 from mindtrain.tracking.trackers import Tracker, open_tracker
 from mindtrain.training.callbacks.base import Callback, is_due
 from mindtrain.training.metrics import LazyRecord
@@ -30,10 +31,12 @@ class Logger(Callback):
         """`also_every` are the intervals of saving and evaluating, whose steps are logged too."""
         self._config, self._intervals = config, (config.log_every, *also_every)
         self._tracker = Tracker()
+        self._report: RunReport | None = None
 
     def on_start(self, trainer: Trainer) -> None:
         run = trainer.run
         if trainer.rank == 0:
+            self._start_report(trainer)
             sections = run.settings | _write_native_options(run)
             params = {f"{s}.{k}": v for s, values in sections.items() for k, v in values.items()}
             self._tracker = open_tracker(self._config, run.out_dir, params, trainer.step)
@@ -51,12 +54,17 @@ class Logger(Callback):
         is_regular = any(is_due(step, interval) for interval in self._intervals)
         if not (is_first or is_regular or trainer.is_last_step):
             return
+        seconds_left = meter.seconds_left(step)
         meter.progress_note = (
             f"loss {record['loss']:.4f}  {record['tokens_per_s']:,.0f} tokens/s  "
-            f"{format_duration(meter.seconds_left(step))} left"
+            f"{format_duration(seconds_left)} left"
         )
         meter.restart_timer(trainer.position)
         self._write(trainer, record.data, _training_line(trainer, record))
+        if self._report:
+            self._report.update(
+                step=step, total_steps=trainer.total_steps, seconds_left=seconds_left
+            )
         if is_first and trainer.rank == 0:  # the first step takes as much memory as any later one
             say(_memory_line(run, record))
             if run.backend.compiler.failed:
@@ -79,6 +87,26 @@ class Logger(Callback):
 
     def log_text(self, name: str, text: str, step: int) -> None:
         self._tracker.log_text(name, text, step)
+
+    def log_sample(self, prompt: str, text: str, step: int) -> None:
+        self.log_text(f"samples/step-{step:08d}.txt", f"prompt: {prompt}\nmodel: {text}\n", step)
+        if self._report:
+            self._report.add_sample(step, prompt, text)
+
+    def _start_report(self, trainer: Trainer) -> None:
+        self._report = files = RunReport(trainer.out_dir)
+        files.log(trainer.run.summary())
+        files.update(step=trainer.step, total_steps=trainer.total_steps)
+
+        def end(kind: Any, error: BaseException | None, traceback: Any) -> None:
+            if isinstance(error, Exception):
+                files.fail(error)
+            else:
+                is_finished = trainer.is_finished and not error
+                files.update(state="finished" if is_finished else "stopped", step=trainer.step)
+
+        trainer.resources.push(end)
+        trainer.resources.enter_context(listening(files.log))
 
     def _write(self, trainer: Trainer, record: Record, line: str) -> None:
         # A user's callback may have added tensors.
