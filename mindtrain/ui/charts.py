@@ -67,7 +67,9 @@ class Curves:
                     "legend": {"show": key == "loss", "bottom": 0, "type": "scroll"},
                     "xAxis": _AXIS
                     | {"minInterval": 1, "max": "dataMax", "splitLine": {"show": False}},
-                    "yAxis": _AXIS | _LINES | {"scale": key == "loss"},
+                    "yAxis": _AXIS
+                    | _LINES
+                    | {"scale": key == "loss", "splitNumber": 5 if key == "loss" else 2},
                     "series": [],
                 }
                 with card(tr(title)):

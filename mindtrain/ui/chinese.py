@@ -41,6 +41,7 @@ CHINESE = {
     "minutes": "分钟",
     "hours": "小时",
     "automatic": "自动",
+    "default": "默认",
     "on": "开",
     "off": "关",
     "Optimizer": "优化器",
@@ -126,6 +127,7 @@ CHINESE = {
     "Loss": "损失",
     "Held-out loss": "验证损失",
     "Tokens per second": "每秒 token 数",
+    "Tokens/s": "token/秒",
     "Peak memory": "峰值显存",
     "Peak memory, GiB": "峰值显存（GiB）",
     "Time left": "剩余时间",
@@ -188,6 +190,7 @@ CHINESE = {
     "PEFT, a LoRA run's adapter": "PEFT，LoRA 适配器",
     "Working. It goes on when the page is closed.": "进行中，关闭页面不受影响。",
     "It was ended before it had a result. Try again.": "还没有结果就被终止了，请重试。",
+    "Messages": "提示信息",
     "It uses the newest checkpoint.": "使用最新的检查点。",
     "Wait for the first checkpoint, or stop the run to save one.": (
         "请等待第一个检查点，或停止训练以立即保存。"

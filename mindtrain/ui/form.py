@@ -80,7 +80,7 @@ class RunForm:
             self._select(
                 "optimizer",
                 "Optimizer",
-                {"": tr("automatic")} | {name: name for name in OPTIMIZERS},
+                {"": tr("default")} | {name: name for name in OPTIMIZERS},
             )
             self._number("lr", "Learning rate", tr("automatic"))
             self._number("max-seq-len", "Tokens in a row", tr("automatic"))
@@ -94,7 +94,7 @@ class RunForm:
                 self._select(
                     "precision",
                     "Precision",
-                    {"": tr("automatic"), **{p: p for p in ("fp32", "bf16", "fp16")}},
+                    {"": tr("default"), **{p: p for p in ("fp32", "bf16", "fp16")}},
                 )
             with box("fields"):
                 self._switch("grad-checkpointing", "Recompute activations", "block")

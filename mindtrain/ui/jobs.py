@@ -52,8 +52,9 @@ class Job:
         return tail(self._log)
 
     @property
-    def has_succeeded(self) -> bool:
-        return self._result.is_file() and self._result.stat().st_size > 0
+    def result(self) -> str:
+        """Is empty unless the command has succeeded."""
+        return tail(self._result).strip()
 
     def start(self, *words: str) -> None:
         if self.process:
@@ -63,9 +64,10 @@ class Job:
         self.file.parent.mkdir(parents=True, exist_ok=True)
         for file in self.file.parent.glob(f"*{self._command}.*"):  # Any of them might be a link.
             file.unlink()
+        last = ["--json"] if self._command == "fit" else []  # Without it, fit prints no result.
         with self._log.open("xb") as log, self._result.open("xb") as result:
             child = subprocess.Popen(
-                [sys.executable, "-m", "mindtrain", self._command, *words, "--json"],
+                [sys.executable, "-m", "mindtrain", self._command, *words, *last],
                 stdin=subprocess.DEVNULL,
                 stdout=result,
                 stderr=log,

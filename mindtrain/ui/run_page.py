@@ -154,13 +154,18 @@ class RunPage:
         job = Job(self._folder, command)
         is_running = bool(job.process)
         self._buttons[command].enabled = has_checkpoint and not is_running
-        if not self._is_new(command, (has_checkpoint, is_running, log := job.log.strip())):
+        if not self._is_new(
+            command, (has_checkpoint, is_running, job.result, log := job.log.strip())
+        ):
             return
         with self._outcomes[command].clear():
             if is_running:
                 widgets.busy(tr("Working. It goes on when the page is closed."))
-            elif job.has_succeeded:
-                ui.label(log).classes("code result")
+            elif job.result:
+                ui.label(job.result).classes("code result")
+                with ui.expansion(tr("Messages")).props("dense").classes("settings") as messages:
+                    ui.label(log).classes("code")
+                messages.visible = bool(log)
             elif job.file.exists():
                 notice(
                     error_in(log) or tr("It was ended before it had a result. Try again."), "bad"

@@ -49,10 +49,10 @@ class RunView:
     def state(self) -> str:
         """One of ACTIVE, finished, stopped, failed, killed, or idle for a run with no status."""
         state = self._status.get("state")
-        if self._is_job_newer and not self.job.has_succeeded:
+        if self._is_job_newer and not self.job.result:
             if self.job.process:
                 return "preparing"
-            if not self.job.has_succeeded:  # It may have ended just now.
+            if not self.job.result:  # It may have ended just now.
                 return "failed" if error_in(self.job.log) else "stopped"
         if state == "running":
             is_here = self._status.get("host") == socket.gethostname()

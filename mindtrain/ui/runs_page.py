@@ -31,7 +31,7 @@ FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "step": ("Step", "{:,}".format),
     "loss": ("Loss", "{:.4f}".format),
     "val_loss": ("Held-out loss", "{:.4f}".format),
-    "tokens_per_s": ("Tokens per second", "{:,.0f}".format),
+    "tokens_per_s": ("Tokens/s", "{:,.0f}".format),
     "peak_memory_bytes": ("Peak memory", format_bytes),
     "seconds_left": ("Time left", format_duration),
 }

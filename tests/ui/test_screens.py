@@ -72,6 +72,7 @@ def test_from_nothing_to_an_exported_model(
         press(page, "Show rows")
         expect(page.locator(".row-text .learned").first).to_have_text(f"{MARKUP}<|im_end|>")
         expect(page.locator(".row-text .given").first).to_contain_text("<|im_start|>user")
+        expect(page.locator(".plan.stale")).to_have_count(0)
         look(page, "new-run")
 
         ready(page.reload() and page)
