@@ -1,7 +1,7 @@
 """The server beside transformers and llama.cpp's server: python -m benchmarks.serving [OLD]
 
 OLD is a checkout whose `generate` is timed on one request too. llama-server is used if it is on
-PATH. All get the same token ids, in fp32 on a CPU and in bf16 on a card, and decode greedily.
+PATH. All get prompts of the same lengths, and decode greedily: in fp32, or on a card in bf16.
 """
 
 import random
@@ -10,18 +10,22 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 
 import httpx
 import torch
 import transformers
 
 from benchmarks.harness import alternating, listening, machine, median_and_spread, ratio_and_spread
+from mindtrain.tokenizer.loading import load_tokenizer
 
 MODEL, ROUNDS = "HuggingFaceTB/SmolLM2-135M", 3
 LENGTHS = range(16, 257, 16)  # Each is the length of one prompt, and of one reply.
+ROOT = Path(__file__).parents[1]
 ALONE = [(32, 128)]
 ON_A_CARD = torch.cuda.is_available()
 
@@ -30,15 +34,23 @@ def mixed() -> list[tuple[int, int]]:
     return list(zip(LENGTHS, random.Random(0).sample(LENGTHS, len(LENGTHS)), strict=True))
 
 
+@cache
+def english() -> Iterator[int]:
+    """The licence and the manual. Each token is used once, so that no cache of prefixes helps."""
+    files = [ROOT / "LICENSE", *sorted(ROOT.glob("docs/*.md"))]
+    text = "\n".join(file.read_text(encoding="utf-8") for file in files)
+    return iter(load_tokenizer(MODEL).encode(text.encode("ascii", "ignore").decode()))
+
+
 def requests_of(lengths: list[tuple[int, int]]) -> list[tuple[list[int], int]]:
-    """The prompts are new each time, so that no cache of prefixes helps."""
-    return [([random.randrange(100, 40_000) for _ in range(size)], new) for size, new in lengths]
+    return [([next(english()) for _ in range(size)], new) for size, new in lengths]
 
 
 def over_http(client: httpx.Client, requests: list[tuple[list[int], int]]) -> None:
     def ask(prompt: list[int], new: int) -> None:
         body = {"prompt": prompt, "max_tokens": new, "temperature": 0, "ignore_eos": True}
-        assert client.post("/v1/completions", json=body).json()["usage"]["completion_tokens"] == new
+        answer = client.post("/v1/completions", json=body)
+        assert answer.is_success and answer.json()["usage"]["completion_tokens"] == new, answer.text
 
     with ThreadPoolExecutor(len(requests)) as pool:
         list(pool.map(ask, *zip(*requests, strict=True)))
@@ -108,7 +120,14 @@ def main(old: str | None = None) -> None:
                 "bf16" if ON_A_CARD else "fp32",
             ]
             subprocess.run([*ours, *export], check=True, capture_output=True)
-            sizes = ["--parallel", "16", "--ctx-size", str(16 * 2 * (max(LENGTHS) + 16))]
+            # Without one cache for all slots, it is half as fast here.
+            sizes = [
+                "--kv-unified",
+                "--parallel",
+                "16",
+                "--ctx-size",
+                str(16 * 2 * (max(LENGTHS) + 16)),
+            ]
             server = listening(
                 "llama-server",
                 "--model",

@@ -18,7 +18,7 @@ RUN python3 -m venv /opt/venv \
     && pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} "$(grep ^torch== constraints.txt)"
 
 # nvidia-ml-py lets MLflow record the GPUs' use.
-ARG EXTRAS="deepspeed fairscale adamw8bit gguf hdf5"
+ARG EXTRAS="deepspeed fairscale adamw8bit gguf hdf5 ui"
 COPY setup.cfg docker/requirements.py ./
 RUN python requirements.py $EXTRAS > requirements.txt \
     && pip install --constraint constraints.txt --requirement requirements.txt nvidia-ml-py

@@ -5,10 +5,12 @@ import re
 import shlex
 import shutil
 
+import httpx
 import pytest
 
 from docs import make_settings
 from tests.data.forms import saved_dataset
+from tests.launching import listening
 from tests.support import ROOT, command, flags, write_records
 
 PAGES = [ROOT / "README.md", ROOT / "README.zh.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -94,6 +96,11 @@ def test_every_command_runs(page, workspace, capsys, monkeypatch, request):
             has_data = any(word == "--data" or word.endswith("_path") for word in words)
             words += SHORT + [*small, "--model.num_heads", 8] * is_new
             words += [] if has_data else ["--data", "corpus.jsonl"]
+        if words[0] in ("serve", "ui"):
+            with listening(*words, cwd=workspace) as job:
+                path = "/v1/models" if words[0] == "serve" else "/"
+                assert httpx.get(job.address() + path, timeout=60).status_code == 200
+            continue
         monkeypatch.setattr("sys.stdin", io.StringIO("a\n"))
         status, _, said = command(capsys, *words)
         assert status == 0, f"{words}\n{said}"

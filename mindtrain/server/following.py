@@ -6,7 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from mindtrain.checkpoint.folders import has_saved_config, is_checkpoint, saved_steps, step_folder
+from mindtrain.checkpoint.folders import (
+    LOCK,
+    has_saved_config,
+    is_checkpoint,
+    saved_steps,
+    step_folder,
+)
 from mindtrain.checkpoint.reading import Checkpoint
 from mindtrain.console import say
 from mindtrain.errors import ConfigError
@@ -26,7 +32,7 @@ def newest(run: Path) -> Version | None:
 
 
 def await_first_checkpoint(run: Path) -> Version:
-    if is_checkpoint(run) or not (has_saved_config(run) or newest(run)):
+    if is_checkpoint(run) or not ((run / LOCK).exists() or has_saved_config(run) or newest(run)):
         raise ConfigError(f"--follow needs the folder of a run that has begun, and {run} is none.")
     if not newest(run):
         say(f"Waiting for the first checkpoint in {run}.")

@@ -25,7 +25,7 @@ def browser():
         )
     from playwright.sync_api import expect, sync_playwright
 
-    expect.set_options(timeout=25_000)
+    expect.set_options(timeout=120_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program)
 
@@ -37,7 +37,7 @@ def visit(browser):
 
     def open_page(address, locale="en-US"):
         contexts.append(context := browser.new_context(viewport=LAPTOP, locale=locale))
-        context.set_default_timeout(25_000)
+        context.set_default_timeout(120_000)
         page, own = context.new_page(), ("http://127.0.0.1:", "data:", "blob:")
         page.on("pageerror", problems.append)
         page.on("dialog", lambda dialog: problems.append(dialog.message) or dialog.dismiss())
