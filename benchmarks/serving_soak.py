@@ -2,7 +2,7 @@
 
 A tenth are malformed, and a tenth are abandoned. Each of the others must get the text that whole
 passes of the plain model give, with no cache and no batch. The KV cache is too small for a full
-batch, so sequences also crowd each other out.
+batch, so sequences also wait for it.
 """
 
 import json

@@ -1,6 +1,7 @@
 """New run: the form, beside the memory plan and the command that follow it."""
 
 import asyncio
+import re
 import shlex
 from typing import Any
 
@@ -35,7 +36,7 @@ class NewRun:
             widgets.page_helper(),
         )
         self._wanted = self._planned = self._previewed = list[str]()
-        self._is_starting = False
+        self._is_starting, self._command_text = False, ""
         widgets.heading(tr("New run"))
         with box("two-columns"):
             with box("stack"):
@@ -44,7 +45,7 @@ class NewRun:
                 with card(tr("Memory plan")):
                     self._plan = box("stack plan")
                 with card(tr("Command")):
-                    self._command = ui.label().classes("code command")
+                    self._command = box("code command")
                     self._problem = notice("", "bad")
                     with box("buttons"):
                         self._start_button = button(
@@ -70,7 +71,10 @@ class NewRun:
             if self._previewed and self._previewed != self._form.flags(only_data=True):
                 self._offer_rows()
             folder = self._folders.new_run(self._form.name.value.strip())
-            self._command.text = shlex.join(["mindtrain", *self._form.command(folder)])
+            self._command_text = shlex.join(["mindtrain", *self._form.command(folder)])
+            with self._command.clear():  # In one piece, a line could break at a flag's dashes.
+                for part in re.split(r"(?<= )(?=--)", self._command_text):
+                    ui.label(part)
         except (MindtrainError, OSError) as error:
             problem = explained(error)
         self._problem.text, self._problem.visible, self._command.visible = (
@@ -149,7 +153,7 @@ class NewRun:
                 _draw_rows(outcome)
 
     def _copy(self) -> None:
-        ui.clipboard.write(self._command.text)
+        ui.clipboard.write(self._command_text)
         ui.notify(tr("Copied."))
 
     def _start(self) -> None:
