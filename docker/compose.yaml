@@ -61,6 +61,7 @@ services:
   ui:
     <<: *image
     profiles: [ui]
+    # The page's runs end with this container, unsaved. Stop them on the page first.
     command: ui --host 0.0.0.0 --data-dir /data
     environment:
       MINDTRAIN_UI_PASSWORD: ${UI_PASSWORD:-}  # It refuses to start without one.

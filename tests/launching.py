@@ -113,7 +113,7 @@ def torchrun(ranks, module, *words, options=(), port=None, python=sys.executable
 
 
 def listening(command, *words, **job):
-    return Job(sys.executable, "-m", "mindtrain", command, "--port", 0, *words, **job)
+    return Job(sys.executable, "-P", "-m", "mindtrain", command, "--port", 0, *words, **job)
 
 
 def launch(launcher, words):

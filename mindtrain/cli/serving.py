@@ -104,7 +104,7 @@ class Serve(WithTemplate, OnEngine):
             say(
                 f"Serving {', '.join(names)} at {url}\nCtrl-C ends it, after the replies under way."
             )
-            run_until_signalled(app, listener, self.drain_seconds)
+            run_until_signalled(app, listener, self.drain_seconds, service.give_up)
         return {"url": url, "models": names}
 
     def _open_adapters(self) -> "dict[str, ModelSource]":
@@ -204,5 +204,5 @@ class Ui(Command):
             app, url = make_app(Folders(runs, folders), password, hosts), address_of(listener)
             listener.listen()
             say(f"The page is at {url}\nCtrl-C closes it. Runs go on without it.")
-            run_until_signalled(app, listener, drain_seconds=3)
+            run_until_signalled(app, listener, drain_seconds=0)
         return {"url": url}

@@ -49,7 +49,7 @@ def linear(
         result = stored_linear(x.to(dtype), weight, kernels)
         return result if bias is None else result + bias.to(dtype)
     assert isinstance(weight, Tensor)
-    is_decoding = x.is_cpu and torch.is_inference_mode_enabled() and not x.requires_grad
+    is_decoding = not x.requires_grad and x.is_cpu and torch.is_inference_mode_enabled()
     if not (is_decoding and weight.is_contiguous()):
         return F.linear(x, weight, bias)
     tokens = x.flatten(0, -2)

@@ -13,6 +13,8 @@ from mindtrain.server.models import ServedModel
 from mindtrain.server.network import host_name, is_cross_origin, is_loopback
 from mindtrain.server.protocol import ApiError, ChatParameters, CompletionParameters
 
+_UNHEALTHY_SECONDS = 30
+
 
 def make_app(service: Service, api_key: str | None) -> FastAPI:
     created = int(time.time())
@@ -68,7 +70,8 @@ def make_app(service: Service, api_key: str | None) -> FastAPI:
 
     @app.get("/health")
     async def health() -> dict[str, Any]:
-        if service.worker.has_failed:
+        # A load balancer sends nothing to a server that is not healthy, so this must wear off.
+        if time.monotonic() - service.worker.failed_at < _UNHEALTHY_SECONDS:
             raise ApiError(503, "The engine's last pass failed. See the server's log.")
         return {"status": "ok"}
 

@@ -1,6 +1,7 @@
 """The engine's updates as OpenAI's choices: chunk by chunk, and whole."""
 
 import codecs
+import functools
 import secrets
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +14,7 @@ Json = dict[str, Any]
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
+@functools.lru_cache(maxsize=2**14)
 def _spelled(tokenizer: Tokenizer, token: int) -> tuple[str, bytes]:
     """A token that is part of a character is spelled by its bytes, as OpenAI does."""
     if token >= tokenizer.vocab_size:  # The model's table is padded.

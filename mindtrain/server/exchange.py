@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
+from mindtrain.console import say
 from mindtrain.server.choices import ChatChoice, Json, TextChoice
 from mindtrain.server.metrics import Metrics
 from mindtrain.server.models import ServedModel
@@ -45,6 +46,10 @@ class Service:
     max_body_bytes: int
     max_sequences: int  # in the batch and the queue together
     sequences: int = 0
+
+    def give_up(self) -> None:
+        say("Ending the replies that are still under way. --drain-seconds would give them longer.")
+        self.worker.abort(ApiError(503, "The server is shutting down. Try again."))
 
     def model(self, name: str | None) -> ServedModel:
         if name is not None and name not in self.models:
@@ -169,7 +174,14 @@ class Exchange(Response):
             is_first = False
             metrics.new_tokens.inc(update.token is not None)
             unfinished -= update.finish is not None
-            if chunk := self._choices[index].add(update):
+            choice = self._choices[index]
+            # A prompt's scores come all at once, and describing them would hold up every stream.
+            is_slow = update.completion.prompt_scores and not choice.tokens
+            if (
+                chunk := await asyncio.to_thread(choice.add, update)
+                if is_slow
+                else choice.add(update)
+            ):
                 yield {"index": index} | chunk
         metrics.duration.observe(time.monotonic() - self._began)
         prompt, cached = _prompt_tokens(job, asked)

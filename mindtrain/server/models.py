@@ -24,6 +24,7 @@ from mindtrain.server.protocol import (
 )
 from mindtrain.tokenizer.base import DATA_TOKENS, Tokenizer
 
+_MOST_PROMPT_SCORES = 2**19
 _LEAST_TOP_P = 1e-30  # OpenAI's 0 keeps just the likeliest token.
 
 
@@ -48,6 +49,13 @@ class ServedModel:
                 prompt or [self.tokenizer.eos_id], logprobs=asked.logprobs, score_from=score_from
             )
             requests += self._choices(request, asked, max(1, asked.max_tokens), "prompt")
+        scores = sum(len(request.prompt) for request in requests) * (1 + (asked.logprobs or 0))
+        if score_from and scores > _MOST_PROMPT_SCORES:
+            message = (
+                f"That echoes {scores:,} log-probabilities, and the limit is "
+                f"{_MOST_PROMPT_SCORES:,}. Send fewer prompts at a time, or lower logprobs or n."
+            )
+            raise ApiError(400, message, "logprobs", "invalid_value")
         return requests
 
     def chat_requests(self, asked: ChatParameters) -> list[Request]:
@@ -82,7 +90,7 @@ class ServedModel:
         think = asked.chat_template_kwargs.enable_thinking
         param = "open_thinking" if think is None else "chat_template_kwargs.enable_thinking"
         think = asked.open_thinking if think is None else think
-        if think and "_thinking" not in self._template.source:
+        if think is not None and "_thinking" not in self._template.source:
             raise ApiError(
                 400,
                 "This model's chat template has no switch for reasoning.",

@@ -1,9 +1,10 @@
 """Where the server and the page listen, whom they answer, and how they stop."""
 
+import asyncio
 import ipaddress
 import signal
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from urllib.parse import urlsplit
@@ -55,18 +56,31 @@ def address_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def run_until_signalled(app: Any, listener: socket.socket, drain_seconds: int) -> None:
-    """On SIGTERM or Ctrl-C it stops listening, and waits that long for the requests under way."""
+def run_until_signalled(
+    app: Any,
+    listener: socket.socket,
+    drain_seconds: int,
+    give_up: Callable[[], None] = lambda: None,
+) -> None:
+    """On SIGTERM or Ctrl-C it stops listening, and waits that long for the requests under way.
+
+    Then `give_up` is called, and has a few seconds to end them with an error.
+    """
     import uvicorn
+
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            asyncio.get_running_loop().call_later(drain_seconds, give_up)
+            await super().shutdown(sockets)
 
     config = uvicorn.Config(
         app,
         log_level="error",
         server_header=False,
         proxy_headers=False,
-        timeout_graceful_shutdown=drain_seconds,
+        timeout_graceful_shutdown=drain_seconds + 5,
     )
-    server = uvicorn.Server(config)
+    server = Server(config)
     with ExitStack() as handlers:
         # uvicorn raises the signal again after draining, which would end this process as a failure.
         for number in (signal.SIGINT, signal.SIGTERM):

@@ -60,6 +60,12 @@ class Parameters(_Strict):
     def _as_list(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
 
+    @model_validator(mode="after")
+    def _has_a_stream_for_its_options(self) -> Self:
+        if "stream_options" in self.model_fields_set and not self.stream:
+            raise ValueError("stream_options needs stream to be true")
+        return self
+
     @classmethod
     def parse(cls, body: bytes) -> Self:
         try:

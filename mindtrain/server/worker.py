@@ -1,8 +1,10 @@
 """The thread that runs the engine, and the jobs by which the event loop talks to it."""
 
 import asyncio
+import math
 import queue
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -38,7 +40,7 @@ class Worker:
 
     def __init__(self, engine: Engine, fingerprint: str | None) -> None:
         self.engine, self.fingerprint = engine, fingerprint
-        self.has_failed = False  # in its last pass
+        self.failed_at = -math.inf  # by time.monotonic, unless a later pass has worked
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._owners: dict[Completion, tuple[Job, int]] = {}
         self._new: list[Job] = []
@@ -63,6 +65,9 @@ class Worker:
     def cancel(self, job: Job) -> None:
         self._orders.put(partial(self._cancel, job))
 
+    def abort(self, error: ApiError) -> None:
+        self._orders.put(partial(self._abort, error))
+
     def swap_weights(self, weights: Weights, fingerprint: str) -> None:
         """Requests under way end on the old weights, and new ones wait until then."""
         self._orders.put(partial(setattr, self, "_next_weights", (weights, fingerprint)))
@@ -74,15 +79,8 @@ class Worker:
                 self._step()
             except Exception as error:  # The server outlives a pass that ran out of memory, say.
                 say(f"The engine failed:\n{traceback.format_exc()}")
-                self.has_failed = True
-                for job in {*self._new, *(job for job, _ in self._owners.values())}:
-                    job.deliver(
-                        ApiError(
-                            500,
-                            f"The engine failed ({type(error).__name__}). See the server's log.",
-                        )
-                    )
-                    self._cancel(job)
+                self.failed_at, kind = time.monotonic(), type(error).__name__
+                self._abort(ApiError(500, f"The engine failed ({kind}). See the server's log."))
 
     def _take_orders(self) -> bool:
         """Waits until there is work. Returns false when it is time to stop."""
@@ -110,7 +108,12 @@ class Worker:
             job.deliver(ApiError(500, NOT_FINITE) if update.finish == "error" else (index, update))
             if update.finish:
                 del self._owners[update.completion]
-        self.has_failed = False
+        self.failed_at = -math.inf
+
+    def _abort(self, error: ApiError) -> None:
+        for job in {*self._new, *(job for job, _ in self._owners.values())}:
+            job.deliver(error)
+            self._cancel(job)
 
     def _cancel(self, job: Job) -> None:
         if job in self._new:

@@ -2,7 +2,8 @@
 
 import json
 import socket
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from mindtrain.redaction import redact
 from mindtrain.tracking.metrics_file import json_line
 
 STATUS, LOG, SAMPLES = "status.json", "log.txt", "samples.jsonl"
+HOLDER = ".process.json"  # It is there from before the data is read, until the run ends.
 VERSION = 1
 
 
@@ -46,6 +48,18 @@ def read_status(file: Path) -> dict[str, Any]:
         if isinstance(status, dict) and status.get("version") == VERSION:
             return status
     return {}
+
+
+@contextmanager
+def naming_this_process(run: Path) -> Iterator[None]:
+    with suppress(OSError):
+        write_status(run / HOLDER, describe_process())
+    try:
+        yield
+    finally:
+        for name in (HOLDER, f".{HOLDER}.partial"):
+            with suppress(OSError):
+                (run / name).unlink()
 
 
 class RunReport:

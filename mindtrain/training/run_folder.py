@@ -30,6 +30,7 @@ from mindtrain.checkpoint.retention import remove_leftovers
 from mindtrain.console import say
 from mindtrain.errors import CheckpointError
 from mindtrain.tracking.metrics_file import METRICS, restart_records
+from mindtrain.tracking.status import naming_this_process
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,8 @@ def claim_run_folder(
             f"Another run is using {path}. Stop it first, or choose another --out-dir."
         ) from None
     try:
-        yield _examine(path, config.resume, is_ours=begun is not None)
+        with naming_this_process(path):
+            yield _examine(path, config.resume, is_ours=begun is not None)
     finally:
         lock.release()
         if created and not (path / CONFIG).exists():

@@ -194,6 +194,8 @@ class ChatPage:
 
     def _model_changed(self) -> None:
         self._stop()
+        if any(pane.is_loading for pane in self._panes):  # Both must have had the same messages.
+            self._clear()
         self._show_buttons()
 
     def _ready(self) -> list[Pane]:

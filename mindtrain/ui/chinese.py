@@ -184,6 +184,7 @@ CHINESE = {
     "Loss on a text": "文本上的损失",
     "Choose the text or the exam first.": "请先选择文本或考题。",
     "Export": "导出",
+    "This checkpoint is already exported: {path}": "该检查点已导出：{path}",
     "Format": "格式",
     "Hugging Face, for transformers and vLLM": "Hugging Face，用于 transformers 和 vLLM",
     "GGUF, for llama.cpp and Ollama": "GGUF，用于 llama.cpp 和 Ollama",

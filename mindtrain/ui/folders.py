@@ -6,17 +6,18 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from mindtrain.checkpoint.folders import CHECKPOINTS, LOCK, saved_steps
+from mindtrain.checkpoint.folders import LOCK, saved_steps
 from mindtrain.data.formats.readers import is_supported
 from mindtrain.errors import ConfigError
+from mindtrain.tracking.status import HOLDER
 from mindtrain.ui.jobs import JOBS
 
-MOST_CHOICES, _MOST_FOLDERS, _DEEPEST = 2000, 5000, 5
+_MOST_CHOICES, _MOST_FOLDERS, _DEEPEST = 2000, 5000, 5
 _NAME = re.compile(r"\w[\w.-]{0,63}")
 
 
 def is_run(folder: Path) -> bool:
-    return any((folder / name).exists() for name in (LOCK, CHECKPOINTS, JOBS))
+    return (folder / LOCK).exists() or (folder / JOBS).exists() or bool(saved_steps(folder))
 
 
 def _is_model(folder: Path) -> bool:
@@ -55,7 +56,7 @@ class Folders:
         if (
             folder.is_symlink()
             or folder.is_file()
-            or {*folder.glob("*")} - {folder / JOBS, folder / LOCK}
+            or {*folder.glob("*")} - {folder / name for name in (JOBS, LOCK, HOLDER)}
         ):
             raise ConfigError("That name is taken. Choose another, or resume that run.")
         return folder
@@ -67,13 +68,11 @@ class Folders:
             for folder, files in itertools.chain(*map(_walk, self.data)):
                 if not (is_run(folder) or _is_model(folder)):
                     usable = [folder / name for name in files if is_supported(Path(name))]
-                    parents = (folder, *folder.parents) if usable else ()
-                    yield from reversed(
-                        [*itertools.takewhile(lambda f: f not in self.data, parents)]
-                    )
+                    parents = filter(self._is_data, (folder, *folder.parents))
+                    yield from parents if usable else ()
                     yield from filter(self._holds, usable)
 
-        paths = sorted(set(itertools.islice(found(), MOST_CHOICES)))
+        paths = sorted(set(itertools.islice(found(), _MOST_CHOICES)))
         return {str(path): self._label(path) + ("/" if path.is_dir() else "") for path in paths}
 
     def model_choices(self) -> dict[str, str]:
@@ -93,6 +92,10 @@ class Folders:
                 "Reload the page, or add that place with --data-dir."
             )
         return as_argument(path)
+
+    def _is_data(self, folder: Path) -> bool:
+        """A folder that holds the runs too is a workspace, and no corpus."""
+        return any(map(folder.is_relative_to, self.data)) and not self.runs.is_relative_to(folder)
 
     def _holds(self, path: Path) -> bool:
         real = Path(os.path.realpath(path))

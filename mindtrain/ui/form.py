@@ -23,8 +23,8 @@ _OBJECTIVES = {
     "distill": "Distil a teacher",
 }
 _UNITS = {"train-steps": "steps", "epochs": "epochs", "m": "minutes", "h": "hours"}
-# `prepare` takes only these.
-_DATA_FLAGS = ("data", "objective", "init-from", "teacher", "model", "max-seq-len")
+# These decide what the rows are.
+_DATA_FLAGS = ("data", "objective", "init-from", "teacher", "model", "max-seq-len", "dedup")
 
 
 class RunForm:

@@ -4,14 +4,13 @@ import asyncio
 import json
 import os
 import subprocess
-import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from mindtrain.errors import MindtrainError
-from mindtrain.ui.jobs import ENVIRONMENT, error_in, tail
+from mindtrain.ui.jobs import ENVIRONMENT, PYTHON, error_in, tail
 
 
 class Helper:
@@ -38,7 +37,7 @@ class Helper:
                 log.truncate(0)
                 if not self._process or self._process.returncode is not None:
                     self._process = await asyncio.create_subprocess_exec(
-                        *(sys.executable, "-m", "mindtrain.cli.helper"),
+                        *(*PYTHON, "mindtrain.cli.helper"),
                         stdin=subprocess.PIPE,
                         stdout=subprocess.PIPE,
                         stderr=log,

@@ -13,6 +13,7 @@ from mindtrain.errors import ConfigError
 from mindtrain.tracking.status import describe_process, find_process, read_status, write_status
 
 JOBS = ".ui"
+PYTHON = sys.executable, "-P", "-m"  # Without -P, a .py file among the data could be imported.
 # The page's secrets are not a command's business, and its output is read as UTF-8.
 ENVIRONMENT = {"MINDTRAIN_UI_PASSWORD": "", "PYTHONIOENCODING": "utf-8", "PYTHONUNBUFFERED": "1"}
 
@@ -67,7 +68,7 @@ class Job:
         last = ["--json"] if self._command == "fit" else []  # Without it, fit prints no result.
         with self._log.open("xb") as log, self._result.open("xb") as result:
             child = subprocess.Popen(
-                [sys.executable, "-m", "mindtrain", self._command, *words, *last],
+                [*PYTHON, "mindtrain", self._command, *words, *last],
                 stdin=subprocess.DEVNULL,
                 stdout=result,
                 stderr=log,

@@ -202,6 +202,9 @@ class RunPage:
             / "exports"
             / f"step-{self._look().saved_step}-{form}{FORMATS[form].file_ending or ''}"
         )
+        if out.exists():
+            ui.notify(tr("This checkpoint is already exported: {path}", path=as_argument(out)))
+            return
         await self._start(
             "export",
             "--checkpoint",

@@ -9,10 +9,10 @@ from typing import Any
 
 import psutil
 
-from mindtrain.checkpoint.folders import has_saved_config, is_in_use, saved_steps
+from mindtrain.checkpoint.folders import is_in_use, saved_steps
 from mindtrain.errors import ConfigError
 from mindtrain.tracking.metrics_file import METRICS, Record
-from mindtrain.tracking.status import LOG, SAMPLES, STATUS, find_process, read_status
+from mindtrain.tracking.status import HOLDER, LOG, SAMPLES, STATUS, find_process, read_status
 from mindtrain.ui.jobs import Job, error_in, tail
 
 ACTIVE = ("preparing", "running")
@@ -43,12 +43,16 @@ class RunView:
         self.changed = max(map(_changed, (folder / STATUS, folder / METRICS, self.job.file)))
         # Until a command has begun to train, the status is that of the one before it.
         self._is_job_newer = _changed(self.job.file) > _changed(folder / STATUS)
-        self._status = read_status(folder / STATUS)
+        self._status, self._holder = read_status(folder / STATUS), read_status(folder / HOLDER)
 
     @cached_property
     def state(self) -> str:
         """One of ACTIVE, finished, stopped, failed, killed, or idle for a run with no status."""
         state = self._status.get("state")
+        if find_process(self._holder) and _changed(self.folder / HOLDER) > _changed(
+            self.folder / STATUS
+        ):
+            return "preparing"
         if self._is_job_newer and not self.job.result:
             if self.job.process:
                 return "preparing"
@@ -60,11 +64,7 @@ class RunView:
                 return "running"
             state = read_status(self.folder / STATUS).get("state")  # It may have ended just now.
             return "killed" if state == "running" else str(state)
-        if state in ("finished", "stopped", "failed"):
-            return state
-        return (
-            "preparing" if not has_saved_config(self.folder) and is_in_use(self.folder) else "idle"
-        )
+        return state if state in ("finished", "stopped", "failed") else "idle"
 
     @property
     def error(self) -> str:
@@ -97,6 +97,6 @@ class RunView:
     def stop(self) -> None:
         """The run then saves, and ends."""
         with suppress(psutil.Error):
-            if process := self.job.process or find_process(self._status):
+            if process := self.job.process or find_process(self._holder):
                 return process.terminate()
         raise ConfigError("The page cannot reach that run's process. Stop it where it was started.")

@@ -234,6 +234,8 @@ def test_no_text_of_a_request_becomes_a_control_token(loaded, declared):
         ({"tools": [TOOL], "tool_choice": "required"}, "tool_choice", "unsupported_value"),
         ({"reasoning_effort": "high"}, "reasoning_effort", "unsupported_parameter"),
         ({"open_thinking": True}, "open_thinking", "unsupported_parameter"),
+        ({"open_thinking": False}, "open_thinking", "unsupported_parameter"),
+        ({"stream_options": {"include_usage": True}}, None, "invalid_value"),
         ({"temprature": 1}, "temprature", "unsupported_parameter"),
         ({"temperature": 3}, "temperature", "invalid_value"),
         ({"n": "2"}, "n", "invalid_value"),
@@ -268,6 +270,7 @@ def test_what_cannot_be_honoured_is_refused(client, options, param, code):
             for prompt in (b'"\\ud800"', b"[-1]", b"[true]", b"[1e99]")
         ),
         (b'{"prompt": "a", "temperature": NaN}', 400),
+        (b'{"prompt": %a, "echo": true, "logprobs": 20, "n": 99}' % ([1] * 400), 400),
         (b'{"prompt": "a", "suffix": "b"}', 400),
         (b'{"prompt": ["a", "b", "c"], "n": 128}', 400),
         (b'{"prompt": "a", "model": "gpt-4"}', 404),

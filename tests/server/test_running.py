@@ -91,6 +91,17 @@ def test_the_key_the_queue_leaving_and_draining(assistant):
         assert "Traceback" not in job.finish(30)[1]
 
 
+def test_replies_that_outlast_the_draining_get_an_error(assistant):
+    with listening(
+        "serve", "--checkpoint", assistant, "--context", 32768, "--drain-seconds", 1
+    ) as job:
+        stream = client_of(job.address()).completions.create(stream=True, **ENDLESS)
+        job.process.send_signal(signal.SIGTERM)
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        assert "Traceback" not in job.finish(30)[1]
+
+
 def test_adapters_are_served_as_models(assistant, fit, tmp_path):
     chats = write_records(
         tmp_path / "chats.jsonl", [{"messages": [user("Count."), said("six")]}] * 9

@@ -76,7 +76,7 @@ def test_it_keeps_to_its_folders(tmp_path):
         "in/a/text.txt",
         "in/.hidden/b.txt",
         "in/linked/c.txt",
-        "in/runs/r/checkpoints/x.txt",
+        "in/runs/r/checkpoints/step-00000001/x.txt",
         "out/secret.txt",
     ):
         (tmp_path / name).parent.mkdir(parents=True)
@@ -85,7 +85,12 @@ def test_it_keeps_to_its_folders(tmp_path):
     (tmp_path / "in/runs/away").symlink_to(tmp_path / "out")
     folders = Folders(tmp_path / "in/runs", [tmp_path / "in"])
     assert list(folders.data_choices().values()) == ["a/", "a/text.txt", "linked/", "linked/c.txt"]
-    assert list(folders.run_folders()) == ["r"]
+    assert list(Folders(folders.runs, [tmp_path / "in/a"]).data_choices().values()) == [
+        "a/",
+        "text.txt",
+    ]
+    (folders.runs / "checkpoints/.ui").mkdir(parents=True)
+    assert list(folders.run_folders()) == ["checkpoints", "r"]
     assert folders.checked(str(tmp_path / "in/a")) == str(tmp_path / "in/a")
     for path in ("out", "in/../out/secret.txt", "in/linked", "in/linked/link.txt", "in/*/*"):
         with pytest.raises(ConfigError):
@@ -99,6 +104,9 @@ def test_a_run_says_how_it_is_and_how_it_ended(corpus, tmp_path):
     seen = []
 
     class Watch(mindtrain.Callback):
+        def on_start(self, trainer):
+            assert RunView("run", tmp_path).state == "preparing"
+
         def on_step(self, trainer, record):
             seen.append(RunView("run", tmp_path).state)
             assert trainer.step < 4, "That went wrong."

@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 
 from mindtrain.console import format_bytes
 from tests.assistant import CHINESE, MARKUP, SUM, THOUGHT, TOOL
-from tests.launching import Job, assert_all_end, wait_for_steps
+from tests.launching import Job, assert_all_end, wait_for_steps, wait_until
 from tests.support import SMALL, command, flags, records, series, write_records
 
 pytestmark = pytest.mark.slow
@@ -29,6 +29,12 @@ def choose(page, label, option):
     page.get_by_role("option", name=option, exact=True).click()
     page.keyboard.press("Escape")
     expect(page.get_by_role("listbox")).to_have_count(0)
+
+
+def enter(page, label, text):
+    """A menu that has just closed takes the focus back, and what is typed just then is lost."""
+    field = page.get_by_label(label, exact=True)
+    wait_until(lambda: field.fill(text) or field.input_value() == text, 30)
 
 
 def press(page, name):
@@ -56,7 +62,7 @@ def test_from_nothing_to_an_exported_model(
 
         choose(page, "Plan for", "RTX 3090")
         choose(page, "Size", "llama-1b")
-        page.get_by_label("Tokens in a row").fill("2048")
+        enter(page, "Tokens in a row", "2048")
         expect(page.get_by_text("It does not fit")).to_be_visible()
         page.get_by_role("switch", name="Recompute activations").click()
         choose(page, "Precision", "bf16")
@@ -76,7 +82,7 @@ def test_from_nothing_to_an_exported_model(
         look(page, "new-run")
 
         ready(page.reload() and page)
-        page.get_by_label("Run name").fill("../outside")
+        enter(page, "Run name", "../outside")
         expect(page.get_by_role("button", name="Start")).to_be_disabled()
         choose(page, "Files and folders", "corpus.jsonl")
         choose(page, "Size", "tiny")
@@ -88,7 +94,7 @@ def test_from_nothing_to_an_exported_model(
             "Steps between evaluations": "40",
         }
         for label, value in fields.items():
-            page.get_by_label(label).fill(value)
+            enter(page, label, value)
         expect(page.locator(".command")).to_contain_text("--eval-every 40 --train-steps 99999")
         shown = page.locator(".command").inner_text()
         press(page, "Start")
@@ -100,7 +106,7 @@ def test_from_nothing_to_an_exported_model(
         look(page, "run")
         run = tmp_path / "runs/第一次"
         (started,) = (p for p in ui.children() if "fit" in p.cmdline())
-        assert started.cmdline()[2:-1] == shlex.split(shown)
+        assert started.cmdline()[3:-1] == shlex.split(shown)
         ui.process.send_signal(signal.SIGINT)
         assert "Traceback" not in ui.finish(60)[1]
 
@@ -137,13 +143,14 @@ def test_runs_of_the_command_line_failures_and_comparing(
 ):
     fit(f"runs/{ODD_NAME}", train_steps=30, lr=0.01)
     (tmp_path / "broken.jsonl").write_text("{")
+    (tmp_path / "tokenize.py").write_text("print('A file among the data was run.')")
     words = flags(
         **SMALL | {"data": corpus, "out_dir": tmp_path / "runs/long", "train_steps": 99999}
     )
     with serve_page() as ui, Job(sys.executable, "-m", "mindtrain", "fit", *words) as long:
         page = ready(visit(f"{ui.address()}/new"))
         choose(page, "Files and folders", "broken.jsonl")
-        page.get_by_label("Run name").fill("broken")
+        enter(page, "Run name", "broken")
         expect(page.locator(".command")).to_contain_text("runs/broken")
         press(page, "Start")
         expect(page.locator(".badge")).to_have_text("Failed")
@@ -187,11 +194,11 @@ def test_chat_side_by_side(serve_page, visit, look, assistant, trained, tmp_path
                 press(page, "New chat")
                 expect(page.locator(".turn")).to_have_count(0)
             expect(page.get_by_role("button", name="Send")).to_be_enabled()
-            page.get_by_label("Message", exact=True).fill(text)
-            page.keyboard.press("Enter")
+            enter(page, "Message", text)
+            page.get_by_label("Message", exact=True).press("Enter")
 
         page.get_by_text("Settings").click()
-        page.get_by_label("Temperature").fill("0")
+        enter(page, "Temperature", "0")
         for text, answer in (("你好", CHINESE), ("Markup.", MARKUP), ("2+3?", SUM)):
             send(text)
             expect(first.locator(".content")).to_have_text(answer)
@@ -203,7 +210,8 @@ def test_chat_side_by_side(serve_page, visit, look, assistant, trained, tmp_path
         page.get_by_role("switch", name="Side by side").click()
         choose(page, "Second model", "base")
         expect(second).to_contain_text("continues your text")
-        page.get_by_label("Tools, as JSON").fill(json.dumps([TOOL]))
+        expect(first.locator(".turn")).to_have_count(0)
+        enter(page, "Tools, as JSON", json.dumps([TOOL]))
         page.get_by_text("Settings").click()
         send("Rain?")
         expect(first.locator(".call")).to_contain_text('weather({"city": "北京"})')
@@ -224,7 +232,7 @@ def test_in_chinese_behind_a_password(serve_page, visit, look):
         page = visit(ui.address(), "zh-CN")
         for password in ("wrong", "芝麻开门"):
             look(page, "sign-in")
-            page.get_by_label("密码").fill(password)
+            enter(page, "密码", password)
             press(page, "登录")
         expect(ready(page).get_by_text("还没有训练记录")).to_be_visible()
         page.get_by_role("link", name="对话").click()
