@@ -66,7 +66,7 @@ def decoding(tokenizer, rows: int) -> None:
 def main() -> None:
     print(f"{machine()}\n{PRESET} in fp32, greedy, {NEW} tokens after {PROMPT}")
     with tempfile.TemporaryDirectory() as folder:
-        run, text = f"{folder}/run", sample_files(cache_root(None))[0].read_bytes()
+        run, text = f"{folder}/run", sample_files("python", cache_root(None))[0].read_bytes()
         small = {"model": "tiny", "hidden_size": 16, "num_layers": 1, "max_seq_len": 64}
         mindtrain.fit(
             small | {"vocab_size": 512, "train_steps": 1, "tracker": "none", "out_dir": run}
@@ -74,7 +74,7 @@ def main() -> None:
         for rows in (1, 8):
             decoding(mindtrain.load(run)[1], rows)
         for copies in (2, 16):
-            file = Path(folder, f"{copies}{sample_files(cache_root(None))[0].suffix}")
+            file = Path(folder, f"{copies}{sample_files('python', cache_root(None))[0].suffix}")
             file.write_bytes(text * copies)
             words = [
                 "--checkpoint",
