@@ -6,7 +6,7 @@ engine belongs to one thread.
 """
 
 from collections.abc import Iterable, Iterator
-from itertools import accumulate
+from itertools import accumulate, islice
 
 import torch
 from torch import Tensor
@@ -66,21 +66,20 @@ class Engine:
                 f"The prompt has {len(request.prompt):,} tokens, and the KV cache takes "
                 f"{self.context - 1:,}. Shorten it, or free some memory."
             )
-        self.scheduler.waiting.append(
-            completion := Completion(request, self.tokenizer, self.context)
-        )
+        completion = Completion(request, self.tokenizer, self.context)
+        self.scheduler.waiting.append(completion)
         return completion
 
     def cancel(self, completion: Completion) -> None:
         if not completion.finish:
             completion.end("cancelled")
-            self.scheduler.remove(completion)
+        self.scheduler.remove(completion)  # Ctrl-C may have come between its end and its removal.
 
     @torch.inference_mode()
     def step(self) -> list[Update]:
-        if not (work := self.scheduler.next_pass()):
-            return []
         try:
+            if not (work := self.scheduler.next_pass()):
+                return []
             inputs, numbers = self.runner.forward(work)
             ends = list(accumulate(span.size for _, span in work))
             self._score_prompts(work, ends, inputs, numbers)
@@ -120,10 +119,8 @@ class Engine:
         """Yields the completions in order. Requests are read as places in the batch come free."""
         remaining, begun = iter(requests), list[Completion]()
         while True:
-            while len(self.scheduler.waiting) < self.config.max_batch and (
-                request := next(remaining, None)
-            ):
-                begun.append(self.submit(request))
+            room = max(0, self.config.max_batch - len(self.scheduler.waiting))
+            begun += map(self.submit, islice(remaining, room))
             if not begun:
                 return
             self.step()

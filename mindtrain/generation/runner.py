@@ -40,20 +40,12 @@ class Runner:
         if self.uses_graphs and len(ids) == len(work):
             rows = _power_of_two(len(work))
             width = _power_of_two(max(_NARROWEST_TABLE, *(blocks_for(s.stop) for s in spans)))
-            if (
-                self._kernels.paged_attention == "triton"
-                or rows * width <= self.cache.gathered_blocks
-            ):
+            is_read_in_place = self._kernels.paged_attention == "triton"
+            if is_read_in_place or rows * width <= self.cache.gathered_blocks:
                 self.cache.clear_new_blocks(spans)
                 table = [
-                    [
-                        token,
-                        number,
-                        span.start,
-                        span.blocks[span.start // BLOCK],
-                        *span.table(width),
-                    ]
-                    for token, number, span in zip(ids, numbers, spans, strict=True)
+                    [token, number, s.start, s.blocks[s.start // BLOCK], *s.table(width)]
+                    for token, number, s in zip(ids, numbers, spans, strict=True)
                 ]
                 # The last row is repeated as padding. Its copies write the same keys and values.
                 return self._replay(torch.tensor(table + table[-1:] * (rows - len(work))))
@@ -75,9 +67,8 @@ class Runner:
     def _run(self, ids: Tensor, numbers: Tensor, view: CacheView) -> HeadInputs:
         if self._adapters:
             self._adapters.numbers = numbers
-        return self.model(ids[None], head=lambda inputs: {"inputs": inputs}, kv_cache=view)[
-            "inputs"
-        ]
+        results = self.model(ids[None], head=lambda inputs: {"inputs": inputs}, kv_cache=view)
+        return results["inputs"]
 
     def _decode(self, table: Tensor) -> HeadInputs:
         """Each row has a token, its adapter, position and block, and then its sequence's blocks."""

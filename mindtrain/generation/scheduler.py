@@ -42,7 +42,9 @@ class Scheduler:
         return sorted(work, key=lambda item: (item.span.size, item.span.stop))
 
     def remove(self, completion: Completion) -> None:
-        (self.running if completion.blocks else self.waiting).remove(completion)
+        for place in (self.running, self.waiting):
+            if completion in place:
+                place.remove(completion)
         self.pool.release(completion.blocks)
         completion.blocks, completion.cached = [], 0
 

@@ -29,9 +29,8 @@ def _last_records(file: Path) -> list[Record]:
     for line in tail(file).split("\n"):
         with suppress(ValueError, RecursionError):  # It may be half written.
             record = json.loads(line)
-            records += (
-                [record] if isinstance(record, dict) and isinstance(record.get("step"), int) else []
-            )
+            if isinstance(record, dict) and isinstance(record.get("step"), int):
+                records.append(record)
     return records
 
 
@@ -49,9 +48,8 @@ class RunView:
     def state(self) -> str:
         """One of ACTIVE, finished, stopped, failed, killed, or idle for a run with no status."""
         state = self._status.get("state")
-        if find_process(self._holder) and _changed(self.folder / HOLDER) > _changed(
-            self.folder / STATUS
-        ):
+        is_holder_newer = _changed(self.folder / HOLDER) > _changed(self.folder / STATUS)
+        if is_holder_newer and find_process(self._holder):
             return "preparing"
         if self._is_job_newer and not self.job.result:
             if self.job.process:

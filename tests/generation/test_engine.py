@@ -125,6 +125,7 @@ def test_a_prefix_is_computed_once_and_held_once(tokenizer):
     assert sizes == [64 + 5] + [5] * 11  # Unshared, they would need 400 tokens of cache.
     assert next(engine.run([Request([*stem[:40], 7], GREEDY)])).reused == 32
     assert next(engine.run([Request([*stem[16:], 7], GREEDY)])).reused == 0
+    assert next(engine.run([Request([*stem[:16], *stem[32:], 7], GREEDY)])).reused == 16
     for one in made:
         assert_greedy(model, one)
 
