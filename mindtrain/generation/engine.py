@@ -21,6 +21,7 @@ from mindtrain.generation.runner import Runner
 from mindtrain.generation.sampling import choose_tokens, penalised, score_tokens
 from mindtrain.generation.scheduler import Scheduler, Work
 from mindtrain.kernels.choice import REFERENCES
+from mindtrain.kernels.cpu_decoding import in_layout_of
 from mindtrain.kernels.loss import MIN_CHUNK_TOKENS, HeadInputs
 from mindtrain.kernels.paged import BLOCK, KVCache, blocks_for
 from mindtrain.model.gpt import GPT
@@ -136,11 +137,11 @@ class Engine:
         own = dict(self.model.named_parameters())
         self.scheduler.forget_cache()
         for name, tensor in weights:
-            if name not in own or own[name].shape != tensor.shape:
+            if name not in own or own[name].shape != in_layout_of(own[name], tensor).shape:
                 raise CheckpointError(
                     f"The engine's model has no {name} of shape {list(tensor.shape)}."
                 )
-            own[name].copy_(tensor)
+            own[name].copy_(in_layout_of(own[name], tensor))
 
     def _cache_blocks(self, context: int) -> int:
         free, config = unused_memory(self.device), self.config

@@ -13,7 +13,7 @@ from mindtrain.checkpoint.reading import Factors, ModelSource
 from mindtrain.errors import CheckpointError, require_extra
 from mindtrain.generation.adapters import Adapters
 from mindtrain.kernels.choice import Kernels, choose_kernels
-from mindtrain.kernels.linear import for_decoding
+from mindtrain.kernels.cpu_decoding import for_decoding, in_layout_of
 from mindtrain.model.gpt import GPT
 from mindtrain.model.spec import WeightSource
 from mindtrain.transforms.storage import CODES, SCALES, quantizing, with_storage
@@ -44,17 +44,21 @@ class Loader:
 
     def weights_for(self, model: GPT, source: ModelSource) -> list[tuple[str, Tensor]]:
         """Reads a later checkpoint of a loaded model into host memory, in the form that it has."""
-        new = self._load_on(source, torch.device("cpu"), stream_dtype(model), None)
-        old_shapes, new_shapes = (
-            {n: p.shape for n, p in m.named_parameters()} for m in (model, new)
+        new = dict(
+            self._load_on(source, torch.device("cpu"), stream_dtype(model), None).named_parameters()
         )
-        if old_shapes != new_shapes:
+        old = dict(model.named_parameters())
+        if old.keys() != new.keys() or any(
+            in_layout_of(weight, new[name]).shape != weight.shape for name, weight in old.items()
+        ):
             raise CheckpointError("it is a model of another shape. Start the server again.")
-        return list(new.named_parameters())
+        return list(new.items())
 
     def _load_on(
         self, source: ModelSource, device: torch.device, dtype: torch.dtype, kernels: Kernels | None
     ) -> GPT:
+        """Without kernels, the model is not for running, and its matrices keep their layout."""
+        is_for_a_cpu = kernels is not None and device.type == "cpu"
         spec, weights = with_storage(source.spec, "fp32", self.quantize), source.weight
         named: dict[str | None, Factors] = {
             n: _factors(a, source) for n, a in self.adapters.items()
@@ -65,10 +69,11 @@ class Loader:
         stored = quantizing(weights, spec, device)
 
         def weight(name: str, shape: torch.Size) -> Tensor:
-            values = stored(name, shape)
-            if name.endswith((CODES, SCALES)) or spec.parameters[name].role == "router":
+            values, role = stored(name, shape), spec.parameters[name].role
+            if name.endswith((CODES, SCALES)) or role == "router":
                 return values  # Rounding would change the router's choice.
-            return for_decoding(values.to(dtype), device)
+            values = values.to(dtype)
+            return for_decoding(values, role == "hidden") if is_for_a_cpu else values
 
         model = spec.load(weight, device, kernels).eval().requires_grad_(False)
         if named:

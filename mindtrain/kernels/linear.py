@@ -7,10 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mindtrain.kernels.choice import REFERENCE, REFERENCES, Kernels
+from mindtrain.kernels.cpu_decoding import panel_linear, tiled_linear
 from mindtrain.kernels.quantized import Quantized
 from mindtrain.kernels.stored import Matrix, expanded, is_narrower, stored_linear
-
-_FEW_TOKENS, _TILE_ROWS = 32, 32
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
@@ -45,27 +44,14 @@ def linear(
     """
     if weight is None:
         return x
+    if isinstance(weight, Tensor) and weight.dim() == 3:
+        return panel_linear(x, weight, bias)
     if is_narrower(weight, dtype := compute_dtype(x)):
         result = stored_linear(x.to(dtype), weight, kernels)
         return result if bias is None else result + bias.to(dtype)
     assert isinstance(weight, Tensor)
     is_decoding = not x.requires_grad and x.is_cpu and torch.is_inference_mode_enabled()
-    if not (is_decoding and weight.is_contiguous()):
-        return F.linear(x, weight, bias)
-    tokens = x.flatten(0, -2)
-    if len(tokens) > _FEW_TOKENS or len(weight) % _TILE_ROWS:
-        return F.linear(x, weight, bias)
-    tiles = weight.unflatten(0, (-1, _TILE_ROWS))
-    columns = torch.bmm(tokens.expand(len(tiles), -1, -1), tiles.mT)
-    result = columns.transpose(0, 1).reshape(*x.shape[:-1], -1)
-    return result if bias is None else result + bias
-
-
-def for_decoding(weight: Tensor, device: torch.device) -> Tensor:
-    """Stores a matrix by columns on Intel's CPUs, where a few tokens' product is then faster."""
-    is_intel = device.type == "cpu" and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
-    is_fp32_matrix = weight.dim() == 2 and weight.dtype == torch.float32
-    return weight.T.contiguous().T if is_intel and is_fp32_matrix else weight
+    return tiled_linear(x, weight, bias) if is_decoding else F.linear(x, weight, bias)
 
 
 def working_weight(module: nn.Module, name: str) -> Tensor | Quantized:

@@ -217,6 +217,22 @@ def scored(model, tokenizer, adapters=(None,)):
     return list(Engine(model, tokenizer, EngineConfig(context=64)).run(requests))
 
 
+@pytest.mark.parametrize("cpu", ["AMD", "Intel", "Apple"])
+@pytest.mark.parametrize("model", ["tiny", "tiny-moe"])
+def test_each_cpus_layout_scores_alike_and_takes_new_weights(cpu, model, fit, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": cpu})
+    run = fit(model=model, checkpoint_every=2, keep_last=9, lr=0.02)
+    first, last = (run / f"checkpoints/step-{step:08d}" for step in (2, 4))
+    (plain, tokenizer), loader = mindtrain.load(first), Loader("cpu")
+    engine = Engine(loader.load(open_source(str(first))), tokenizer, EngineConfig())
+    request = Request(prompts(20)[0], GREEDY, logprobs=0, score_from=1)
+    assert_scored_as(plain, next(engine.run([request])))
+    engine.load_weights(loader.weights_for(engine.model, open_source(str(last))))
+    assert_scored_as(mindtrain.load(last)[0], next(engine.run([request])))
+    with pytest.raises(MindtrainError, match=r"has no \S+ of shape \[16, 3\]"):
+        engine.load_weights([("blocks.0.attention.out.weight", torch.zeros(16, 3))])
+
+
 def test_bf16_weights_score_alike(trained, tokenizer):
     narrow = Loader("cpu", "bf16").load(open_source(str(trained)))
     assert {parameter.dtype for parameter in narrow.parameters()} == {torch.bfloat16}

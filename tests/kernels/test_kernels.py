@@ -13,6 +13,7 @@ from mindtrain.data.loading.batch import sequence_bounds
 from mindtrain.kernels import attention, loss, paged
 from mindtrain.kernels.attention import AttentionContext, Documents
 from mindtrain.kernels.choice import Kernels
+from mindtrain.kernels.cpu_decoding import for_decoding
 from mindtrain.kernels.grouped import group_ends, grouped_linear
 from mindtrain.kernels.linear import block_linear, linear
 from mindtrain.kernels.norm import rms_norm
@@ -219,9 +220,21 @@ def test_the_loss_head_is_plain_cross_entropy(kernel, dtype, tolerance):
         assert (ours - theirs).norm() / theirs.norm() < tolerance
 
 
-@pytest.mark.parametrize("threads", [1, 2, 3])
-def test_a_decoding_steps_products_are_the_plain_ones(monkeypatch, threads):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    x, weight, bias = torch.randn(3, 2, 5), torch.randn(14, 5), torch.randn(14)
+@pytest.mark.parametrize("tokens", [(1, 1), (3, 2), (1, 40), (2, 90)], ids=str)
+@pytest.mark.parametrize(
+    ("cpu", "rows", "strides"),
+    [
+        ("AMD", 64, (80, 16, 1)),
+        ("AMD", 14, (5, 1)),
+        ("Intel", 64, (1, 64)),
+        ("Apple", 64, (5, 1)),
+    ],
+    ids=["panels", "too few rows", "columns", "tiles"],
+)
+def test_a_decoding_steps_products_are_the_plain_ones(monkeypatch, cpu, rows, strides, tokens):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": cpu})
+    x, weight, bias = torch.randn(*tokens, 5), torch.randn(rows, 5), torch.randn(rows)
+    stored = for_decoding(weight, is_only_multiplied=True)
+    assert stored.stride() == strides
     with torch.inference_mode():
-        torch.testing.assert_close(linear(x, weight, bias), x @ weight.T + bias)
+        torch.testing.assert_close(linear(x, stored, bias), x @ weight.T + bias)
