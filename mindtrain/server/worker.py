@@ -1,8 +1,10 @@
 """The thread that runs the engine, and the jobs by which the event loop talks to it."""
 
 import asyncio
+import ctypes
 import math
 import queue
+import sys
 import threading
 import time
 import traceback
@@ -19,6 +21,18 @@ from mindtrain.generation.request import Completion, Request, Update
 from mindtrain.server.protocol import ApiError
 
 Weights = Iterable[tuple[str, Tensor]]
+_OMP_PAUSE_SOFT = 1
+
+
+def _release_openmp_threads() -> None:
+    """Ends those that this thread started, as it loaded weights.
+
+    With more threads than cores, even idle ones, GNU's OpenMP lets the engine's sleep between
+    operators. On a CPU, that costs a tenth of the speed.
+    """
+    if sys.platform == "linux":
+        with suppress(AttributeError):  # This torch has no OpenMP.
+            ctypes.CDLL(None).omp_pause_resource_all(_OMP_PAUSE_SOFT)
 
 
 class Job:
@@ -48,6 +62,7 @@ class Worker:
         self._thread = threading.Thread(target=self._work, name="engine", daemon=True)
 
     def __enter__(self) -> "Worker":
+        _release_openmp_threads()
         self._thread.start()
         return self
 
@@ -70,6 +85,7 @@ class Worker:
 
     def swap_weights(self, weights: Weights, fingerprint: str) -> None:
         """Requests under way end on the old weights, and new ones wait until then."""
+        _release_openmp_threads()
         self._orders.put(partial(setattr, self, "_next_weights", (weights, fingerprint)))
 
     def _work(self) -> None:
