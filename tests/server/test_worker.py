@@ -1,8 +1,8 @@
 """The engine's thread."""
 
-import os
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +14,7 @@ from mindtrain.server.worker import Worker
 
 
 def threads():
-    return set(os.listdir("/proc/self/task"))
+    return set(Path("/proc/self/task").iterdir())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It is a matter of GNU's OpenMP.")
