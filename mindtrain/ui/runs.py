@@ -56,6 +56,8 @@ class RunView:
                 return "preparing"
             if not self.job.result:  # It may have ended just now.
                 return "failed" if error_in(self.job.log) else "stopped"
+        if self.job.process:  # It outlives its last status, and until then Resume is refused.
+            return "running"
         if state == "running":
             is_here = self._status.get("host") == socket.gethostname()
             if find_process(self._status) or (not is_here and is_in_use(self.folder)):

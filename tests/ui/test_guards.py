@@ -12,6 +12,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 import mindtrain
 from mindtrain.errors import ConfigError
 from mindtrain.tracking import comparison
+from mindtrain.tracking.status import describe_process, write_status
 from mindtrain.ui.chinese import CHINESE
 from mindtrain.ui.folders import Folders
 from mindtrain.ui.guard import Guard
@@ -124,6 +125,18 @@ def test_a_run_says_how_it_is_and_how_it_ended(corpus, tmp_path):
     mindtrain.fit({"resume": tmp_path})
     assert RunView("run", tmp_path).state == "finished"
     assert RunView("old", ROOT / "tests/formats/v1/pretrain").state == "idle"
+
+
+def test_a_run_of_the_page_is_stopped_only_when_it_can_be_resumed(corpus, tmp_path):
+    job = RunView("run", tmp_path).job
+    job.file.parent.mkdir()
+    with Job(sys.executable, "-c", "import time; time.sleep(600)") as exiting:
+        write_status(job.file, describe_process(exiting.process.pid))
+        mindtrain.fit(SMALL | {"data": corpus, "out_dir": tmp_path, "stop_after": 2})
+        with pytest.raises(ConfigError, match="under way"):
+            job.start("--resume")
+        assert RunView("run", tmp_path).state == "running"
+    assert RunView("run", tmp_path).state == "stopped"
 
 
 def test_every_text_has_its_chinese_and_no_more():
