@@ -231,6 +231,9 @@ def test_each_cpus_layout_scores_alike_and_takes_new_weights(cpu, model, fit, mo
     assert_scored_as(mindtrain.load(last)[0], next(engine.run([request])))
     with pytest.raises(MindtrainError, match=r"has no \S+ of shape \[16, 3\]"):
         engine.load_weights([("blocks.0.attention.out.weight", torch.zeros(16, 3))])
+    wider = fit("wider", model=model, hidden_size=64, train_steps=1)
+    with pytest.raises(MindtrainError, match="another shape"):
+        loader.weights_for(engine.model, open_source(str(wider)))
 
 
 def test_bf16_weights_score_alike(trained, tokenizer):
