@@ -35,6 +35,12 @@ class CheckpointError(MindtrainError):
     """A checkpoint or run folder that cannot be read or written."""
 
 
+class RewardError(MindtrainError):
+    """A reward has failed between two steps, so the run can still be saved."""
+
+    on_every_rank = True
+
+
 class PeerError(MindtrainError):
     """Another rank has failed."""
 

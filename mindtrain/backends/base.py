@@ -22,7 +22,7 @@ from mindtrain.backends.loss_scale import LossScale
 from mindtrain.backends.parking import Parking
 from mindtrain.backends.transfers import Transfers
 from mindtrain.backends.world import World
-from mindtrain.checkpoint.tensors import SavedState
+from mindtrain.checkpoint.tensors import SavedState, weight_key
 from mindtrain.errors import ConfigError, require_extra
 from mindtrain.kernels.choice import FP8_TILE, Kernels, Workload, choose_kernels
 from mindtrain.model.layout import Piece, assemble
@@ -249,6 +249,34 @@ class Backend(ABC):
         for key in sorted(set().union(*self.world.gather(set(own)))):
             copies = [p._replace(values=p.values.to("cpu", copy=True)) for p in own.pop(key, ())]
             yield key, assemble(itertools.chain(*self.world.gather(copies)))
+
+    @property
+    def has_whole_weights(self) -> bool:
+        """Whether `self.model` holds them on the device between steps, for a sampler to use."""
+        return False
+
+    def whole_weights(self) -> Callable[[str, torch.dtype], Tensor]:
+        """Returns a function that gives a weight on the device, by its name and in this dtype.
+
+        It is collective, and what it gives is good only until the next step.
+        """
+        device, own = self.world.device, defaultdict(list)
+        if self.has_whole_weights:
+            return lambda name, dtype: self.model.get_parameter(name).detach().to(dtype)
+        for key, piece in self.export_state():
+            if not key.startswith(weight_key("")):  # The weights come first.
+                break
+            own[key].append(piece)
+
+        def gather(name: str, dtype: torch.dtype) -> Tensor:
+            whole = torch.zeros(self.job.model.parameters[name].shape, dtype=dtype, device=device)
+            for piece in own[weight_key(name)]:
+                whole[piece.box.slices].copy_(piece.values.detach())
+            if self.world.size > 1:  # One rank has each element, so the sum is exact.
+                torch.distributed.all_reduce(whole)
+            return whole
+
+        return gather
 
     @abstractmethod
     def import_state(self, state: SavedState) -> None:

@@ -144,6 +144,10 @@ class FSDPBackend(TorchBackend):
             self.wrapped.set_requires_all_reduce(last)
         return nullcontext()
 
+    @property
+    def has_whole_weights(self) -> bool:
+        return False
+
     def _copied_weights(self) -> list[str]:
         return []  # it gathers them in 16 bits
 

@@ -171,6 +171,10 @@ class TorchBackend(Backend):
         with evaluating(self.model), self._eagerly(), self._precision():
             yield self.model
 
+    @property
+    def has_whole_weights(self) -> bool:
+        return self.config.offload != "all"
+
     def export_state(self) -> Iterator[tuple[str, Piece]]:
         return self._state().export()
 

@@ -42,6 +42,9 @@ class World:
         """Sums what was computed from rows, so that each row counts once."""
         return self.sum(torch.zeros_like(values) if self.rank % self.row_ranks else values)
 
+    def data_gather(self, value: T) -> list[T]:
+        return self.gather(value)[:: self.row_ranks]
+
     def data_counts(self, counts: Mapping[str, int]) -> dict[str, int]:
         return self.sum_counts(dict.fromkeys(counts, 0) if self.rank % self.row_ranks else counts)
 

@@ -1,4 +1,4 @@
-"""LoRA's frozen base, which a run writes once.
+"""Frozen weights, which a run writes once: LoRA's base, or the reference of a KL term.
 
 It has files of its own, and each later checkpoint gets hard links to them. So every checkpoint is
 whole by itself, and any of them can be copied or removed.

@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mindtrain.checkpoint.folders import candidates, newest_valid
 from mindtrain.checkpoint.manifest import Manifest, is_optimizer_file, refuse_unknown_settings
-from mindtrain.checkpoint.tensors import StoredTensors, weight_key
+from mindtrain.checkpoint.tensors import StoredTensors, reference_name, weight_key
 from mindtrain.errors import CheckpointError
 from mindtrain.kernels.choice import Kernels
 from mindtrain.kernels.quantized import Quantized
@@ -25,17 +24,23 @@ from mindtrain.model.spec import ModelSpec, StoredWeights, WeightSource
 from mindtrain.tokenizer.base import Tokenizer
 from mindtrain.tokenizer.loading import load_tokenizer
 from mindtrain.transforms.config import LoraConfig
-from mindtrain.transforms.lora import Projections, adapted_layers, joint_factors, with_lora
+from mindtrain.transforms.lora import (
+    Factors,
+    Projections,
+    adapted_layers,
+    factors_by_matrix,
+    joint_factors,
+    with_lora,
+)
+from mindtrain.transforms.score_head import SCORE
 from mindtrain.transforms.storage import CODES, SCALES
-
-# A and B by a matrix's name, where B @ A is added to it. A tied head has an entry of its own.
-Factors = dict[str, tuple[Tensor, Tensor]]
 
 
 class ModelSource(ABC):
     name: str  # it opens this source again, from any folder
     model_config: ModelConfig
     has_quantized_base = False
+    usual_template: str | None = None  # for the chats of a model whose tokenizer has none
 
     @property
     def spec(self) -> ModelSpec:
@@ -68,6 +73,10 @@ class ModelSource(ABC):
 
     def base_and_adapter(self) -> tuple[WeightSource, Factors] | None:
         """For a base with a plain LoRA adapter, the two apart."""
+        return None
+
+    def score_weight(self) -> Tensor | None:
+        """For a reward model or a policy of PPO's, the weight of its score head."""
         return None
 
     def model(self, device: torch.device | str = "cpu", kernels: Kernels | None = None) -> Any:
@@ -123,6 +132,7 @@ class Checkpoint(ModelSource):
             and (stored.is_base or not self.manifest.settings["checkpoint"]["init_from"]),
         )
         self._users_spec: ModelSpec | None = None
+        self.objective: str = self.manifest.settings["objective"]["name"]
         self.has_quantized_base = self.lora.quantize_base != "none"
 
     @classmethod
@@ -179,8 +189,20 @@ class Checkpoint(ModelSource):
         layers = adapted_layers(with_lora(self.spec, self.lora))
         return {f"{path}.weight": projections for path, projections in layers.items()}
 
+    def stored(self, name: str) -> Tensor | None:
+        return self._tensors.get(weight_key(name))
+
+    def score_weight(self) -> Tensor | None:
+        return None if (weight := self.stored(SCORE)) is None else weight.float()
+
+    def reference_weights(self) -> WeightSource | None:
+        """Returns the run's first weights, if it has kept them for a KL term."""
+        if weight_key(reference_name("embedding")) not in self._tensors:
+            return None
+        return lambda name, shape: self.stored_weight(reference_name(name), shape)
+
     def factors_of(self, name: str) -> Callable[[str], Tensor | None]:
-        return lambda factor: self._tensors.get(weight_key(f"{name.rpartition('.')[0]}.{factor}"))
+        return lambda factor: self.stored(f"{name.rpartition('.')[0]}.{factor}")
 
     @property
     def stored_weight(self) -> StoredWeights:
@@ -207,15 +229,8 @@ class Checkpoint(ModelSource):
     def base_and_adapter(self) -> tuple[WeightSource, Factors] | None:
         if not self.lora.is_enabled:
             return None
-        factors = Factors()
-        for name, projections in self.adapted.items():
-            a, b = joint_factors(projections, self.factors_of(name))
-            factors[name] = a, b * self.lora.scale
-        if ids := self.lora.lora_token_ids:
-            readers = F.one_hot(torch.tensor(ids), self.model_config.vocab_size).T.float()
-            for table in ("embedding", "head"):
-                stored = "embedding" if self.model_config.tie_head else table
-                factors[table] = self._tensors[weight_key(f"{stored}_rows")], readers
+        layers = {name.removesuffix(".weight"): own for name, own in self.adapted.items()}
+        factors = factors_by_matrix(layers, self.lora, self.stored, self.model_config.vocab_size)
         return self.stored_weight, factors
 
     def tokenizer(self, given: str | None = None) -> Tokenizer:

@@ -43,6 +43,11 @@ def weight_key(name: str) -> str:
     return f"model/{name}"
 
 
+def reference_name(name: str) -> str:
+    """Of a weight of the frozen model that a KL term holds the policy to."""
+    return f"reference.{name}"
+
+
 def optimizer_key(name: str, slot: str) -> str:
     return f"optimizer/{name}.{slot}"
 

@@ -1,4 +1,4 @@
-"""The commands that run a saved model: eval, generate and chat."""
+"""The commands that write with a saved model: generate and chat."""
 
 import sys
 import time
@@ -11,14 +11,11 @@ from typing import TYPE_CHECKING, Any, Literal
 from mindtrain.cli.command import FromCheckpoint, WithTemplate
 from mindtrain.cli.minimind_flags import MiniMindFlags
 from mindtrain.config.parser import Settings
-from mindtrain.config.resolve import section, with_absolute_paths
-from mindtrain.config.schema import Config, ModelSection
 from mindtrain.console import say, typed_text
-from mindtrain.data.config import DataConfig
 from mindtrain.errors import ConfigError, DataError
-from mindtrain.evaluation.config import TASKS
 from mindtrain.fields import setting
 from mindtrain.generation.config import EngineConfig, SamplingConfig
+from mindtrain.objectives.policy_config import PolicyConfig
 
 if TYPE_CHECKING:
     from mindtrain.checkpoint.reading import ModelSource
@@ -26,12 +23,6 @@ if TYPE_CHECKING:
     from mindtrain.generation.loading import Loader
     from mindtrain.generation.request import Completion
     from mindtrain.tokenizer.base import Tokenizer
-
-_LONGEST_DEFAULT_ROW, _SPARE_TOKENS = 8192, 16
-_READING = (
-    "paths text_field token_dtype encoding skip_bad_records parse_control_tokens max_seq_len "
-    "add_bos cache_dir"
-)
 
 
 @dataclass(frozen=True)
@@ -100,88 +91,6 @@ class GeneratingModel(SamplingConfig, OnEngine):
 
 
 @dataclass(frozen=True)
-class Eval(RunningModel):
-    summary = "Score a model on a text, or on a multiple-choice exam."
-    keys = tuple(f"data.{name}" for name in _READING.split())
-    task: Literal[("text", *TASKS)] = setting(  # type: ignore[valid-type]
-        "text", "a multiple-choice exam, in place of the loss on a text"
-    )
-    shots: int = setting(0, "solved questions to show before each one", at_least=0)
-    batch_size: int = setting(8, "rows at a time", at_least=1)
-    limit: int | None = setting(
-        None, "score the first N rows or questions; default: all", at_least=1
-    )
-
-    def run(self, settings: Settings) -> dict[str, Any]:
-        given = section({key: with_absolute_paths(key, v) for key, v in settings.items()}, "data")
-        if not given.get("paths"):
-            raise ConfigError("Name the text or the exam to score: --data FILE.")
-        if self.task == "text" and self.shots:
-            raise ConfigError("--shots is for an exam. Add --task.")
-        return self._score_text(given) if self.task == "text" else self._score_task(given)
-
-    def _score_text(self, given: dict[str, Any]) -> dict[str, Any]:
-        source, tokenizer = self.open()
-        import torch
-
-        from mindtrain.backends.world import World
-        from mindtrain.checkpoint.reading import Checkpoint
-        from mindtrain.data.prepare import Corpus
-        from mindtrain.evaluation.held_out import held_out_scores
-        from mindtrain.generation.loading import Loader
-        from mindtrain.model.gpt_spec import gpt_spec
-        from mindtrain.objectives.base import Pretraining
-        from mindtrain.objectives.loss import Loss
-
-        if isinstance(source, Checkpoint):  # The score is then comparable with the run's own.
-            given.setdefault("add_bos", source.manifest.settings["data"].get("add_bos", False))
-        model = Loader(self.device, "fp32").load(source)
-        length = model.config.trained_length or model.config.max_positions
-        given.setdefault("max_seq_len", min(length, _LONGEST_DEFAULT_ROW))
-        config = Config(ModelSection(**vars(model.config)), DataConfig(**given))
-        rows = Corpus(config.data).prepare(tokenizer, hold_out=False).train
-        world, loss = World(model.embedding.device), Loss(Pretraining(), gpt_spec(model.config))
-        with torch.no_grad():
-            scores = held_out_scores(
-                model, loss, rows, tokenizer, world, self.batch_size, self.limit
-            )
-        print(
-            f"loss {scores['loss']:.4f}  perplexity {scores['perplexity']:,.1f}  "
-            f"{scores['bpb']:.3f} bits per byte  on {scores['tokens']:,} tokens, "
-            f"in rows of {rows.length:,}"
-        )
-        return scores
-
-    def _score_task(self, given: dict[str, Any]) -> dict[str, Any]:
-        from mindtrain.evaluation.exams import read_exam
-
-        questions = read_exam(self.task, DataConfig(**given), self.shots, self.limit)
-        source, tokenizer = self.open()
-        from mindtrain.evaluation.grading import describe, grade
-        from mindtrain.evaluation.multiple_choice import log_likelihoods_on
-        from mindtrain.generation.engine import Engine
-        from mindtrain.generation.loading import Loader
-
-        positions, reach = source.model_config.max_positions, source.model_config.reach
-        limit = min(given.get("max_seq_len", positions), positions)
-        lengths = list(map(len, tokenizer.encode_batch(question.prompt for question in questions)))
-        if limit > reach and (count := sum(length > reach for length in lengths)):
-            say(
-                f"{count:,} prompt(s) are past the {reach:,} tokens that the model is made for, "
-                f"which lowers its score. --max-seq-len {reach} cuts their start."
-            )
-        # No choice has more tokens than bytes. A space and the start tokens come with it.
-        choice = max(len(text.encode()) for question in questions for text in question.choices)
-        context = min(limit, max(lengths) + choice + len(tokenizer.start_ids) + _SPARE_TOKENS) + 1
-        config = EngineConfig(4 * self.batch_size, context, pass_tokens=512 * self.batch_size)
-        engine = Engine(Loader(self.device, "fp32").load(source), tokenizer, config)
-        scores = log_likelihoods_on(engine, questions, limit)
-        result = {"task": self.task, "shots": self.shots} | grade(questions, scores)
-        print(describe(result))
-        return result
-
-
-@dataclass(frozen=True)
 class Generate(GeneratingModel):
     summary = "Continue one prompt or several."
     prompt: tuple[str, ...] = setting(
@@ -231,13 +140,25 @@ class Chat(MiniMindFlags, WithTemplate, GeneratingModel):
     )
     prompt: tuple[str, ...] = setting((), "answer this and leave; repeat it for several turns")
     raw: bool = setting(False, "continue each line as plain text, as `generate` does")
+    tools: tuple[str, ...] = setting(
+        (), "functions that the model may call: FILE.py:FUNCTION, or FILE.py for all", path=True
+    )
+    max_turns: int = setting(
+        PolicyConfig.max_turns, "its turns in one answer, with tools", at_least=1
+    )
+    call_timeout: float = setting(PolicyConfig.call_timeout, "seconds for a tool's call", above=0)
 
     def run(self, settings: Settings) -> dict[str, Any]:
         return replace(self, **self.in_our_flags())._converse()
 
     def _converse(self) -> dict[str, Any]:
-        if self.raw and (self.system or self.think):
-            raise ConfigError("--raw uses no chat template. Leave out --system and --think.")
+        if self.raw and (self.system or self.think or self.tools):
+            raise ConfigError(
+                "--raw uses no chat template. Leave out --system, --think and --tools."
+            )
+        from mindtrain.data.chat.tools import Toolbox
+
+        toolbox = Toolbox(self.tools, self.call_timeout) if self.tools else None
         source, tokenizer = self.open()
         from mindtrain.generation.chat import Chat as Conversation
 
@@ -248,14 +169,14 @@ class Chat(MiniMindFlags, WithTemplate, GeneratingModel):
             say("This model was not trained to chat, and may ramble. Use `fit --objective sft`.")
         context = shape.max_positions + 1 if self.raw else self.context or shape.reach
         engine = self.engine(source, tokenizer, 1, context)
-        chat = Conversation(engine, self.sampling, self.system, self.think)
+        chat = Conversation(engine, self.sampling, self.system, self.think, toolbox, self.max_turns)
         replies = []
         for line in self.prompt or _lines():
             if line == "/clear" and not self.prompt:
                 chat.history = []
                 continue
             if self.historys is not None:  # Whole exchanges are kept.
-                chat.history = chat.history[max(0, len(chat.history) - self.historys // 2 * 2) :]
+                chat.keep_last(self.historys // 2)
             began = time.perf_counter()
             try:
                 pieces = self._continue(engine, source, line) if self.raw else chat.reply(line)

@@ -20,7 +20,8 @@ from mindtrain import __version__
 from mindtrain.backends.launcher import Launch, prefer_expandable_segments
 from mindtrain.backends.schedulers import adopt_scheduler_variables
 from mindtrain.cli.command import Command
-from mindtrain.cli.inference import Chat, Eval, Generate
+from mindtrain.cli.evaluation import Eval
+from mindtrain.cli.inference import Chat, Generate
 from mindtrain.cli.results import Export, Report
 from mindtrain.cli.serving import Serve, Ui
 from mindtrain.cli.training import Fit, Plan, Prepare, Tokenizer, Verify

@@ -49,6 +49,8 @@ class Prepare(FromConfig):
         *_DATA_KEYS,
         "objective.name",
         "objective.teacher",
+        "objective.tools",
+        "objective.rewards",
         "checkpoint.init_from",
         "compat.pref_path",
         *(

@@ -4,6 +4,8 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from mindtrain.config import compat_rl
+from mindtrain.config.compat_rl import ReinforcementFlags
 from mindtrain.config.named_weights import (
     RUNS,
     checkout_tokenizer,
@@ -14,8 +16,10 @@ from mindtrain.config.named_weights import (
 from mindtrain.config.parser import Settings
 from mindtrain.console import say
 from mindtrain.errors import ConfigError
-from mindtrain.fields import setting
+from mindtrain.fields import choices, setting
 from mindtrain.model.presets import preset_settings
+from mindtrain.objectives.config import REINFORCEMENT
+from mindtrain.objectives.policy_config import PolicyConfig
 
 _GPT2_TOKENIZER = "openai-community/gpt2"
 
@@ -33,8 +37,12 @@ class _Flags:
     teacher_use_moe: bool = setting(False, "the teacher's name ends in _moe")
     teacher_num_layers: int | None = setting(None, "not needed: the teacher's weights show it")
     alpha: float | None = setting(None, "1 minus --teacher-weight", at_least=0, at_most=1)
-    temperature: float | None = setting(None, "--distill-temperature", above=0)
-    beta: float | None = setting(None, "--dpo-beta, with DPO", above=0)
+    temperature: float | None = setting(
+        None, "--distill-temperature, or that of GRPO's and PPO's samples", above=0
+    )
+    beta: float | None = setting(
+        None, "--dpo-beta, its like in SimPO and KTO, or GRPO's --kl-coef", at_least=0
+    )
     num_workers: int | None = setting(None, "not needed: rows are read from mapped token files")
     n_embed: int | None = setting(None, "--hidden-size, of gpt-406m", at_least=1)
     n_head: int | None = setting(None, "--model.num_heads, of gpt-406m", at_least=1)
@@ -46,27 +54,26 @@ class _Flags:
     max_steps: int | None = setting(None, "--train-steps, winning over --epochs; -1: no limit")
     eval_iters: int | None = setting(None, "held-out batches to use", at_least=1)
     train_path: str | None = setting(None, "--data; a .h5 file has GPT-2's tokens", path=True)
-    pref_path: str | None = setting(None, "--data, with DPO", path=True)
+    pref_path: str | None = setting(None, "--data, with preferences", path=True)
     pretrained_ckpt: str | None = setting(None, "--init-from, with SFT", path=True)
-    sft_ckpt: str | None = setting(None, "--init-from, with DPO", path=True)
-    loss_type: str | None = setting(None, "must be dpo")
+    sft_ckpt: str | None = setting(None, "--init-from, with preferences or rewards", path=True)
+    loss_type: str | None = setting(None, "--objective, or GRPO's --policy-loss")
     out_ckpt: str | None = setting(None, "the run folder, even if it ends in .pt", path=True)
     ckpt_dir: str | None = setting(None, "the run folder, if nothing else names it", path=True)
     log_dir: str | None = setting(None, "not needed: metrics.jsonl is in the run folder")
-    orpo_lambda: float | None = setting(None, "not needed: only ORPO has it")
-    simpo_gamma: float | None = setting(None, "not needed: only SimPO has it")
+    orpo_lambda: float | None = setting(None, "--objective.orpo_lambda", above=0)
+    simpo_gamma: float | None = setting(None, "--objective.simpo_gamma", at_least=0)
     label_smoothing: float | None = setting(None, "must be 0")
     lora_dropout: float | None = setting(None, "must be 0")
 
 
-COMPAT_FIELDS = {f"compat.{field.name}": field for field in fields(_Flags)}
+COMPAT_FIELDS = {
+    f"compat.{field.name}": field for field in (*fields(_Flags), *fields(ReinforcementFlags))
+}
 _RENAMED = {
     "n_embed": "model.hidden_size",
     "n_head": "model.num_heads",
     "n_blocks": "model.num_layers",
-    "beta": "objective.dpo_beta",
-    "temperature": "objective.distill_temperature",
-    "loss_type": "objective.name",
     "pretrained_ckpt": "checkpoint.init_from",
     "sft_ckpt": "checkpoint.init_from",
 }
@@ -77,12 +84,33 @@ _CLEARED_BY_NONE = {
 # Each objective has a script of its own there, so its flags show which is meant. The first wins.
 _FLAGS_OF_OBJECTIVE = {
     "distill": ("from_teacher_weight", "teacher_hidden_size", "teacher_use_moe"),
+    "ppo": compat_rl.PPO_FLAGS,
+    "grpo": compat_rl.GRPO_FLAGS,
     "dpo": ("pref_path", "sft_ckpt", "beta"),
     "sft": ("pretrained_ckpt", "lora_name"),
 }
+STAGES = ("sft", "dpo", "reward", "grpo", "ppo")  # train-llm-from-scratch's files have these names.
+# These scripts' flags are partly others', so only the name of what they save tells them apart.
+_LATE_STAGES = {
+    "reward": "reward",
+    "grpo": "grpo",
+    "agent": "grpo",
+    "ppo": "ppo",
+    "ppo_actor": "ppo",
+}
 _OBJECTIVE_OF_STAGE = {"sft": "sft", "full_sft": "sft", "dpo": "dpo"}
-_ONLY_VALUE = {"loss_type": "dpo", "arch": "classic", "label_smoothing": 0, "lora_dropout": 0}
-_ONLY_FOR = {"beta": "dpo", "alpha": "distill", "temperature": "distill"}
+_PREFERENCE_LOSSES = ("dpo", "orpo", "simpo", "kto")
+_POLICY_LOSSES = choices(PolicyConfig.__dataclass_fields__["policy_loss"])
+_ONLY_VALUE = {"arch": "classic", "label_smoothing": 0, "lora_dropout": 0}
+# These mean a setting of each of these objectives, and nothing to the others.
+_BY_OBJECTIVE = {
+    "beta": {"dpo": "dpo_beta", "simpo": "simpo_beta", "kto": "kto_beta"}
+    | dict.fromkeys(REINFORCEMENT, "kl_coef"),
+    "temperature": {"distill": "distill_temperature"} | dict.fromkeys(REINFORCEMENT, "temperature"),
+    "alpha": {"distill": "teacher_weight"},
+    "orpo_lambda": {"orpo": "orpo_lambda"},
+    "simpo_gamma": {"simpo": "simpo_gamma"},
+}
 
 
 def translate(file: Settings, flags: Settings) -> tuple[Settings, Settings, Settings]:
@@ -98,19 +126,35 @@ def translate(file: Settings, flags: Settings) -> tuple[Settings, Settings, Sett
             raise ConfigError(
                 f"mindtrain does not support {name} {theirs[name]!s:.80}. Use --{name} {only}."
             )
+    if theirs.get("loss_type", "dpo") not in (*_PREFERENCE_LOSSES, *_POLICY_LOSSES):
+        raise ConfigError(
+            f"mindtrain does not support loss_type {theirs['loss_type']!s:.80}. Use --loss_type dpo"
+            f", or one of {', '.join((*_PREFERENCE_LOSSES[1:], *_POLICY_LOSSES))}."
+        )
+    if (file | flags).get("compat.adv_norm", "") is None:  # Its value `none` is read as null.
+        theirs["adv_norm"] = "off"
     given, out_dir = file | flags, "checkpoint.out_dir"
-    # That script's flags are a part of DPO's, so only this name tells them apart.
-    if Path(theirs.get("out_ckpt", "")).stem == "reward" and "objective.name" not in given:
-        raise ConfigError("mindtrain trains no reward model. For DPO, add --objective dpo.")
-    file = _Translator(theirs, given, given.get(out_dir)).in_our_keys(file)
-    flags = _Translator(theirs, given, flags.get(out_dir)).in_our_keys(flags)
-    return _implied_defaults(theirs, file | flags), file, flags
+    objective = _named_objective(file, flags) or _implied_objective(theirs, given)
+    file = _Translator(theirs, given, objective, given.get(out_dir)).in_our_keys(file)
+    flags = _Translator(theirs, given, objective, flags.get(out_dir)).in_our_keys(flags)
+    return _implied_defaults(theirs, file | flags, objective), file, flags
+
+
+def _named_objective(*sources: Settings) -> str | None:
+    names = [
+        value
+        for source in sources
+        for key, value in source.items()
+        if key == "objective.name" or (key == "compat.loss_type" and value in _PREFERENCE_LOSSES)
+    ]
+    return names[-1] if names else None
 
 
 @dataclass
 class _Translator:
     theirs: dict[str, Any]
     given: Settings
+    objective: str | None  # None if nothing shows it, as in a resume
     out_dir: str | None  # It is set where --out-dir wins over this source's ways to name a run.
 
     def in_our_keys(self, source: Settings) -> Settings:
@@ -121,6 +165,8 @@ class _Translator:
                 result[key] = value
             elif value is not None:
                 result |= self._meaning(key.removeprefix("compat."), value)
+            elif key == "compat.adv_norm":
+                result |= self._meaning("adv_norm", "off")
             elif key in _CLEARED_BY_NONE:
                 result[_CLEARED_BY_NONE[key]] = None
         if (source.get("compat.max_steps") or 0) > 0:
@@ -131,11 +177,20 @@ class _Translator:
 
     def _meaning(self, name: str, value: Any) -> Settings:
         theirs, given = self.theirs, self.given
+        if (found := compat_rl.meaning(name, value, theirs, self.objective)) is not None:
+            return found
         match name:
             case _ if name in _RENAMED:
                 return {_RENAMED[name]: value}
-            case "alpha":
-                return {"objective.teacher_weight": 1 - value}
+            case _ if name in _BY_OBJECTIVE:
+                keys = _BY_OBJECTIVE[name]
+                if self.objective not in keys:
+                    say(f"{name} is not needed: it is for --objective {' or '.join(keys)}.")
+                key = keys.get(self.objective or "") or next(iter(keys.values()))
+                return {f"objective.{key}": 1 - value if name == "alpha" else value}
+            case "loss_type":
+                is_objective = value in _PREFERENCE_LOSSES
+                return {"objective.name" if is_objective else "objective.policy_loss": value}
             case "max_steps":
                 return {"train.steps": value if value > 0 else None}
             case "context_length":
@@ -194,13 +249,11 @@ class _Translator:
         return {"checkpoint.out_dir": path}
 
 
-def _implied_defaults(theirs: dict[str, Any], given: Settings) -> Settings:
+def _implied_defaults(theirs: dict[str, Any], given: Settings, objective: str | None) -> Settings:
     """What their scripts take for granted."""
-    objective = given.get("objective.name") or _implied_objective(theirs, given)
     defaults: Settings = {"objective.name": objective}
-    for name in _ONLY_FOR.keys() & theirs:
-        if objective != _ONLY_FOR[name]:
-            say(f"{name} is not needed: it is for --objective {_ONLY_FOR[name]}.")
+    if objective in REINFORCEMENT:
+        defaults |= compat_rl.implied_defaults(theirs, given, objective)
     if "lora_name" in theirs:
         defaults["model.lora_rank"] = 16
     if source := given.get("checkpoint.init_from") or given.get("objective.teacher"):
@@ -223,5 +276,14 @@ def _implied_objective(theirs: dict[str, Any], given: Settings) -> str | None:
     stage = theirs.get("save_weight") or Path(theirs.get("out_ckpt", "")).stem
     if given.get("objective.teacher") and theirs.keys() & {"alpha", "temperature"}:
         return "distill"
+    if stage in _LATE_STAGES:
+        return _LATE_STAGES[stage]
+    if theirs.get("loss_type") in _POLICY_LOSSES:
+        return "grpo"
+    if "sft_ckpt" in theirs and "pref_path" not in theirs:  # We have these names too.
+        if given.keys() & {f"objective.{n}" for n in ("gamma", "gae_lambda", "minibatch_size")}:
+            return "ppo"
+        if "objective.group_size" in given:
+            return "grpo"
     by_flag = (name for name, flags in _FLAGS_OF_OBJECTIVE.items() if theirs.keys() & flags)
     return next(by_flag, _OBJECTIVE_OF_STAGE.get(stage))

@@ -11,8 +11,10 @@ _WITHOUT_SECTION = {
     "model": "vocab_size hidden_size num_layers use_moe dropout lora_rank lora_alpha lora_targets "
     "rope_scaling quantize_base depth",
     "data": "tokenizer text_field encoding skip_bad_records parse_control_tokens max_seq_len "
-    "packing columns token_dtype chat_template special_tokens dedup",
-    "objective": "dpo_beta teacher distill_temperature teacher_weight",
+    "packing columns token_dtype chat_template special_tokens dedup raw_prompts",
+    "objective": "dpo_beta teacher distill_temperature teacher_weight simpo_beta kto_beta "
+    "group_size max_new_tokens top_p tools max_turns call_timeout rollout_batch policy_loss "
+    "kl_coef clip clip_high rollout_epochs minibatch_size gamma gae_lambda",
     "train": "batch_size grad_accum global_batch epochs stop_after time_limit eval_every seed "
     "tasks train_for",
     "optim": "lr min_lr warmup_steps schedule weight_decay grad_clip param_dtype",
@@ -33,6 +35,7 @@ _OTHER_NAMES = {
     "data.max_seq_len": "max_len",
     "data.weights": "data_weights",
     "objective.name": "objective",
+    "objective.rewards": "reward",
     "train.grad_accum": "accumulation_steps",
     "train.steps": "train_steps steps",
     "train.patience": "early_stopping",
@@ -91,19 +94,12 @@ _NAMES_ELSEWHERE = {
     "init_from": "model_name_or_path",
     "log_every": "logging_steps",
     "early_stopping": "patience early_stopping_patience",
-    "max_new_tokens": "max_tokens",
+    "max_new_tokens": "max_tokens max_completion_length",
+    "reward": "reward_funcs reward_model",
+    "rollout_epochs": "num_iterations num_ppo_epochs",
 }
 # Without their section, these could mean anything.
 _VAGUE = ("name", "every", "interval", "weights", "paths", "report", "background")
-# The flags of MiniMind's and train-llm-from-scratch's scripts for PPO and GRPO.
-_REINFORCEMENT_LEARNING = (
-    "adv_norm clip clip_epsilon clip_high cliprange_value critic_learning_rate "
-    "curriculum_iters curriculum_path debug_interval debug_mode early_stop_kl ent_coef epsilon "
-    "epsilon_high eval_prompt_path filter_groups gae_lambda gamma group_size grpo_epochs "
-    "iterations kl_coef lam loss_agg max_gen_len mini_batch_size minibatch_size num_generations "
-    "ppo_epochs ppo_update_iters prompt_path prompts_per_iter ratio_level reasoning reward_ckpt "
-    "reward_model_path reward_source rollout_engine rollout_len thinking_ratio vf_clip vf_coef"
-)
 
 
 def aliases(key: str) -> list[str]:
@@ -116,10 +112,6 @@ def aliases(key: str) -> list[str]:
 def normalise(name: str) -> str:
     name = name.strip().lstrip("-").replace("-", "_").lower()
     return re.sub(r"^optimizer\.", "optim.", name)
-
-
-def is_for_reinforcement_learning(name: str) -> bool:
-    return name in _REINFORCEMENT_LEARNING.split()
 
 
 def intended_name(name: str, keys: Mapping[str, str]) -> str | None:

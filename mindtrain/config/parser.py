@@ -12,7 +12,7 @@ import yaml
 from jsonargparse import ArgumentParser, Namespace, set_dumper
 
 from mindtrain.config.files import MAX_DEPTH
-from mindtrain.config.names import aliases, intended_name, is_for_reinforcement_learning, normalise
+from mindtrain.config.names import aliases, intended_name, normalise
 from mindtrain.config.values import PARSER_MODE, SWITCHES, argument_type
 from mindtrain.console import typed_text
 from mindtrain.errors import ConfigError
@@ -122,8 +122,6 @@ class SettingsParser(ArgumentParser):
         raise ConfigError(f"{message.rstrip('.')}. See `{self.prog} --help`.") from None
 
     def _hint(self, name: str, spell: Callable[[str], str]) -> str:
-        if is_for_reinforcement_learning(normalise(name)):
-            return " It is for PPO or GRPO, and mindtrain has neither."
         meant = intended_name(normalise(name), self.keys)
         return f" Did you mean {spell(meant)}?" if meant and self._is_flag(meant) else ""
 

@@ -19,11 +19,12 @@ from mindtrain.checkpoint.folders import (
     saved_steps,
 )
 from mindtrain.config import schema, timed, tuned
-from mindtrain.config.compat import COMPAT_FIELDS, translate
+from mindtrain.config.compat import COMPAT_FIELDS, STAGES, translate
 from mindtrain.config.components import Component, Components
 from mindtrain.config.files import find_config, load_yaml, read_bytes
 from mindtrain.config.inherited import saved_settings, with_resumed
 from mindtrain.config.merging import architecture_of, merge_sources, without
+from mindtrain.config.named_code import CODE_KEYS, check_named_code, with_absolute_file
 from mindtrain.config.names import normalise
 from mindtrain.config.parser import Settings, SettingsParser
 from mindtrain.config.schema import COMPONENT_KEYS, FIELDS, SECTIONS, Config, ModelSection, flatten
@@ -33,6 +34,7 @@ from mindtrain.errors import ConfigError
 from mindtrain.model.config import CONTEXT_SETTINGS, ModelConfig
 from mindtrain.model.family import preset_name
 from mindtrain.model.presets import preset_settings
+from mindtrain.objectives.config import REINFORCEMENT
 from mindtrain.optim.config import OptimConfig, pretraining_lr
 from mindtrain.paths import expand_home
 
@@ -102,15 +104,14 @@ def _read_with_base(path: Path, flags: Settings) -> Settings:
         settings = read_config(base) | settings
     if settings.keys().isdisjoint(COMPAT_FIELDS.keys() - {"compat.save_dir"}):
         return settings
-    if path.stem in ("reward", "ppo", "grpo") and "objective.name" not in settings | flags:
-        raise ConfigError(f"{path} is for a reward model, PPO or GRPO, and mindtrain has none.")
     # Their files name a card and LoRA's scale, whether or not the run has either.
     if settings.get("backend.device") == "cuda":
         del settings["backend.device"]
     if not (settings | flags).get("model.lora_rank"):
         settings.pop("model.lora_alpha", None)
-    stage = {"objective.name": path.stem} if path.stem in ("sft", "dpo") else {}
-    return {"optim.schedule": "cosine"} | stage | settings
+    stage = {"objective.name": path.stem} if path.stem in STAGES else {}
+    schedule = "constant" if path.stem in REINFORCEMENT else "cosine"
+    return {"optim.schedule": schedule} | stage | settings
 
 
 def _resolve_paths_and_aliases(parsed: Settings) -> Settings:
@@ -143,10 +144,13 @@ def with_absolute_paths(key: str, value: Any) -> Any:
     if key == "train.tasks" and "=" in value and "://" not in value:
         task, _, path = value.partition("=")
         return f"{task}={expand_home(path).absolute()}" if path else value
+    if key in CODE_KEYS and value:
+        return with_absolute_file(value)
     is_output = key.endswith((".out_dir", ".resume", ".save_dir", ".out_ckpt", ".ckpt_dir"))
     if is_output or not (INPUT_FIELDS[key].metadata["path"] and value):
         return value
-    is_local = "://" not in value and (key.endswith(("paths", "_path")) or Path(value).exists())
+    is_data = key.endswith(("paths", "_path")) and key != "compat.reward_model_path"
+    is_local = "://" not in value and (is_data or Path(value).exists())
     return str(Path(value).absolute()) if is_local or key == "data.cache_dir" else value
 
 
@@ -178,7 +182,10 @@ def resolve(config_file: str | Path | None, flags: Settings, ranks: int | None =
         settings = with_resumed(resumed, implied, file, flags, ranks)
     else:
         settings = _with_first_weights(implied, file, flags, config_file)
-    if used := [f"--{key} {value}" for key, value in implied.items() if settings.get(key) == value]:
+    check_named_code(settings, given)
+    if used := [
+        _as_flag(key, value) for key, value in implied.items() if settings.get(key) == value
+    ]:
         say(f"The settings given imply {', '.join(used)}.")
     config = _build(settings, components)
     if config.checkpoint.new_paths:  # The saved length was given for the old data.
@@ -187,6 +194,10 @@ def resolve(config_file: str | Path | None, flags: Settings, ranks: int | None =
     if tuned.follows_rules(config) and not (resumed or config.has_open_depth):
         return tuned.by_rules(config, None, math.inf, ranks)  # until the text has been counted
     return config
+
+
+def _as_flag(key: str, value: Any) -> str:
+    return f"--{key} {' '.join(value) if isinstance(value, tuple) else value}"
 
 
 def _components(file: Settings, flags: Settings) -> Components:

@@ -14,6 +14,7 @@ from mindtrain.backends.config import BackendConfig
 from mindtrain.checkpoint.config import CheckpointConfig, duration_seconds
 from mindtrain.checkpoint.folders import SAVED_CONFIG_HEADER
 from mindtrain.config.components import Component, Components
+from mindtrain.config.names import aliases
 from mindtrain.config.parser import SettingsParser
 from mindtrain.data.config import DataConfig
 from mindtrain.errors import ConfigError
@@ -23,6 +24,7 @@ from mindtrain.model.config import ModelConfig
 from mindtrain.model.family import DEPTHS
 from mindtrain.objectives.base import Objective
 from mindtrain.objectives.config import ObjectiveConfig, objective_class
+from mindtrain.objectives.policy_config import PolicyConfig
 from mindtrain.optim.config import OptimConfig
 from mindtrain.planning.config import MemoryConfig
 from mindtrain.redaction import redact_address
@@ -209,8 +211,22 @@ class Config:
         if not (self.has_default_lr and (has_lora or self.checkpoint.init_from)):
             return self
         objective = own or objective_class(self.objective.name)
-        lr = objective.lora_lr if has_lora else objective.fine_tuning_lr
+        lr = objective.default_lr(has_lora, 12 * self.model.num_layers * self.model.hidden_size**2)
+        lr = lr or (objective.lora_lr if has_lora else objective.fine_tuning_lr)
         return self.changed("optim", lr=max(lr, self.optim.min_lr or 0))
+
+    def refuse_reinforcement_settings(self) -> None:
+        """For a run that has another objective."""
+        keys = [f"objective.{field.name}" for field in dataclasses.fields(PolicyConfig)]
+        settings = flatten(self.saved_settings())
+        for key in (*keys, "data.raw_prompts", "data.thinking_share", "data.curriculum_paths"):
+            if settings[key] not in (CONFIG_FIELDS[key].default, []):
+                flag = next(iter(aliases(key)), None)
+                raise ConfigError(
+                    f"--{flag.replace('_', '-') if flag else key} is for PPO or GRPO, and this "
+                    f"run's objective is {self.objective.name}. Add --objective grpo, or leave it "
+                    "out."
+                )
 
     def saved_settings(self, omit: tuple[str, ...] = _NOT_SAVED) -> dict[str, dict[str, Any]]:
         """Returns the settings by section, in JSON's types.

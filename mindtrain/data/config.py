@@ -68,7 +68,9 @@ class DataConfig:
         path=True,
     )
     add_bos: bool = setting(True, "start each document as the tokenizer does, such as with <s>")
-    max_seq_len: int = setting(512, "tokens per row; with DPO, per side of a pair", at_least=2)
+    max_seq_len: int = setting(
+        512, "tokens per row; with pairs, per side; with grpo and ppo, per prompt", at_least=2
+    )
     shift_rows: bool = setting(False, "each pass over a text cuts it into rows at other places")
     packing: bool = setting(True, "several conversations to a row; false: one, padded")
     cache_dir: str | None = setting(
@@ -76,6 +78,19 @@ class DataConfig:
         "for tokenizers and shards; default: $MINDTRAIN_CACHE or ~/.cache/mindtrain",
         path=True,
     )
+    raw_prompts: bool = setting(
+        False, "grpo, ppo: a prompt that is a text is continued, without the chat template"
+    )
+    thinking_share: float | None = setting(
+        None,
+        "grpo, ppo: so many prompts open the reasoning, where the template has such a switch",
+        at_least=0,
+        at_most=1,
+    )
+    curriculum_paths: tuple[str, ...] = setting(
+        (), "grpo, ppo: easier prompts, for the first steps", path=True
+    )
+    curriculum_steps: int = setting(100, "the steps that take those prompts", at_least=0)
 
     def named_columns(self) -> dict[str, str]:
         """Maps each part of a chat to its column, in lower case as a record's keys are."""

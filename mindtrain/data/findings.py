@@ -91,7 +91,7 @@ def _report_spelled_tokens(files: list[Path], sources: list[SourceRecord], noun:
 
 def report_conversations(files: list[Path], examples: Examples, config: DataConfig) -> None:
     """Raises if none is left to learn from."""
-    noun = "pair" if examples.group_size == 2 else "conversation"
+    noun = examples.noun
     _report_skipped(files, examples.sources, noun)
     _report_lost_text(files, examples.sources, noun)
     _report_spelled_tokens(files, examples.sources, noun)

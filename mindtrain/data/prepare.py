@@ -2,14 +2,14 @@
 
 import json
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from mindtrain import console
-from mindtrain.data.chat import conversations, examples, untemplated
+from mindtrain.data.chat import conversations, examples, labelled, prompts, untemplated
 from mindtrain.data.chat.columns import Columns
 from mindtrain.data.chat.template import ChatTemplate
 from mindtrain.data.config import DataConfig
@@ -20,7 +20,7 @@ from mindtrain.data.formats.document import Document, Record
 from mindtrain.data.prepared import PreparedData
 from mindtrain.data.sources.files import Sources, find_sources, format_examples
 from mindtrain.data.sources.sample import DESCRIPTIONS, sample_files
-from mindtrain.data.splitting import Tokenized, split_conversations, split_text
+from mindtrain.data.splitting import Tokenized, split_conversations, split_text, with_curriculum
 from mindtrain.data.storage import shards, tokenizing
 from mindtrain.data.storage.cache import build_once, cache_root, file_sha256, hash_of
 from mindtrain.data.storage.shards import ShardSet, ShardWriter, SourceRecord
@@ -29,13 +29,13 @@ from mindtrain.tokenizer import training as tokenizer_training
 from mindtrain.tokenizer.base import CHAT_TOKENS, END_OF_TEXT, Tokenizer
 from mindtrain.tokenizer.loading import load_tokenizer, local_tokenizer_file
 
-Kind = Literal["text", "conversations", "pairs"]
+Kind = Literal["text"] | examples.ExampleKind
 _CONTROL_TOKEN = re.compile("|".join(map(re.escape, (END_OF_TEXT, *CHAT_TOKENS))))
 
 
 def check_sources(config: DataConfig) -> None:
     """Raises for the mistakes that can be found without reading a file."""
-    for patterns in (config.paths, config.val_paths):
+    for patterns in (config.paths, config.val_paths, config.curriculum_paths):
         find_sources(patterns, None, token_files=bool(config.token_dtype))
     if config.tokenizer is not None:
         local_tokenizer_file(config.tokenizer)
@@ -74,7 +74,7 @@ class Corpus:
 
         def train(folder: Path) -> None:
             console.say(f"Training a tokenizer of {vocab_size:,} tokens.")
-            texts = self._texts() if kind == "text" else self._chat_texts(kind == "pairs")
+            texts = self._texts() if kind == "text" else self._chat_texts(kind)
             tokenizer_training.train_tokenizer(texts, vocab_size).save(folder)
 
         recipe = [tokenizer_training.CACHE_VERSION, vocab_size, kind]
@@ -92,9 +92,7 @@ class Corpus:
         if self.config.tokenizer is not None or any(map(readers.holds_tokens, self._files)):
             return enough
         size = 0
-        with closing(
-            self._texts() if kind == "text" else self._chat_texts(kind == "pairs")
-        ) as texts:
+        with closing(self._texts() if kind == "text" else self._chat_texts(kind)) as texts:
             for text in texts:
                 if (size := size + len(text.encode())) >= enough:
                     break
@@ -107,7 +105,12 @@ class Corpus:
         return untemplated.PACKED_TEMPLATE if is_packed else ChatTemplate(tokenizer).source
 
     def prepare(
-        self, tokenizer: Tokenizer, kind: Kind = "text", *, hold_out: bool = True
+        self,
+        tokenizer: Tokenizer,
+        kind: Kind = "text",
+        *,
+        hold_out: bool = True,
+        tools: Sequence[Any] = (),  # the schemas of those that prompts are offered
     ) -> PreparedData:
         """Tokenizes the data into rows. Only plain text can go without a held-out part."""
         config = self.config
@@ -122,11 +125,12 @@ class Corpus:
             return split_text(text, next(iter(others), None), config, tokenizer, hold_out)
         if config.weights:
             raise ConfigError("--data-weights is for plain text. Leave it out for conversations.")
-        pairs = kind == "pairs"
-        chats, *more = (
-            Tokenized(self._examples(s.files, tokenizer, pairs), p, s) for p, s in named
-        )
-        return split_conversations(chats, next(iter(more), None), config, tokenizer)
+        read = partial(self._examples, tokenizer=tokenizer, kind=kind, tools=list(tools))
+        chats, *more = (Tokenized(read(s.files), p, s) for p, s in named)
+        data = split_conversations(chats, next(iter(more), None), config, tokenizer)
+        if config.curriculum_paths and config.curriculum_steps:
+            return with_curriculum(data, read(self._find(config.curriculum_paths).files), config)
+        return data
 
     @cached_property
     def _sources(self) -> Sources:
@@ -204,14 +208,23 @@ class Corpus:
         if not done:
             raise _no_text_error(self._files)
 
-    def _chat_texts(self, pairs: bool) -> Generator[str, None, None]:
+    def _chat_texts(self, kind: examples.ExampleKind) -> Generator[str, None, None]:
         for file in self._files:
-            for _, example in examples.read_examples(file, self.config, pairs, SourceRecord()):
-                for messages, tools, _ in example:
-                    yield json.dumps(tools, ensure_ascii=False) if tools else ""
-                    for message in messages:
-                        yield f"{message['role']}\n{message['content']}"
-                        yield message.get("reasoning_content", "")
+            for messages, tools, _ in self._conversations(file, kind):
+                yield json.dumps(tools, ensure_ascii=False) if tools else ""
+                for message in messages:
+                    yield f"{message['role']}\n{message['content']}"
+                    yield message.get("reasoning_content", "")
+
+    def _conversations(
+        self, file: Path, kind: examples.ExampleKind
+    ) -> Iterator[conversations.Conversation]:
+        config, stats = self.config, SourceRecord()
+        if kind in ("labelled", "prompts"):
+            read: Any = prompts.read_prompts if kind == "prompts" else labelled.read_labelled
+            return (found[0] for _, found in read(file, config, stats))
+        found = examples.read_examples(file, config, kind == "pairs", stats)
+        return (side for _, sides in found for side in sides)
 
     def _shards(self, files: list[Path], tokenizer: Tokenizer) -> ShardSet:
         def write(folder: Path) -> None:
@@ -227,15 +240,27 @@ class Corpus:
         report_findings(files, stream, self.config)
         return stream
 
-    def _examples(self, files: list[Path], tokenizer: Tokenizer, pairs: bool) -> examples.Examples:
-        def write(folder: Path) -> None:
-            examples.write_examples(folder, files, self.config, tokenizer, pairs)
+    def _examples(
+        self, files: list[Path], tokenizer: Tokenizer, kind: examples.ExampleKind, tools: list[Any]
+    ) -> examples.Examples:
+        config = self.config
 
-        template, length = ChatTemplate(tokenizer).source, self.config.max_seq_len
+        def write(folder: Path) -> None:
+            encoder = examples.Encoder(config, tokenizer, kind == "pairs")
+            if kind == "prompts":
+                encoder = prompts.PromptEncoder(config, tokenizer, tools)
+            elif kind == "labelled":
+                encoder = labelled.LabelledEncoder(config, tokenizer)
+            examples.write_examples(folder, files, config, tokenizer, encoder)
+
+        template, length = ChatTemplate(tokenizer).source, config.max_seq_len
         version = examples.FORMAT_VERSION
-        recipe = [version, tokenizer.sha256, tokenizer.settings, template, length, pairs]
+        recipe = [version, tokenizer.sha256, tokenizer.settings, template, length, kind == "pairs"]
         recipe += self._chat_recipe
-        stored = examples.Examples(self._cached("conversations", files, recipe, write), pairs)
+        if kind in ("labelled", "prompts"):
+            recipe += [kind, tools, config.raw_prompts, config.thinking_share]
+        folder = self._cached("conversations", files, recipe, write)
+        stored = examples.Examples(folder, kind, files)
         report_conversations(files, stored, self.config)
         return stored
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from mindtrain.data.chat.examples import TARGET_BIT, Examples
 from mindtrain.data.loading.rows import RowSet
 from mindtrain.data.sources.files import Sources
 from mindtrain.data.storage.shards import SourceRecord
@@ -54,6 +55,26 @@ class PreparedData:
     leaks: int  # the duplicates of held-out documents that are trained on
     sequences: int = 0  # This counts those in packed rows, the held-out ones included.
     details: dict[str, int] = field(default_factory=dict)
+    stores: dict[int, Examples] = field(default_factory=dict)  # by their first sequence's number
+    curriculum: RowSet | None = None  # the prompts of a run's first steps
+
+    def note(self, number: int) -> dict[str, Any]:
+        """Returns what the data says of a sequence besides its tokens: a label, or columns."""
+        stored, own = self._find(number)
+        return stored.note(own)
+
+    def inputs(self, number: int) -> list[int]:
+        """Returns a sequence without its last token, which of a prompt is a placeholder."""
+        stored, own = self._find(number)
+        return list((stored.sequence(own)[:-1] % TARGET_BIT).tolist())
+
+    def _find(self, number: int) -> tuple[Examples, int]:
+        first = max(start for start in self.stores if start <= number)
+        return self.stores[first], number - first
+
+    @property
+    def longest_example(self) -> int:
+        return max(int(stored.sizes.max()) for stored in self.stores.values())
 
     @property
     def documents(self) -> int:

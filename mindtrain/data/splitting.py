@@ -3,6 +3,7 @@
 import bisect
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
@@ -33,6 +34,7 @@ from mindtrain.tokenizer.base import Tokenizer
 
 S = TypeVar("S", ShardSet, Examples)
 _NONE = np.empty(0, np.int64)
+_HELD_OUT_PROMPTS = 200  # Each is answered at every evaluation.
 
 
 class Tokenized(NamedTuple, Generic[S]):
@@ -100,7 +102,7 @@ def split_conversations(
     config: DataConfig,
     tokenizer: Tokenizer,
 ) -> PreparedData:
-    stored, noun = data.stored, "pair" if data.stored.group_size == 2 else "conversation"
+    stored, noun = data.stored, data.stored.noun
     is_wanted = config.find_duplicates or config.dedup
     duplicates = _find_duplicates(data, others, config, noun) if is_wanted else None
     used = duplicates.originals() if duplicates and config.dedup else np.arange(len(stored))
@@ -113,7 +115,8 @@ def split_conversations(
         val_stored, first, held_out = others.stored, sequences, np.arange(len(others.stored))
         sequences += val_stored.group_size * len(val_stored)
     else:
-        places = _evenly_spaced_share(stored.sizes[used], config.val_fraction)
+        usual = min(0.1, _HELD_OUT_PROMPTS / len(used)) if stored.kind == "prompts" else None
+        places = _evenly_spaced_share(stored.sizes[used], config.val_fraction or usual, noun)
         train, held_out = np.delete(used, places), used[places]
     own_held_out, leaks = _NONE if others else held_out, 0
     if duplicates and not config.dedup:
@@ -144,7 +147,15 @@ def split_conversations(
         leaks=leaks,
         sequences=sequences,
         details=details,
+        stores={0: stored, first: val_stored},
     )
+
+
+def with_curriculum(data: PreparedData, easy: Examples, config: DataConfig) -> PreparedData:
+    first, chosen = data.sequences, np.arange(len(easy))
+    rows = PackedRows(easy, chosen, config.max_seq_len, data.train.eos_id, False, first)
+    stores = data.stores | {first: easy}
+    return replace(data, curriculum=rows, stores=stores, sequences=first + len(easy))
 
 
 def _find_duplicates(
@@ -209,9 +220,9 @@ def _files_of(stored: Examples, numbers: Numbers) -> Numbers:
     return np.searchsorted(stops, numbers, "right")
 
 
-def _evenly_spaced_share(sizes: Numbers, fraction: float | None) -> Numbers:
+def _evenly_spaced_share(sizes: Numbers, fraction: float | None, noun: str) -> Numbers:
     if len(sizes) < 2:
-        raise DataError("One conversation leaves none to hold out. Add more, or give --val-data.")
+        raise DataError(f"One {noun} leaves none to hold out. Add more, or give --val-data.")
     fraction = fraction or default_val_fraction(int(sizes.sum()))
     count = min(max(1, round(fraction * len(sizes))), len(sizes) - 1)
     return np.arange(1, count + 1) * len(sizes) // count - 1

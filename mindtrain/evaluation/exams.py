@@ -29,7 +29,7 @@ def read_exam(
 ) -> list[Question]:
     """Each prompt holds its introduction, its solved examples and the question."""
     questions: list[Question] = []
-    for file in _scored_files(task, config):
+    for file in scored_files(task, config):
         if limit is None or len(questions) < limit:
             own = list(_read_file(task, file, config))
             examples = _examples(task, file, config, shots) or own
@@ -40,7 +40,7 @@ def read_exam(
     return questions
 
 
-def _scored_files(task: str, config: DataConfig) -> list[Path]:
+def scored_files(task: str, config: DataConfig) -> list[Path]:
     files = []
     for path in config.paths:
         found = find_sources([path], cache_root(config.cache_dir), held_out=True).files
@@ -140,16 +140,27 @@ def _parse(task: str, record: Record, file: Path) -> Question:
     raise DataError(f"{file}, line {record.line}: {problem}")
 
 
-def _examples(task: str, file: Path, config: DataConfig, shots: int) -> list[Question]:
-    """Reads the subject's dev split or the exam's train split, beside the file or its folder."""
-    if not shots:
-        return []
-    split, folder = "dev" if task in _BY_SUBJECT else "train", file.absolute().parent
+def example_file(task: str, file: Path) -> Path | None:
+    """Finds the subject's dev split or the exam's train split, beside the file or its folder."""
+    split, folder = _example_split(task), file.absolute().parent
     nearby = [*sorted(folder.iterdir()), *sorted((folder.parent / split).glob("*"))]
     for other in _without_copies(nearby):
         alike = _subject_of(other) == _subject_of(file) and holds_records(other)
         if alike and _split_of(other) == split and not other.samefile(file):
-            return list(_read_file(task, other, config))
+            return other
+    return None
+
+
+def _example_split(task: str) -> str:
+    return "dev" if task in _BY_SUBJECT else "train"
+
+
+def _examples(task: str, file: Path, config: DataConfig, shots: int) -> list[Question]:
+    if not shots:
+        return []
+    if other := example_file(task, file):
+        return list(_read_file(task, other, config))
+    split = _example_split(task)
     say(f"There is no {split} split for {file.name}: its own first questions are the examples.")
     return []
 

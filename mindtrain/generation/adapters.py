@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mindtrain.checkpoint.reading import Factors
 from mindtrain.model.gpt import GPT
+from mindtrain.transforms.lora import Factors
 
 _ALWAYS = -1
 

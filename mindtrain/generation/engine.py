@@ -1,4 +1,4 @@
-"""The one engine behind `generate`, `chat`, `serve` and exams.
+"""The one engine behind `generate`, `chat`, `serve`, exams and reinforcement learning.
 
 Requests come and go at any time. Each `step` is one pass of the model: the scheduler chooses its
 tokens, the runner computes them, and every sequence that has caught up gets its next token. An
@@ -18,12 +18,12 @@ from mindtrain.generation.config import EngineConfig
 from mindtrain.generation.loading import stream_dtype
 from mindtrain.generation.request import Completion, Request, Score, Update
 from mindtrain.generation.runner import Runner
-from mindtrain.generation.sampling import choose_tokens, penalised, score_tokens
+from mindtrain.generation.sampling import choose_tokens, describe_draws, penalised, score_tokens
 from mindtrain.generation.scheduler import Scheduler, Work
 from mindtrain.kernels.choice import REFERENCES
 from mindtrain.kernels.cpu_decoding import in_layout_of
 from mindtrain.kernels.loss import MIN_CHUNK_TOKENS, HeadInputs
-from mindtrain.kernels.paged import BLOCK, KVCache, blocks_for
+from mindtrain.kernels.paged import BLOCK, KVCache, blocks_for, usual_pass_tokens
 from mindtrain.model.gpt import GPT
 from mindtrain.tokenizer.base import Tokenizer
 
@@ -49,7 +49,7 @@ class Engine:
         cache = KVCache(
             shape.num_layers, blocks, shape.kv_heads, shape.head_width, dtype, self.device
         )
-        pass_tokens = config.pass_tokens or (512 if self.device.type == "cpu" else 2048)
+        pass_tokens = config.pass_tokens or usual_pass_tokens(self.device.type)
         self.scheduler = Scheduler(blocks, config.max_batch, pass_tokens)
         self.runner = Runner(model, self._kernels, cache, config.cuda_graphs)
 
@@ -60,6 +60,11 @@ class Engine:
     def reserve_memory(self) -> int:
         """Returns the cache's bytes. A host would otherwise give it its pages only as it fills."""
         return self.runner.cache.store.zero_().nbytes
+
+    def release(self) -> None:
+        """Frees its memory now. Adapters' hooks would keep the model until a garbage collection."""
+        self.model.to_empty(device="meta")
+        del self.runner
 
     def submit(self, request: Request) -> Completion:
         if len(request.prompt) >= self.context:
@@ -170,6 +175,11 @@ class Engine:
                 [requests[row].candidates for row in rows],
             )
             scores = dict(zip(rows, score_tokens(logits[rows], tokens[rows], *wanted), strict=True))
+        if rows := [row for row, request in enumerate(requests) if request.keeps_draws]:
+            own = (known, tokens) if len(rows) == len(requests) else (known[rows], tokens[rows])
+            temperatures = [requests[row].sampling.temperature for row in rows]
+            for row, draw in zip(rows, describe_draws(*own, temperatures), strict=True):
+                completions[row].draws.append(draw)
         chosen, failed = torch.stack((tokens, ~logits.sum(dim=1).isfinite())).tolist()
         return [
             completion.end("error") if failed[row] else completion.add(chosen[row], scores.get(row))

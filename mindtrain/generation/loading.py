@@ -9,13 +9,14 @@ from torch import Tensor
 from mindtrain.backends.devices import DTYPES, choose_device
 from mindtrain.backends.registry import without_broken_kernels
 from mindtrain.backends.world import World
-from mindtrain.checkpoint.reading import Factors, ModelSource
+from mindtrain.checkpoint.reading import ModelSource
 from mindtrain.errors import CheckpointError, require_extra
 from mindtrain.generation.adapters import Adapters
 from mindtrain.kernels.choice import Kernels, choose_kernels
 from mindtrain.kernels.cpu_decoding import for_decoding, in_layout_of
 from mindtrain.model.gpt import GPT
 from mindtrain.model.spec import WeightSource
+from mindtrain.transforms.lora import Factors
 from mindtrain.transforms.storage import CODES, SCALES, quantizing, with_storage
 
 _COMPARED = "blocks.0.attention.qkv.weight"

@@ -1,11 +1,16 @@
 """Takes a streamed reply apart into reasoning, content and tool calls."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
+from mindtrain.data.chat import extras
+from mindtrain.data.chat.messages import Message
+from mindtrain.data.chat.template import ChatTemplate
+from mindtrain.generation.request import Completion
 from mindtrain.generation.text import unfinished_length
+from mindtrain.tokenizer.base import DATA_TOKENS, Tokenizer
 
 THINK, END_THINK, CALL, END_CALL = TAGS = "<think>", "</think>", "<tool_call>", "</tool_call>"
 
@@ -89,3 +94,35 @@ class ReplyParser:
                 calls.append(Part("call", written, call["name"]))
             return calls
         return []
+
+
+class ChatFormat:
+    """How one model writes its turns."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, control = tokenizer, tokenizer.control_tokens()
+        # What a client or a tool has sent stays text, even if the training data spelled tokens.
+        self.template = template = ChatTemplate(tokenizer.with_settings({DATA_TOKENS: []}))
+        self.ends = template.stop_ids
+        self.markers = {control[tag]: tag for tag in TAGS if tag in control}
+        self._has_tagged_calls = CALL in template.source or extras.CALLS in template.unknown_parts
+
+    def parser(self, prompt: Sequence[int], tools: Collection[str]) -> ReplyParser:
+        end = "".join(self.markers.get(t) or self._tokenizer.decode([t]) for t in prompt[-16:])
+        return ReplyParser(end.rstrip().endswith(THINK), tools, not self._has_tagged_calls)
+
+    def message(self, completion: Completion, tools: Collection[str]) -> Message:
+        """A reply without calls keeps its text as it is, with any reasoning."""
+        parts = self.parser(completion.request.prompt, tools).add(completion.text, is_last=True)
+        calls = [
+            {"type": "function", "function": {"name": p.tool, "arguments": json.loads(p.text)}}
+            for p in parts
+            if p.kind == "call"
+        ]
+        if not calls:
+            return {"role": "assistant", "content": completion.text}
+        content, thought = (
+            "".join(p.text for p in parts if p.kind == kind) for kind in ("content", "reasoning")
+        )
+        reasoning = {"reasoning_content": thought} if thought else {}
+        return {"role": "assistant", "content": content, **reasoning, "tool_calls": calls}

@@ -26,6 +26,15 @@ class Request:
     logprobs: int | None = None  # Each token is scored, beside so many of the likeliest.
     candidates: Sequence[int] = ()  # They are scored too, wherever a new token is.
     score_from: int | None = None  # The prompt's tokens are scored from this index, which is >= 1.
+    keeps_draws: bool = False  # for reinforcement learning
+
+
+class Draw(NamedTuple):
+    """A chosen token, in the distribution that its temperature gives."""
+
+    token: int
+    logprob: float
+    entropy: float
 
 
 class Score(NamedTuple):
@@ -45,6 +54,7 @@ class Completion:
         self.prompt_length = len(self.tokens)
         self.scores: list[Score] = []
         self.prompt_scores: list[Score] = []
+        self.draws: list[Draw] = []  # The token that has ended the text is among them.
         self.finish: Finish | None = None
         self.counts: Counter[int] = Counter()  # of the new tokens
         # One draw is taken for each token, so the text depends on no other request.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mindtrain.generation.config import SamplingConfig
-from mindtrain.generation.request import Completion, Score
+from mindtrain.generation.request import Completion, Draw, Score
 from mindtrain.kernels.linear import linear
 from mindtrain.kernels.loss import HeadInputs
 
@@ -103,6 +103,15 @@ def _from_the_likeliest(
             own = probabilities[rows], draw[rows], top_k[rows], top_p[rows]
             tokens[rows] = _from_the_likeliest(*own, width=16 * width)
     return tokens
+
+
+def describe_draws(logits: Tensor, tokens: Tensor, temperatures: Sequence[float]) -> list[Draw]:
+    """A greedy choice is described at a temperature of 1."""
+    if any(temperature not in (0, 1) for temperature in temperatures):
+        logits = logits / logits.new_tensor([t or 1 for t in temperatures])[:, None]
+    log_p = logits.log_softmax(dim=1)
+    own, entropy = log_p.gather(1, tokens[:, None])[:, 0], -log_p.exp().mul_(log_p).nansum(dim=1)
+    return list(map(Draw, tokens.tolist(), *torch.stack((own, entropy)).tolist()))
 
 
 def score_tokens(

@@ -28,6 +28,10 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK)
 
 
+def usual_pass_tokens(device_type: str) -> int:
+    return 512 if device_type == "cpu" else 2048
+
+
 class Span(NamedTuple):
     """The positions [start, stop) of a sequence, whose keys and values lie in `blocks`."""
 

@@ -72,6 +72,7 @@ class ModelSpec:
     in_fp32: "ModelSpec | None" = None  # the spec that one with another storage was made from
     fp8_sizes: Mapping[str, int] | None = None  # the sizes of its fp8 products, if it has them
     supports_cuda_graphs = False
+    has_score_head = False
     needs_autocast = True  # with 16-bit weights too, since it may have fp32 buffers
 
     def __init__(

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 if TYPE_CHECKING:
     from torch import Tensor, device
@@ -14,8 +14,13 @@ if TYPE_CHECKING:
     from mindtrain.data.loading.batch import Batch
     from mindtrain.data.prepare import Kind
     from mindtrain.objectives.config import ObjectiveConfig
+    from mindtrain.objectives.episodes import Rollouts
     from mindtrain.objectives.language_model import LanguageModel
+    from mindtrain.objectives.policy_config import PolicyConfig
     from mindtrain.tokenizer.base import Tokenizer
+
+# What the model can take: only rows of one shape; rows of any length; or those as SharedPrompts.
+RowForm = Literal["fixed", "trimmed", "shared"]
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,15 @@ class Context:
     all_batches: Callable[[], Iterable[Batch]]  # this rank's share of all rows, held-out ones too
     num_sequences: int  # in packed data, which `Batch.sequences` numbers from 0
     sum_over_ranks: Callable[[Tensor], Tensor]  # for a tensor on the CPU
+    # The rest is private to mindtrain's own objectives.
+    note: Callable[[int], dict[str, Any]] = lambda number: {}  # of a sequence: see PreparedData
+    data_rank: int = 0
+    data_size: int = 1
+    gather: Callable[[Any], list[Any]] = lambda value: [value]  # by data rank
+    rollouts: Rollouts | None = None
+    reference: Callable[[], AbstractContextManager[Any]] = nullcontext  # the first weights
+    row_form: RowForm = "fixed"
+    longest_sample: int = 0
 
 
 class Objective:
@@ -45,10 +59,18 @@ class Objective:
     needs_trained_model = False
     # The default learning rates for pretrained weights and for LoRA's adapters, by custom.
     fine_tuning_lr, lora_lr = 1e-4, 1e-3
+    # These are private to mindtrain's own objectives.
+    rollouts: PolicyConfig | None = None  # It is set if the model samples what it learns from.
+    needs_reference = has_score_head = False
 
     @classmethod
     def from_config(cls, config: ObjectiveConfig) -> Self:
         return cls()
+
+    @classmethod
+    def default_lr(cls, has_lora: bool, parameters: int) -> float | None:
+        """For a rate that depends on the size of the pretrained model."""
+        return None
 
     def start(self, context: Context) -> None:
         """Runs on every rank before the first step, and after `load_state_dict` on a resume."""
@@ -56,6 +78,14 @@ class Objective:
     def batches(self, batches: list[Batch]) -> list[Batch]:
         """Makes a step's micro-batches, on the CPU, from its rows: as many on every rank."""
         return batches
+
+    def updates(self, batches: list[Batch], step: int) -> Iterable[list[Batch]]:
+        """Yields the micro-batches of each update in this step. Most objectives make just one."""
+        return [self.batches(batches)]
+
+    def traced_batch(self, batch: Batch, rows: int) -> Batch:
+        """Returns the largest micro-batch, for the planner, from a batch that has no values."""
+        return self.batches([batch])[0].split(rows)[0]
 
     def counts(self, batch: Batch) -> dict[str, int]:
         """Returns what each term is a mean over, for a batch that is still on the CPU."""

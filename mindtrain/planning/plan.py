@@ -15,8 +15,10 @@ from mindtrain.backends.registry import make_backend
 from mindtrain.backends.world import World
 from mindtrain.errors import ConfigError
 from mindtrain.model.spec import ModelSpec
+from mindtrain.objectives.base import RowForm
 from mindtrain.optim.base import OptimizerSpec
 from mindtrain.planning.allocations import MIB, cublas_workspace
+from mindtrain.planning.sampling import USUAL_ROLLOUT_BATCH, sampling_items
 from mindtrain.planning.trace import MicroStep, Moment, Task, Trace, TraceError, trace
 
 # What a process holds beside its tensors. All are round estimates.
@@ -48,6 +50,7 @@ class Plan:
     micro_batch: int
     task: Task = Task()  # noqa: RUF009
     state_copy: StateCopy = StateCopy()
+    rollout_batch: int | None = None  # a limit on the samples that a rank writes at a time
 
     def with_settings(self, **changes: Any) -> "Plan":
         return dataclasses.replace(self, settings=dataclasses.replace(self.settings, **changes))
@@ -70,8 +73,33 @@ class Plan:
 
     @property
     def job(self) -> Job:
-        shape = self.micro_batch, self.length, self.accumulation
-        return Job(self.model, self.optimizer, *shape, self.task.is_packed)
+        rows, accumulation = self.micro_batch, self.accumulation
+        if rollouts := self.task.rollouts:  # Its rows are prompts, and a backend's are samples.
+            rows = rollouts.samples_at_a_time(rows, self._data_size)
+            update = min(self.samples, rollouts.minibatch_size or self.samples)
+            accumulation = math.ceil(update / self._data_size / rows)
+        return Job(self.model, self.optimizer, rows, self.length, accumulation, self.task.is_packed)
+
+    @property
+    def _data_size(self) -> int:
+        return self.settings.row_groups(self.world.size)
+
+    @property
+    def samples(self) -> int:
+        """Of a step of reinforcement learning."""
+        return self.global_batch * ((self.task.rollouts and self.task.rollouts.group_size) or 0)
+
+    @property
+    def sampled_at_a_time(self) -> int:
+        own = math.ceil(self.samples / self.world.size)
+        return min(own, self.rollout_batch or USUAL_ROLLOUT_BATCH)
+
+    @property
+    def row_form(self) -> RowForm:
+        settings = self.settings
+        if settings.compile or settings.cuda_graphs or settings.mesh or settings.precision == "fp8":
+            return "fixed"
+        return "trimmed" if self.model.auxiliary_losses else "shared"  # Those are by sequence.
 
     @cached_property
     def backend(self) -> Backend:
@@ -96,7 +124,7 @@ class Plan:
         if not settings.offload_activations:
             return held
         dtype = self.backend.dtype if held.casts_weights else self.backend.stream_dtype
-        count = self.model.num_blocks * (self.accumulation if settings.step_in_backward else 1)
+        count = self.model.num_blocks * (self.job.accumulation if settings.step_in_backward else 1)
         parked = count * self.job.input_bytes(dtype) / settings.row_ranks
         return dataclasses.replace(held, host=held.host + parked)
 
@@ -125,12 +153,30 @@ class Plan:
             block_passes=self.backend.block_passes,
             offloads_activations=self.settings.offload_activations,
         )
+        if self.task.rollouts:
+            step = dataclasses.replace(step, row_form=self.row_form, data_size=self._data_size)
         return trace(step)
 
     @cached_property
     def items(self) -> dict[str, int]:
         """The tensors that are alive at the peak."""
-        return max(*self._during(), self._after_backward, key=lambda items: sum(items.values()))
+        return max(self.phases.values(), key=_total)
+
+    @cached_property
+    def phases(self) -> dict[str, dict[str, int]]:
+        """Those at the peak of training, and of any sampling."""
+        training = max(*self._during(), self._after_backward, key=_total)
+        return {"training": training} | ({"sampling": self._sampling} if self.samples else {})
+
+    @property
+    def _sampling(self) -> dict[str, int]:
+        if not self.samples:
+            return {}
+        held, backend = self.footprint, self.backend
+        between = self._items_at(Moment(0, 0, 0), Held(held.persistent_gradients, held.buffers))
+        place = self.world.device, backend.dtype, backend.has_whole_weights
+        sizes = self.sampled_at_a_time, self.length, self.task.reward_models
+        return between | sampling_items(self.model, *place, *sizes)
 
     def _during(self) -> Iterator[dict[str, int]]:
         held, traced, earlier = self.footprint, self.traced, 0
@@ -142,7 +188,9 @@ class Plan:
                     yield self._items_at(moment, Held(gradients, buffers + held.buffers))
             else:
                 share = (
-                    1.0 if self.accumulation > 1 else peak.finished / traced.moments[-1].finished
+                    1.0
+                    if self.job.accumulation > 1
+                    else peak.finished / traced.moments[-1].finished
                 )
                 gradients = held.persistent_gradients * (1 - share) + held.gradients * share
                 yield self._items_at(peak, Held(gradients, held.buffers))
@@ -168,6 +216,10 @@ class Plan:
         for name, spec in self.task.extra_models:
             plain = self.backend.dtype.itemsize * spec.count_parameters()
             items[name] = plain if spec.storage == "fp32" else spec.count_bytes()
+        if rewards := self.task.reward_models:
+            items["reward_model"] = self.backend.dtype.itemsize * sum(r.parameters for r in rewards)
+        if self.samples:
+            items |= {"sampler": 0, "kv_cache": 0}
         return {name: round(size) for name, size in items.items()}
 
     @property
@@ -209,7 +261,7 @@ class Plan:
     @property
     def floor_bytes(self) -> int:
         """What no micro-batch or recomputation can go below. It needs no trace."""
-        return self._with_allowance(sum(self._after_backward.values()))
+        return self._with_allowance(max(map(_total, (self._after_backward, self._sampling))))
 
     def _with_allowance(self, tensors: int) -> int:
         pages = _CUDA_PAGES if self.world.hardware.is_cuda else 0
@@ -225,3 +277,7 @@ class Plan:
         stream = 2 * self.micro_batch * self.length * self.model.embedding_shape[-1]
         least = copies * stream * self.model.num_blocks // self.settings.row_ranks
         return max(self.floor_bytes, least) <= budget and self.peak_bytes <= budget
+
+
+def _total(items: dict[str, int]) -> int:
+    return sum(items.values())

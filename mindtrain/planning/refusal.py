@@ -103,6 +103,16 @@ def _offloaded(asked: Plan) -> Changes:
 
 
 def _shorter(asked: Plan) -> Changes:
+    if rollouts := asked.task.rollouts:
+        # Only a trace's key has the objective's settings, so a smaller group cannot be tried.
+        prompt = asked.length - rollouts.max_new_tokens
+        for length in (prompt >> halvings for halvings in range(1, 7) if prompt > 0):
+            if length >= _SHORTEST_ROW:
+                yield (
+                    f"--max-seq-len {length}",
+                    replace(asked, length=asked.length - prompt + length),
+                )
+        return
     for length in (asked.length >> halvings for halvings in range(1, 7)):
         if length >= _SHORTEST_ROW:
             flag = f"--max-seq-len {length // asked.task.sequences_per_example}"

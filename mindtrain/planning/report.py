@@ -19,6 +19,9 @@ _LABELS = {
     "loss_head": "loss head",
     "buffers": "buffers",
     "workspaces": "cuBLAS workspaces",
+    "reward_model": "reward model",
+    "sampler": "sampler's weights",
+    "kv_cache": "KV cache",
 }
 _SAVINGS = ("offload", "step_in_backward", "offload_activations")
 _IF_ANY = ("offloaded", "workspaces")
@@ -52,13 +55,45 @@ def chosen_flags(plan: Plan) -> str:
     flags += f" --offload {settings.offload}" if settings.offload != "none" else ""
     flags += " --step-in-backward" if settings.step_in_backward else ""
     flags += " --offload-activations" if settings.offload_activations else ""
+    flags += f" --rollout-batch {plan.sampled_at_a_time}" if plan.samples else ""
     if settings.name != "single":
         flags += f" --backend {settings.name}"
     flags += "".join(f" --{name.replace('_', '-')} {size}" for name, size in settings.mesh.items())
     return flags + (f" --zero-stage {settings.zero_stage}" if settings.zero_stage else "")
 
 
+def _phases_table(plan: Plan) -> str:
+    training, sampling = plan.phases["training"], plan.phases["sampling"]
+    rows = {
+        k: (sampling[k], v) for k, v in training.items() if v or sampling[k] or k not in _IF_ANY
+    }
+    rows["tensors"] = sum(sampling.values()), sum(training.values())
+    lines = [
+        f"Memory per {plan.world.device.type} device, in {plan.settings.precision}, if every "
+        f"sample takes {plan.length:,} tokens with its prompt:",
+        f"  {'':<22}{'sampling':>11}{'training':>11}",
+        *(
+            f"  {_LABELS.get(name, name):<22}" + "".join(f"{format_bytes(v):>11}" for v in sizes)
+            for name, sizes in rows.items()
+        ),
+        f"  {'peak':<22}{format_bytes(plan.peak_bytes):>22}  with the libraries, and fragmentation",
+    ]
+    if plan.model.has_score_head:
+        lines.append(
+            f"  The critic is a head of {plan.model.embedding_shape[1]:,} weights on the policy's "
+            "layers, and counts with them."
+        )
+    if plan.model.frozen_base and plan.task.rollouts and plan.task.rollouts.kl_coef:
+        lines.append("  The reference is LoRA's base, and takes no memory of its own.")
+    return "\n".join(lines)
+
+
 def itemised(plan: Plan) -> str:
+    table = _phases_table(plan) if plan.samples else _peak_table(plan)
+    return "\n".join((table, *_beside_the_peak(plan)))
+
+
+def _peak_table(plan: Plan) -> str:
     cuda = plan.world.device.type == "cuda"
     runtime = "CUDA's context and libraries" if cuda else "Python and libraries"
     sizes = {_LABELS.get(k, k): v for k, v in plan.items.items() if v or k not in _IF_ANY}
@@ -83,9 +118,14 @@ def itemised(plan: Plan) -> str:
     lines += [
         f"  {k:<22}{format_bytes(v):>11}  {notes.get(k, '')}".rstrip() for k, v in sizes.items()
     ]
+    return "\n".join(lines)
+
+
+def _beside_the_peak(plan: Plan) -> list[str]:
+    lines = []
     if plan.settings.expert_parallel > 1:
         lines.append("  if the router spreads the tokens evenly over the expert ranks")
-    if plan.footprint.host and cuda:
+    if plan.footprint.host and plan.world.device.type == "cuda":
         lines.append(f"  and {format_bytes(plan.footprint.host)} of host memory for each device")
     if (copy := plan.state_copy).why_not:
         lines.append(f"  Training waits for each save: {copy.why_not}.")
@@ -93,7 +133,7 @@ def itemised(plan: Plan) -> str:
         when = "" if copy.from_start else ", if the run lasts until a save by time"
         size = format_bytes(copy.size)
         lines.append(f"  and {size} of host memory for each device's copy for saving{when}")
-    return "\n".join(lines)
+    return lines
 
 
 def _allowance(plan: Plan) -> int:
@@ -135,7 +175,8 @@ def on_card(plan: Plan, card: Card) -> Plan:
 
 def seconds_per_step(plan: Plan, card: Card) -> float:
     rate = card.flops(plan.settings.precision) * UTILISATION[plan.settings.compile]
-    return plan.traced.flops * plan.accumulation / rate
+    epochs = (plan.task.rollouts and plan.task.rollouts.rollout_epochs) or 1
+    return plan.traced.flops * plan.accumulation * epochs / rate
 
 
 def cards_table(plan: Plan, steps: int | None) -> str:
@@ -148,6 +189,8 @@ def cards_table(plan: Plan, steps: int | None) -> str:
         f"{UTILISATION[plan.settings.compile]:.0%} of the card's {rate},\n"
         "without communication or offload:"
     ]
+    if plan.samples:  # Its time is that of samples whose lengths are not known yet.
+        lines = [f"On {plan.world.size} GPU(s) in {plan.settings.precision}, with these settings:"]
     for card in CARDS:
         label, there = f"  {card.name:<9}{card.gibibytes:>3} GB", on_card(plan, card)
         if plan.settings.precision == "fp8" and not card.hardware.has_fp8:
@@ -155,11 +198,10 @@ def cards_table(plan: Plan, steps: int | None) -> str:
             continue
         seconds = seconds_per_step(there, card)
         verdict = "fits" if there.peak_bytes <= card.memory else "does not fit"
-        lines.append(
-            f"{label}{format_bytes(there.peak_bytes):>12}  {verdict:<13}"
-            f"{tokens / seconds:>11,.0f} tokens/s"
-            f"{format_duration(seconds * (steps or 1e9 / tokens)):>10} for {span}"
-        )
+        line = f"{label}{format_bytes(there.peak_bytes):>12}  {verdict:<13}"
+        time = format_duration(seconds * (steps or 1e9 / tokens))
+        speed = f"{tokens / seconds:>11,.0f} tokens/s{time:>10} for {span}"
+        lines.append(line.rstrip() if plan.samples else line + speed)
     return "\n".join(lines)
 
 
@@ -184,6 +226,7 @@ def out_of_memory(plan: Plan, error: RuntimeError) -> str:
     helps = {
         "--memory-budget with less than the device has free": plan.is_traceable,
         halved: plan.micro_batch > 1,
+        f"--rollout-batch {plan.sampled_at_a_time // 2}": plan.sampled_at_a_time > 1,
         "--grad-checkpointing block": not recomputes_all,
         "--amp": settings.precision == "fp32",
         "--backend fsdp": may_shard and sharded.floor_bytes < plan.floor_bytes,
@@ -222,4 +265,4 @@ def as_record(plan: Plan) -> dict[str, Any]:
         **{name: getattr(settings, name) for name in (*_SAVINGS, *MESH_SWITCHES)},
         "kernels": plan.backend.kernels.names(),
         "native_options": plan.backend.native_options(),
-    }
+    } | ({"phases": plan.phases, "rollout_batch": plan.sampled_at_a_time} if plan.samples else {})

@@ -4,6 +4,7 @@ import bisect
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from mindtrain.backends.config import MESH_SWITCHES, SHARDING_SWITCHES, BackendConfig
@@ -46,6 +47,18 @@ def fit_budget(
     asked: Plan, budget: int, may_shard: bool, free_host: float = math.inf
 ) -> Plan | None:
     """`asked` has the largest micro-batch to consider. The recipe never changes."""
+    if asked.fits(budget):
+        return asked
+    if (most := asked.sampled_at_a_time) < 2:
+        return _fit_training(asked, budget, may_shard, free_host)
+    # The two phases hold their memory in turn, so sampling takes all that training leaves it.
+    if not (plan := _fit_training(replace(asked, rollout_batch=1), budget, may_shard, free_host)):
+        return None
+    choices = [replace(plan, rollout_batch=size) for size in range(most, 0, -1)]
+    return _first_that_fits(choices, budget)
+
+
+def _fit_training(asked: Plan, budget: int, may_shard: bool, free_host: float) -> Plan | None:
     if asked.fits(budget):
         return asked
     if (way := cheapest_way(asked, budget, may_shard, free_host)) is None:
@@ -124,7 +137,7 @@ def _ranks_then_tensor(shape: tuple[int, int, int]) -> tuple[int, int]:
 
 
 def leanest(plan: Plan) -> Plan:
-    return plan.with_micro_batch(1).with_mode("block")
+    return replace(plan, micro_batch=1, rollout_batch=1).with_mode("block")
 
 
 def _least_recomputation(plan: Plan, budget: int) -> Plan:

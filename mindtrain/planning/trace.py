@@ -31,10 +31,12 @@ from mindtrain.kernels.hardware import Hardware
 from mindtrain.kernels.loss import Head
 from mindtrain.kernels.sums import SUMMED_IN_PLACE
 from mindtrain.model.spec import ModelSpec, materialize
-from mindtrain.objectives.base import Context, Objective, Pretraining
+from mindtrain.objectives.base import Context, Objective, Pretraining, RowForm
 from mindtrain.objectives.language_model import LanguageModel
 from mindtrain.objectives.loss import Loss
+from mindtrain.objectives.policy_config import PolicyConfig
 from mindtrain.planning.allocations import AllocationLog, after_fusing
+from mindtrain.planning.sampling import RewardSize
 from mindtrain.transforms.recompute import Recomputation, apply_recomputation
 from mindtrain.transforms.storage import frozen_dtype, upcast_when_used
 from mindtrain.transforms.tiling import tile_mlps
@@ -52,9 +54,15 @@ class Task:
     sequences_per_example: int = 1  # 2 for preference pairs, whose rows are twice as long
     extra_models: tuple[tuple[str, ModelSpec], ...] = ()
     document_length: int = 64  # the mean in packed rows that a plan allows for without the data
+    rollouts: PolicyConfig | None = None
+    reward_models: tuple[RewardSize, ...] = ()
 
-    def workload(self, spec: ModelSpec, dtype: torch.dtype, tf32: bool = False) -> Workload:
+    def workload(
+        self, spec: ModelSpec, dtype: torch.dtype, tf32: bool = False, decodes: bool = False
+    ) -> Workload:
         """An extra model, such as a teacher, sees the same rows and is not compiled."""
+        if decodes:
+            return replace(spec.workload(dtype), decodes=True, tf32=tf32)
         return replace(spec.workload(dtype), is_packed=self.is_packed, tf32=tf32)
 
 
@@ -75,6 +83,8 @@ class MicroStep:
     block_passes: int = 0
     offloads_activations: bool = False
     sums_in_place: bool = False
+    row_form: RowForm = "fixed"
+    data_size: int = 1
 
 
 class Moment(NamedTuple):
@@ -196,10 +206,11 @@ def _run_micro_step(
 
     extras = {name: _extra_model(extra, step, log) for name, extra in step.task.extra_models}
     inference: Any = functools.partial(nullcontext, LanguageModel(forward))
-    objective.start(Context(torch.device("cpu"), None, inference, extras, list, 1, lambda x: x))
+    context = Context(torch.device("cpu"), None, inference, extras, list, 1, lambda x: x)
+    objective.start(replace(context, row_form=step.row_form, data_size=step.data_size))
     loss = Loss(objective, spec)
     with log, fusing(functools.partial(_as_if_fused, log)):
-        batch = objective.batches([_example_batch(step)])[0].split(step.rows)[0]
+        batch = objective.traced_batch(_example_batch(step), step.rows)
         if batch.positions is not None and step.hardware.is_cuda:  # as Batch.to adds them
             bounds = batch.positions.new_zeros(step.rows + 1, dtype=torch.int32)
             batch = replace(batch, bounds=bounds)

@@ -6,13 +6,11 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from mindtrain.data.chat import extras
 from mindtrain.data.chat.messages import Message
-from mindtrain.data.chat.template import ChatTemplate
 from mindtrain.errors import DataError
 from mindtrain.generation import replies
 from mindtrain.generation.config import SamplingConfig
-from mindtrain.generation.replies import ReplyParser
+from mindtrain.generation.replies import ChatFormat, ReplyParser
 from mindtrain.generation.request import Request
 from mindtrain.seeds import derive_seed
 from mindtrain.server.protocol import (
@@ -22,7 +20,7 @@ from mindtrain.server.protocol import (
     CompletionParameters,
     Parameters,
 )
-from mindtrain.tokenizer.base import DATA_TOKENS, Tokenizer
+from mindtrain.tokenizer.base import Tokenizer
 
 _MOST_PROMPT_SCORES = 2**19
 _LEAST_TOP_P = 1e-30  # OpenAI's 0 keeps just the likeliest token.
@@ -31,10 +29,8 @@ _LEAST_TOP_P = 1e-30  # OpenAI's 0 keeps just the likeliest token.
 class ServedModel:
     def __init__(self, name: str, tokenizer: Tokenizer, context: int, adapter: str | None) -> None:
         self.name, self.tokenizer, self.context, self.adapter = name, tokenizer, context, adapter
-        # A client's message must not spell even those control tokens that the training data could.
-        self._template = ChatTemplate(tokenizer.with_settings({DATA_TOKENS: []}))
-        self._ends, control = self._template.stop_ids, tokenizer.control_tokens()
-        self._markers = {control[tag]: tag for tag in replies.TAGS if tag in control}
+        self._format = ChatFormat(tokenizer)
+        self._template = self._format.template
 
     def text_requests(self, asked: CompletionParameters) -> list[Request]:
         if not (asked.max_tokens or asked.echo):
@@ -72,19 +68,14 @@ class ServedModel:
         if tools and not asked.parallel_tool_calls:
             asked = asked.model_copy(update={"stop": [*asked.stop, replies.END_CALL]})
         logprobs = asked.top_logprobs if asked.logprobs else None
-        request = Request(prompt, logprobs=logprobs, markers=self._markers)
+        request = Request(prompt, logprobs=logprobs, markers=self._format.markers)
         return self._choices(
             request, asked, asked.max_completion_tokens or asked.max_tokens, "messages"
         )
 
     def parser(self, asked: ChatParameters, request: Request) -> ReplyParser:
-        template, end = self._template, request.prompt[-16:]
-        opening = "".join(
-            self._markers.get(token) or self.tokenizer.decode([token]) for token in end
-        )
-        is_tagged = replies.CALL in template.source or extras.CALLS in template.unknown_parts
         tools = {tool.function.name for tool in asked.offered_tools}
-        return ReplyParser(opening.rstrip().endswith(replies.THINK), tools, not is_tagged)
+        return self._format.parser(request.prompt, tools)
 
     def _thinking(self, asked: ChatParameters) -> bool | None:
         think = asked.chat_template_kwargs.enable_thinking
@@ -125,7 +116,7 @@ class ServedModel:
             for key, value in asked.logit_bias.items()
         }
         self._check_ids(list(bias), "logit_bias")
-        request = replace(request, ends=self._ends, adapter=self.adapter, logit_bias=bias)
+        request = replace(request, ends=self._format.ends, adapter=self.adapter, logit_bias=bias)
         # The first choice is what `generate` gives for that seed.
         seeds = [
             asked.seed,

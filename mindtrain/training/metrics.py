@@ -29,6 +29,17 @@ class StepResult:
     grad_norm: Tensor
     applied: Tensor  # false if the update was skipped
 
+    @classmethod
+    def of_updates(cls, results: list["StepResult"]) -> "StepResult":
+        """For a step that has made several. Its norm is their largest."""
+        if len(results) == 1:
+            return results[0]
+        first = results[0]
+        counts = {name: sum(result.counts[name] for result in results) for name in first.counts}
+        sums = {name: torch.stack([r.sums[name] for r in results]).sum(0) for name in first.sums}
+        norm = torch.stack([result.grad_norm for result in results]).max()
+        return cls(counts, sums, first.lr, norm, torch.stack([r.applied for r in results]).all())
+
     def metrics(self, loss: Loss, world: World) -> Record:
         """This is collective, and waits for the device."""
         sums = {name: world.data_sum(value.cpu()) for name, value in self.sums.items()}
@@ -104,7 +115,7 @@ class Meter:
         """The share of the cards' peak rate, where that and the model's arithmetic are known."""
         plan, card = self._run.plan, recognise_card(card_name(self._world.device))
         precision, per_token = plan.settings.precision, plan.model.flops_per_token(plan.length)
-        if not (card and per_token) or (precision == "fp32" and plan.settings.tf32):
+        if plan.samples or not (card and per_token) or (precision == "fp32" and plan.settings.tf32):
             return {}
         flops = rows_per_second * plan.length * per_token
         return {"mfu": flops / (card.flops(precision) * self._world.size)}

@@ -2,12 +2,14 @@
 
 import shlex
 from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
+from torch import nn
 
 from mindtrain.backends.base import Backend
 from mindtrain.backends.devices import describe_device
@@ -15,6 +17,7 @@ from mindtrain.backends.launcher import Launch
 from mindtrain.backends.world import World
 from mindtrain.checkpoint.manifest import Position
 from mindtrain.checkpoint.reading import Checkpoint, ModelSource
+from mindtrain.checkpoint.tensors import reference_name, weight_key
 from mindtrain.console import progress, say
 from mindtrain.data.loading.batch import Batch
 from mindtrain.data.loading.loader import evaluation_batches, training_steps
@@ -23,6 +26,7 @@ from mindtrain.errors import ConfigError
 from mindtrain.evaluation.questions import Question
 from mindtrain.kernels.choice import Kernels, choose_kernels
 from mindtrain.model.family import depth_of
+from mindtrain.model.layout import Piece
 from mindtrain.model.spec import ModelSpec, WeightSource
 from mindtrain.objectives.base import Context
 from mindtrain.objectives.language_model import Forward, LanguageModel
@@ -31,13 +35,25 @@ from mindtrain.optim.schedule import Schedule
 from mindtrain.planning import report
 from mindtrain.planning.plan import Plan
 from mindtrain.planning.recipe import MOST_REPEATS
+from mindtrain.rollouts.collector import Collector
+from mindtrain.rollouts.sampler import WholeWeights
 from mindtrain.seeds import derive_seed
 from mindtrain.tokenizer.base import Tokenizer
 from mindtrain.tracking.metrics_file import Record, read_metrics
-from mindtrain.transforms.lora import with_new_adapters
+from mindtrain.training.reinforcement import Reinforcement
+from mindtrain.transforms.lora import adapters_off, with_new_adapters
+from mindtrain.transforms.score_head import with_score_weight
 from mindtrain.transforms.storage import frozen_dtype, quantizing
 
 _MANY_PASSES = 4.5
+
+
+class Trained(NamedTuple):
+    """The model that is being trained, as an objective's context needs it."""
+
+    model: nn.Module
+    inference: Callable[[], AbstractContextManager[Forward]]
+    whole_weights: WholeWeights
 
 
 @dataclass
@@ -60,6 +76,10 @@ class Run:
     describe: Callable[[Schedule], tuple[dict[str, dict[str, Any]], str]]
     components: dict[str, str]
     init_args: dict[str, dict[str, Any]]
+    reinforcement: Reinforcement | None = None
+    # `allocate` sets these two, for reinforcement learning.
+    collector: Collector | None = None
+    reference_weights: dict[str, torch.Tensor] = field(default_factory=dict)  # by their saved names
     # `open_run` sets the rest. `verify` has no use for them.
     out_dir: Path = Path()
     history: Path = Path()  # the run folder whose records this run continues
@@ -85,8 +105,8 @@ class Run:
     def learning_rate(self, step: int) -> float:
         return self.schedule.rate(step)
 
-    def rounding_seed(self, step: int) -> int:
-        return derive_seed(self.seed, "rounding", step)
+    def rounding_seed(self, step: int, earlier_updates: int = 0) -> int:
+        return derive_seed(self.seed, "rounding", step, *filter(None, [earlier_updates]))
 
     def loader(
         self, world: World | None = None, micro_batch: int | None = None
@@ -111,9 +131,22 @@ class Run:
         weights = self.source.weights if self.source else spec.initial_weights(self.seed)
         weights = quantizing(weights, spec, self.world.device)
         has_adapters = bool(spec.names_with_role("adapter"))
-        return with_new_adapters(weights, spec, self.seed) if has_adapters else weights
+        weights = with_new_adapters(weights, spec, self.seed) if has_adapters else weights
+        if spec.has_score_head:  # A critic's head is of no use to a reward model, nor the reverse.
+            was = getattr(self.source, "objective", "reward")
+            is_same = self.source and was == self.settings["objective"]["name"]
+            return with_score_weight(
+                weights, self.source.score_weight() if self.source and is_same else None
+            )
+        return weights
 
-    def allocate(self) -> None:
+    def export_state(self) -> Iterator[tuple[str, Piece]]:
+        """The backend's, and from the first rank, the reference of a KL term."""
+        yield from self.backend.export_state()
+        for name, weight in self.reference_weights.items() if self.world.rank == 0 else ():
+            yield weight_key(name), Piece.whole(weight)
+
+    def allocate(self, adapt: Callable[[Context], Context] = lambda context: context) -> None:
         backend, weights = self.backend, self.first_weights()
         if "model" in self.components and not self.source and self.world.size > 1:
             self._check_ranks_agree(weights)
@@ -126,12 +159,16 @@ class Run:
             if state := self.resumed.state_of("objective"):
                 self.loss.objective.load_state_dict(state)
 
-        def kernels_for(spec: ModelSpec) -> Kernels:
-            work = self.plan.task.workload(spec, backend.dtype, backend.config.tf32)
+        def kernels_for(spec: ModelSpec, decodes: bool = False) -> Kernels:
+            work = self.plan.task.workload(spec, backend.dtype, backend.config.tf32, decodes)
             return choose_kernels(self.world.hardware, work)
 
-        context = self.context(backend.inference, self.world, backend.dtype, kernels_for)
-        self.loss.objective.start(context)
+        # GracefulStop will wrap `backend.inference`. A user's objective may not be left midway.
+        is_own = "objective" not in self.components
+        inference = (lambda: backend.inference()) if is_own else backend.inference
+        trained = Trained(backend.model, inference, backend.whole_weights)
+        context = self.context(trained, self.world, backend.dtype, kernels_for)
+        self.loss.objective.start(adapt(context))
 
     def _check_ranks_agree(self, weights: WeightSource) -> None:
         infos = self.plan.model.parameters.items()
@@ -146,16 +183,16 @@ class Run:
 
     def context(
         self,
-        inference: Callable[[], AbstractContextManager[Forward]],
+        trained: Trained,
         world: World,
         dtype: torch.dtype,
-        kernels_for: Callable[[ModelSpec], Kernels],
+        kernels_for: Callable[..., Kernels],
     ) -> Context:
         """Loads the objective's extra models, and returns what it may use."""
 
         @contextmanager
         def language_model() -> Iterator[LanguageModel]:
-            with inference() as forward:
+            with trained.inference() as forward:
                 yield LanguageModel(forward)
 
         def all_batches() -> Iterator[Batch]:
@@ -170,8 +207,12 @@ class Run:
                         yield batch.to(world.device)
                         show(done * size * world.data_size)
 
-        def frozen(spec: ModelSpec, source: ModelSource) -> LanguageModel:
-            weights = quantizing(source.weight, spec, world.device)
+        def frozen(name: str, spec: ModelSpec) -> LanguageModel:
+            if self.reinforcement:
+                source = self.reinforcement.reference_weights(spec, self.resumed)
+            else:
+                source = self.extra_models[name].weight
+            weights = quantizing(source, spec, world.device)
 
             def weight(name: str, shape: torch.Size) -> torch.Tensor:
                 return weights(name, shape).to(frozen_dtype(spec, name, dtype))
@@ -179,10 +220,31 @@ class Run:
             model = spec.load(weight, world.device, kernels_for(spec))
             return LanguageModel(model.requires_grad_(False).eval())
 
-        specs = self.plan.task.extra_models
-        extras = {name: frozen(spec, self.extra_models[name]) for name, spec in specs}
-        data = all_batches, self.data.sequences
-        return Context(world.device, self.tokenizer, language_model, extras, *data, world.data_sum)
+        extras = {name: frozen(name, spec) for name, spec in self.plan.task.extra_models}
+        data = all_batches, self.data.sequences, world.data_sum, self.data.note
+        ranks = world.data_rank, world.data_size, world.data_gather
+        context = Context(world.device, self.tokenizer, language_model, extras, *data, *ranks)
+        if not self.reinforcement:
+            return context
+
+        @contextmanager
+        def base_model() -> Iterator[LanguageModel]:
+            with adapters_off(trained.model), language_model() as model:
+                yield model
+
+        reference: Any = base_model
+        if copy := extras.get("reference"):
+            reference, weights = (
+                partial(nullcontext, copy),
+                cast(nn.Module, copy.forward).state_dict(),
+            )
+            self.reference_weights = {reference_name(name): w for name, w in weights.items()}
+        parts = self.plan, self.data, self.tokenizer, world, trained.whole_weights
+        self.collector = self.reinforcement.collector(
+            *parts, dtype, kernels_for, lambda: self.total_steps
+        )
+        form = {"row_form": self.plan.row_form, "longest_sample": self.plan.length}
+        return replace(context, rollouts=self.collector, reference=reference, **form)  # type: ignore[arg-type]
 
     def summary(self, folder: Path | None = None) -> str:
         plan, world, train = self.plan, self.world, self.data.train
@@ -220,6 +282,8 @@ class Run:
             "kernels": report.describe_kernels(plan),
             "backend": report.describe_backend(plan),
         }
+        if self.reinforcement:
+            lines |= self.reinforcement.summary(plan, self.data, devices)
         if folder:
             lines["folder"] = str(folder)
         if self.resumed:
@@ -240,6 +304,8 @@ class Run:
         )
 
     def warn_of_repeats(self) -> None:
+        if self.reinforcement:  # Each visit to a prompt has new samples.
+            return
         passes = self.data.train.passes(self._total_rows)
         names = self.settings["data"]["paths"] if len(passes) > 1 else ["its data"]
         # The tuned family's weight decay follows the repeats.
@@ -278,6 +344,8 @@ class Run:
             return f"{stopped}. To go on: {Launch.detect().program} fit --resume {where}"
         if "model" in self.components:
             return f"Done. Open it with mindtrain.load({str(self.out_dir)!r}, model=YOUR_SPEC)"
-        if self.data.train.is_packed:
+        if self.settings["objective"]["name"] == "reward" and "objective" not in self.components:
+            return f"Done. To train against it, give --objective grpo or ppo, and --reward {where}"
+        if self.data.train.is_packed and self.tokenizer.chat_template:
             return f"Done. Try it: mindtrain chat --checkpoint {where}"
         return f'Done. Try it: mindtrain generate --checkpoint {where} --prompt "The"'

@@ -1,13 +1,15 @@
 """The training loop, and the step that it repeats.
 
-A step is one optimizer update on the global batch. The ranks (one process for each device) divide
-that batch, and each runs its share as several micro-batches. Three parts do the work:
+A step is one optimizer update on the global batch, or in reinforcement learning, a few on its
+samples. The ranks (one process for each device) divide that batch, and each runs its share as
+several micro-batches. Three parts do the work:
 
 - The objective computes the loss, by default the next token's cross-entropy (`objectives/base.py`).
   `Loss` adds the model's own terms to it, such as the experts' balance loss.
 - The backend owns the model and the optimizer, on one device or sharded (`backends/base.py`).
 - Callbacks do all else in `on_step`: they log, save, evaluate, and stop the run on a signal or
-  after several skipped updates in a row (`callbacks/`). After an error nothing more is saved.
+  after several skipped updates in a row (`callbacks/`). After an error other than a reward's,
+  nothing more is saved.
 
 `assembly/` builds these parts from the config, and `Run` holds them. Every rank runs this file.
 """
@@ -31,7 +33,7 @@ from mindtrain.backends.schedulers import adopt_scheduler_variables
 from mindtrain.backends.watchdog import keeping_up
 from mindtrain.console import progress, say, surviving_lost_output
 from mindtrain.data.loading.batch import Batch
-from mindtrain.errors import ConfigError
+from mindtrain.errors import ConfigError, RewardError
 from mindtrain.model.spec import ModelSpec
 from mindtrain.objectives.base import Objective
 from mindtrain.objectives.language_model import Forward
@@ -129,9 +131,14 @@ class Trainer:
                 return run.earlier_result()
             self._set_up(run, callbacks)
 
-            with suppress(Abandoned):  # a signal does not wait for a long step or evaluation
-                self.callbacks.on_start(self)
-                self._take_steps()
+            try:
+                with suppress(Abandoned):  # a signal does not wait for a long step or evaluation
+                    self.callbacks.on_start(self)
+                    self._take_steps()
+            except RewardError as error:  # it comes between two steps, so the state is whole
+                self.was_abandoned = True
+                self.callbacks.on_end(self)
+                raise RewardError(f"{error}\n{run.closing_message(self.step, '', False)}") from None
             self.callbacks.on_end(self)
 
         say(run.closing_message(self.step, self.stop_reason, self.is_finished))
@@ -146,24 +153,26 @@ class Trainer:
         # `stop_at_step` is `total_steps`, unless --stop-after ends the run earlier.
         while self.step < self.run.stop_at_step and not self.run.world.any(self.should_stop):
             self._seed_step()
-            # An objective may replace the loader's batches, for example with rollouts.
-            batches = self.objective.batches(next(self._loader))
-            result = self.train_step(batches)
+            # An objective may replace the loader's batches, as GRPO does by the model's samples.
+            updates = self.objective.updates(next(self._loader), self.step + 1)
+            result = StepResult.of_updates([self.train_step(b, n) for n, b in enumerate(updates)])
             self._advance(result)
             self.callbacks.on_step(self, self.meter.record(self.position, result))
 
-    def train_step(self, batches: list[Batch]) -> StepResult:
+    def train_step(self, batches: list[Batch], earlier_updates: int = 0) -> StepResult:
         """Runs `accumulate_and_update`, and recovers from running out of memory.
 
         A single-device run halves the micro-batch and retries the step. With several ranks the
         error ends the run, since the other ranks would be left waiting in a collective.
         """
         run, backend, lr = self.run, self.run.backend, self.run.learning_rate(self.step + 1)
-        seed = run.rounding_seed(self.step + 1)
+        seed = run.rounding_seed(self.step + 1, earlier_updates)
         if not self.model.training:  # a callback has left it so
             self.model.train()
 
         def show_progress(fraction: float) -> None:
+            if earlier_updates:  # the weights have changed, so the step cannot be abandoned
+                return
             done = (self.step + fraction) * self._first_length / run.stop_at_step
             self._progress(done, self.meter.progress_note)
             if fraction < 1:

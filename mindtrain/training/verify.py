@@ -4,6 +4,7 @@ The reference shares no backend, fast kernel or hand-written gradient with the r
 """
 
 import math
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,8 +21,11 @@ from mindtrain.backends.process_settings import matmul_precision
 from mindtrain.backends.world import World
 from mindtrain.checkpoint.tensors import weight_key
 from mindtrain.console import say
+from mindtrain.data.loading.batch import Batch
 from mindtrain.kernels.choice import REFERENCES
 from mindtrain.model.spec import WeightSource
+from mindtrain.objectives.base import Context
+from mindtrain.objectives.episodes import Episode, Rollouts
 from mindtrain.objectives.loss import Loss
 from mindtrain.optim.base import (
     OptimizerSpec,
@@ -33,7 +37,8 @@ from mindtrain.optim.base import (
 from mindtrain.optim.config import learning_rate
 from mindtrain.training.assembly.inputs import Inputs
 from mindtrain.training.assembly.runs import open_trial_run
-from mindtrain.training.run import Run
+from mindtrain.training.metrics import StepResult
+from mindtrain.training.run import Run, Trained
 from mindtrain.training.trainer import accumulate_and_update
 from mindtrain.transforms.storage import as_stored
 
@@ -54,6 +59,24 @@ _LONGEST_WITHOUT_RECOMPUTING = 512
 class Trajectory:
     steps: Tensor  # [steps, 2], float64: the loss and the gradient norm
     weights: dict[str, Tensor]  # after the last step, on the CPU
+    samples: dict[int, list[Episode]]  # by step, in reinforcement learning
+
+
+@dataclass(frozen=True)
+class _Replay:
+    """Both runs learn from the reference's samples, since rounding may change a drawn token."""
+
+    samples: dict[int, list[Episode]]
+    source: Rollouts
+
+    @classmethod
+    def within(cls, samples: dict[int, list[Episode]], context: Context) -> Context:
+        return replace(context, rollouts=context.rollouts and cls(samples, context.rollouts))
+
+    def collect(self, prompts: Sequence[int], step: int) -> list[Episode]:
+        if step not in self.samples:
+            self.samples[step] = self.source.collect(prompts, step)
+        return self.samples[step]
 
 
 def verify(inputs: Inputs, steps: int) -> dict[str, Any]:
@@ -64,13 +87,16 @@ def verify(inputs: Inputs, steps: int) -> dict[str, Any]:
         optim, total = run.plan.optimizer.config, max(steps, run.total_steps)
         rates = [max(optim.lr / 10, learning_rate(optim, s + 1, total)) for s in range(steps)]
         plain = _reference(run, rates) if run.world.rank == 0 else None
-        run.world.barrier()
+        samples = run.world.gather(plain.samples if plain else {})[0]
         say(f"Training {steps} steps with your settings.")
-        actual = _train(run, rates)
+        actual = _train(run, rates, samples)
         differences = _weight_differences(run, plain.weights if plain else {})
         limits = _limits(run.backend.config, run.plan.optimizer)
         if plain:  # torch's max, unlike Python's, does not lose a NaN
             loss, norm = (actual - plain.steps)[:, 0].abs(), (actual / plain.steps - 1)[:, 1].abs()
+            norm = norm.masked_fill((actual == plain.steps)[:, 1], 0)  # Both may be zero.
+            if samples and not plain.steps[:, 1].any():
+                say("Warning: no reward differed within its group, so no gradient was compared.")
             differences |= {"loss": loss.max().item(), "grad_norm": norm.max().item()}
             if limits is _EIGHT_BIT:
                 differences["first_two_steps"] = early = loss.maximum(norm)[:2].max().item()
@@ -113,32 +139,43 @@ def train_plainly(run: Run, rates: list[float], device: torch.device) -> Traject
     for block in spec.blocks_of(model) if run.plan.length > _LONGEST_WITHOUT_RECOMPUTING else ():
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     objective = run.plan.task.make_objective()
-    objective.start(run.context(partial(evaluating, model), world, torch.float32, lambda _: _PLAIN))
+    own = lambda name, dtype: model.get_parameter(name).detach().to(dtype)  # noqa: E731
+    trained, samples = Trained(model, partial(evaluating, model), lambda: own), dict[int, Any]()
+    context = run.context(trained, world, torch.float32, lambda _, decodes=False: _PLAIN)
+    objective.start(_Replay.within(samples, replace(context, row_form="trimmed")))
     if optim.has_8bit_state:
         optim = OptimizerSpec(replace(optim.config, name="adamw"))
     optimizer = optim.build(optim.groups(spec, model), REFERENCES, False, torch.float32)
     optim.allocate_state(optimizer, parameters_of(optimizer))
     loss, history = Loss(objective, spec), []
+
+    def update(batches: list[Batch], lr: float, seed: int) -> tuple[float, int, float]:
+        """Returns the loss's sum and count, and the gradient's norm."""
+        # One row at a time, so that it fits wherever the run itself does.
+        rows = [row for batch in batches for row in batch.split(1)]
+        counts = {t: sum(loss.counts(row)[t] for row in rows) for t in loss.weights}
+        total = 0.0
+        for row in rows:
+            sums = loss.sums(model, row.to(device), objective.reference_sums)
+            terms = [w * sums[t] / max(counts[t], 1) for t, w in loss.weights.items()]
+            torch.stack(terms).sum().backward()
+            total += sums["loss"].item()
+        norm = _clip(model, optim.config.grad_clip or torch.inf)
+        fill_missing_gradients(optimizer)
+        set_learning_rate(optimizer, lr)
+        seed_rounding(optimizer, seed)
+        optimizer.step()
+        optimizer.zero_grad()
+        return total, counts["loss"], norm
+
     with closing(run.loader(world, run.plan.global_batch)) as loader:
         for step, lr in enumerate(rates, 1):
-            # One row at a time, so that it fits wherever the run itself does.
-            rows = [row for batch in objective.batches(next(loader)) for row in batch.split(1)]
-            counts = {t: max(sum(loss.counts(row)[t] for row in rows), 1) for t in loss.weights}
-            mean = 0.0
-            for row in rows:
-                sums = loss.sums(model, row.to(device), objective.reference_sums)
-                torch.stack(
-                    [w * sums[t] / counts[t] for t, w in loss.weights.items()]
-                ).sum().backward()
-                mean += sums["loss"].item() / counts["loss"]
-            history.append((mean, _clip(model, optim.config.grad_clip or torch.inf)))
-            fill_missing_gradients(optimizer)
-            set_learning_rate(optimizer, lr)
-            seed_rounding(optimizer, run.rounding_seed(step))
-            optimizer.step()
-            optimizer.zero_grad()
+            updates = enumerate(objective.updates(next(loader), step))
+            results = [update(batches, lr, run.rounding_seed(step, n)) for n, batches in updates]
+            totals, counts, norms = zip(*results, strict=True)
+            history.append((sum(totals) / max(sum(counts), 1), max(norms)))
     weights = {name: parameter.detach().cpu() for name, parameter in model.named_parameters()}
-    return Trajectory(torch.tensor(history, dtype=torch.float64), weights)
+    return Trajectory(torch.tensor(history, dtype=torch.float64), weights, samples)
 
 
 def _in_fp32(run: Run) -> WeightSource:
@@ -160,19 +197,22 @@ def _clip(model: torch.nn.Module, limit: float) -> float:
     return norm
 
 
-def _train(run: Run, rates: list[float]) -> Tensor:
-    run.allocate()
+def _train(run: Run, rates: list[float], samples: dict[int, list[Episode]]) -> Tensor:
+    def update(batches: list[Batch], lr: float, seed: int) -> StepResult:
+        batches = [part for batch in batches for part in batch.split(run.plan.micro_batch)]
+        for _ in range(_ATTEMPTS_PER_STEP):  # fp16 skips steps until its loss scale settles
+            result = accumulate_and_update(run.backend, run.loss, batches, lr, seed=seed)
+            if result.applied:
+                break
+        return result
+
+    run.allocate(partial(_Replay.within, samples))
     history = []
     with closing(run.loader()) as loader:
         for step, lr in enumerate(rates, 1):
-            seed = run.rounding_seed(step)
-            batches = run.loss.objective.batches(next(loader))
-            batches = [part for batch in batches for part in batch.split(run.plan.micro_batch)]
-            for _ in range(_ATTEMPTS_PER_STEP):  # fp16 skips steps until its loss scale settles
-                result = accumulate_and_update(run.backend, run.loss, batches, lr, seed=seed)
-                if result.applied:
-                    break
-            metrics = result.metrics(run.loss, run.world)
+            updates = enumerate(run.loss.objective.updates(next(loader), step))
+            results = [update(batches, lr, run.rounding_seed(step, n)) for n, batches in updates]
+            metrics = StepResult.of_updates(results).metrics(run.loss, run.world)
             history.append((metrics["loss"], metrics["grad_norm"]))
     return torch.tensor(history, dtype=torch.float64)
 

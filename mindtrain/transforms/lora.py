@@ -5,7 +5,8 @@ as `q_proj`.
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
@@ -19,6 +20,8 @@ from mindtrain.transforms.config import LoraConfig
 from mindtrain.transforms.token_rows import add_token_rows
 
 Projections = Mapping[str, int]  # the matrices in a layer, with their output sizes
+# A and B by a matrix's name, where B @ A is added to it. A tied head has an entry of its own.
+Factors = dict[str, tuple[Tensor, Tensor]]
 
 
 @functools.lru_cache(maxsize=32)
@@ -74,6 +77,42 @@ def joint_factors(
     a = torch.cat([factor for factor, _, _ in factors if factor is not None])
     b = [a.new_zeros(rows, 0) if factor is None else factor for _, factor, rows in factors]
     return a, torch.block_diag(*b)
+
+
+def factors_by_matrix(
+    layers: Mapping[str, Projections],
+    config: LoraConfig,
+    read: Callable[[str], Tensor | None],
+    vocabulary: int,
+) -> Factors:
+    """Returns all that LoRA adds to our GPT. `read` gives a parameter by its name, if it exists."""
+    factors = Factors()
+    for path, projections in layers.items():
+        a, b = joint_factors(projections, lambda factor: read(f"{path}.{factor}"))  # noqa: B023
+        factors[f"{path}.weight"] = a, b * config.scale
+    if (rows := read("embedding_rows")) is not None:
+        ids = torch.tensor(config.lora_token_ids, device=rows.device)
+        readers, own = F.one_hot(ids, vocabulary).T.to(rows.dtype), read("head_rows")
+        factors |= {"embedding": (rows, readers), "head": (rows if own is None else own, readers)}
+    return factors
+
+
+@contextmanager
+def adapters_off(model: nn.Module) -> Iterator[None]:
+    """Meanwhile the model is its frozen base."""
+    scales = {m: vars(m)["lora_scale"] for m in model.modules() if "lora_scale" in vars(m)}
+    tokens = getattr(model, "trained_tokens", None)
+    try:
+        for layer in scales:
+            vars(layer)["lora_scale"] = 0.0
+        if tokens is not None:
+            model.trained_tokens = torch.full_like(tokens, -(2**40))  # No token has that id.
+        yield
+    finally:
+        for layer, scale in scales.items():
+            vars(layer)["lora_scale"] = scale
+        if tokens is not None:
+            model.trained_tokens = tokens
 
 
 def adapted_layers(spec: ModelSpec) -> dict[str, Projections]:

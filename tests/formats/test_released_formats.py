@@ -55,7 +55,7 @@ def test_stored_conversations_open_and_equal_those_that_are_read_again(stored, c
     """An older reader may have misread the same file, so its rows are not served."""
     (old,) = Path("cache/conversations").iterdir()
     words = ["prepare", "--config", "dpo/config.yaml", "--init-from", "dpo", "--json"]
-    pairs = examples.Examples(old, pairs=True)
+    pairs = examples.Examples(old, "pairs", [])
     assert len(pairs) == 5
     assert json.loads(command(capsys, *words)[1])["sha256"] == pairs.sha256
 

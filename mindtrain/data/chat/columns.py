@@ -64,7 +64,9 @@ class Columns:
         for part, key in self.named.items():
             if key not in fields and part in _REQUIRED:
                 hint = did_you_mean(key, fields) or " Correct --columns."
-                raise RecordError("textless", f"there is no column {key!r}. {_seen(fields)}{hint}")
+                raise RecordError(
+                    "textless", f"there is no column {key!r}. {seen_columns(fields)}{hint}"
+                )
             if key not in fields and (part in _USUAL or part == "input"):
                 remarks.add(f"There is no column {key!r}, which --columns names")
         for part, keys in _LIKELY.items():
@@ -79,11 +81,11 @@ def refusal(fields: Fields, is_pair: bool) -> RecordError:
     wanted = "a prompt, chosen and rejected" if is_pair else "messages, or a prompt and a response"
     return RecordError(
         "textless",
-        f"the record needs {wanted}. {_seen(fields)} Say which is which, with --columns "
+        f"the record needs {wanted}. {seen_columns(fields)} Say which is which, with --columns "
         f"{','.join(f'{part}=COLUMN' for part in parts)}, or check --objective.",
     )
 
 
-def _seen(fields: Mapping[str, Any]) -> str:
+def seen_columns(fields: Mapping[str, Any]) -> str:
     names = ", ".join(repr(key[:40])[1:-1] for key in list(fields)[:30] if key)
     return f"Its columns are {names or 'none'}{' and more' if len(fields) > 30 else ''}."

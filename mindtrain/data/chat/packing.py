@@ -50,11 +50,11 @@ class PackedRows(RowSet):
         first_number: int = 0,
     ) -> None:
         self._examples, self._chosen, self._first_number = examples, chosen, first_number
-        sizes = examples.sizes[chosen]
+        sizes, most = examples.sizes[chosen], MAX_SEQUENCES // examples.group_size
         self.length, self.eos_id, self.tokens = length, eos_id, int(sizes.sum())
-        self._rows = pack(
-            sizes.tolist(), length, MAX_SEQUENCES // examples.group_size if packing else 1
-        )
+        self._rows = pack(examples.room[chosen].tolist(), length, most if packing else 1)
+        if examples.kind == "prompts":  # In the file's order, so that --eval-rows takes any length.
+            self._rows = [[index] for index in range(len(chosen))]
         self.fingerprint = hash_of(examples.sha256, len(chosen), length, packing)
 
     def __len__(self) -> int:

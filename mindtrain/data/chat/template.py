@@ -108,6 +108,19 @@ class ChatTemplate:
         switches = {} if think is None else {"open_thinking": think, "enable_thinking": think}
         return self._encode(self.render(messages, tools, True, **switches), guard, [])[0]
 
+    def after_calls(self, reply: Message, results: list[Message], think: bool | None) -> list[int]:
+        """Returns the ids from the end of a turn that calls tools to the start of the next.
+
+        They can be appended to what the model wrote. Rendering the whole conversation again would
+        spell its calls in the template's way, and might drop its reasoning.
+        """
+        asked, stops = [{"role": "user", "content": "?"}], set(self.stop_ids)
+        earlier = sum(token in stops for token in self.prompt(asked, think))
+        ids = self.prompt([*asked, reply | {"content": ""}, *results], think)
+        if len(ends := [place for place, token in enumerate(ids) if token in stops]) <= earlier:
+            raise DataError("The chat template ends no turn with a token. Name another.")
+        return ids[ends[earlier] + 1 :]
+
     def encode(
         self, conversation: Conversation, dropped: Counter[str] | None = None
     ) -> tuple[list[int], list[bool]]:

@@ -151,6 +151,28 @@ class MixedRows(Rows):
         ]
 
 
+class CurriculumRows(RowSet):
+    """A run takes so many rows from `easy`, and only then begins with `rows`."""
+
+    def __init__(self, easy: RowSet, count: int, rows: RowSet) -> None:
+        self._easy, self._count, self._rows = easy, count, rows
+        self.length, self.eos_id, self.tokens = rows.length, rows.eos_id, rows.tokens
+        self.is_packed = rows.is_packed
+        self.fingerprint = hash_of(easy.fingerprint, count, rows.fingerprint)
+
+    def __len__(self) -> int:
+        return self._count + len(self._rows)
+
+    def __getitem__(self, index: int) -> Row:
+        is_easy = index < self._count
+        return self._easy[index % len(self._easy)] if is_easy else self._rows[index - self._count]
+
+    def at(self, seed: int, position: int) -> Row:
+        if position < self._count:
+            return self._easy.at(seed, position)
+        return self._rows.at(seed, position - self._count)
+
+
 def row_at(seed: int, row_count: int, position: int) -> int:
     """Each epoch is a new permutation of the rows, which is computed and needs no table."""
     epoch, row = divmod(position, row_count)

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mindtrain.checkpoint.reading import Factors, ModelSource
+from mindtrain.checkpoint.reading import ModelSource
 from mindtrain.data.sources.files import format_examples
 from mindtrain.errors import CheckpointError, ConfigError
 from mindtrain.interop.families import FAMILIES, family_of
@@ -23,6 +23,7 @@ from mindtrain.interop.reading.hugging_face import ADAPTER_CONFIG, ADAPTER_WEIGH
 from mindtrain.model.config import pad_to_tile
 from mindtrain.model.spec import WeightSource
 from mindtrain.tokenizer.base import Tokenizer
+from mindtrain.transforms.lora import Factors
 
 _TENSOR = re.compile(
     r"base_model\.model\.(?P<module>.+?)\.(?:"

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mindtrain.console import say
+from mindtrain.data.chat.untemplated import PACKED_TEMPLATE
 from mindtrain.errors import CheckpointError
 from mindtrain.interop.families.llama import llama_layout
 from mindtrain.interop.families.minimind import MINIMIND_LENGTH, MINIMIND_SHARED
@@ -29,8 +30,10 @@ def read_state_file(path: Path) -> ForeignModel:
         )
     name, tensors = str(path.absolute()), Tensors([path])
     try:
-        if "token_embed.weight" in tensors:
-            return _from_scratch(name, dict(tensors))
+        if "token_embed.weight" in tensors or "transformer.token_embed.weight" in tensors:
+            return _from_scratch(
+                name, {k.removeprefix("transformer."): v for k, v in tensors.items()}
+            )
         if "model.embed_tokens.weight" in tensors:
             # MiniMind names a file after its stage of training.
             config = replace(minimind_config(tensors), is_base=path.stem.startswith("pretrain"))
@@ -99,7 +102,15 @@ class _MiniMind(ForeignModel):
         return tokenizer
 
 
+class _FromScratch(ForeignModel):
+    reward_head: Tensor | None = None
+
+    def score_weight(self) -> Tensor | None:
+        return None if self.reward_head is None else self.reward_head.float().flatten()
+
+
 def _from_scratch(name: str, tensors: dict[str, Tensor]) -> ForeignModel:
+    reward_head = tensors.pop("reward_head.weight", None)
     vocabulary, width = tensors["token_embed.weight"].shape
     heads = _count(tensors, r"attn_blocks\.0\.attn\.heads\.(\d+)\.")
     config = from_preset(
@@ -137,7 +148,13 @@ def _from_scratch(name: str, tensors: dict[str, Tensor]) -> ForeignModel:
         "ffn.mlp.down": ["mlp.proj"],
     }
     layout = make_layout(config, root, "attn_blocks.", block)
-    return ForeignModel(name, config, layout, tensors, "openai-community/gpt2")
+    if reward_head is not None and reward_head.shape != (1, width):
+        raise ValueError("the reward head has another shape")
+    model = _FromScratch(name, config, layout, tensors, "openai-community/gpt2")
+    model.reward_head = reward_head
+    if not Path(name).stem.startswith(("base", "pretrain", "transformer")):  # their stages' names
+        model.usual_template = PACKED_TEMPLATE
+    return model
 
 
 def _count(tensors: Mapping[str, Tensor], pattern: str) -> int:

@@ -19,6 +19,7 @@ from mindtrain.config.components import instantiate, optimizer_factory
 from mindtrain.config.resolve import load_config
 from mindtrain.config.schema import Config
 from mindtrain.console import quietly, say
+from mindtrain.data.chat.tools import Toolbox
 from mindtrain.data.config import DataConfig
 from mindtrain.data.prepare import Corpus, Kind, check_sources
 from mindtrain.data.prepared import PreparedData
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from mindtrain.checkpoint.reading import Checkpoint, ModelSource
     from mindtrain.model.spec import ModelSpec
     from mindtrain.optim.custom import OptimizerFactory
+    from mindtrain.rollouts.collector import Weighted
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 
@@ -83,6 +85,13 @@ class Inputs:
         self.objective = self.make_objective() if objective is None else objective
         if config.objective.teacher and "teacher" not in self.objective.extra_models:
             raise ConfigError("--teacher is for distillation. Add --objective distill.")
+        if self.objective.rollouts is None:
+            config.refuse_reinforcement_settings()
+        if model is not None and (self.objective.rollouts or self.objective.has_score_head):
+            raise ConfigError(
+                f"--objective {config.objective.name} is for the built-in GPT, and not for a model "
+                "of your own. Import your weights with --init-from, or use dpo."
+            )
         self.resumed: Checkpoint | None = None  # set by `open_run`, before the properties are read
 
     def check_data(self) -> None:
@@ -93,8 +102,9 @@ class Inputs:
                 say("The data that Python or data.class_path gives is used, and not data.paths.")
             self.config = self.config.changed("data", paths=(str(path),), weights=())
         config, kind = self.config, self.objective.data_kind
-        if kind in ("conversations", "pairs") and not config.data.paths:
-            raise ConfigError(f"The built-in sample has no {kind}. Add --data FILE.")
+        if kind not in (None, "text") and not config.data.paths:
+            what = "labelled replies" if kind == "labelled" else kind
+            raise ConfigError(f"The built-in sample has no {what}. Add --data FILE.")
         # A resumed run needs only the checkpoint's copy of its tokenizer.
         check_sources(
             replace(config.data, tokenizer=None) if config.checkpoint.resume else config.data
@@ -108,7 +118,7 @@ class Inputs:
             self.corpus.config = self._data_config
             if vars(self).pop("data", None):
                 with quietly():
-                    self.data = self.corpus.prepare(self.tokenizer, self.kind)
+                    self.data = self._prepare()
 
     def fit_vocabulary_to_text(self) -> None:
         """A tuned model's vocabulary is smaller for a small text."""
@@ -125,11 +135,30 @@ class Inputs:
 
     @cached_property
     def data(self) -> PreparedData:
-        return self.corpus.prepare(self.tokenizer, self.kind)
+        return self._prepare()
+
+    def _prepare(self) -> PreparedData:
+        tools = self.toolbox.schemas if self.toolbox else ()
+        return self.corpus.prepare(self.tokenizer, self.kind, tools=tools)
+
+    @cached_property
+    def toolbox(self) -> Toolbox | None:
+        config = self.objective.rollouts
+        return Toolbox(config.tools, config.call_timeout) if config and config.tools else None
+
+    @cached_property
+    def rewards(self) -> dict[str, Weighted]:
+        from mindtrain.rollouts.collector import open_rewards
+
+        return open_rewards(self.objective.rollouts) if self.objective.rollouts else {}
 
     @property
     def _data_config(self) -> DataConfig:
         data, model = self.config.data, self.users_model
+        if self.objective.rollouts:  # A prompt must leave a position for its answer.
+            return replace(
+                data, max_seq_len=min(data.max_seq_len, self.config.model.max_positions - 1)
+            )
         return replace(data, packing=False) if model and not model.packing else data
 
     @cached_property
@@ -191,7 +220,12 @@ class Inputs:
                     f"things. Choose a {role} with the student's, or leave out --init-from, "
                     f"--tokenizer and any new tokens to take the {role}'s."
                 )
-        return tokenizer if self.kind == "text" else vocabulary.for_chats(tokenizer, self.corpus)
+        usual = self._stored_model and self._stored_model.usual_template
+        if usual and not tokenizer.chat_template and self.kind not in ("text", "conversations"):
+            tokenizer = tokenizer.with_chat_template(usual)
+        # Rewards alone would not teach a model a template.
+        is_plain = self.kind == "text" or (self.kind == "prompts" and not tokenizer.chat_template)
+        return tokenizer if is_plain else vocabulary.for_chats(tokenizer, self.corpus)
 
     @cached_property
     def _base_tokenizer(self) -> Tokenizer:
@@ -251,6 +285,9 @@ class Inputs:
         config = self.config
         if config.objective.teacher:  # a run folder's newest checkpoint can change
             config = config.changed("objective", teacher=self.extra_models["teacher"].name)
+        if self.objective.rollouts and config.objective.rewards:
+            lasting = (f"{r.name}={w!r}".removesuffix("=1.0") for r, w in self.rewards.values())
+            config = config.changed("objective", rewards=tuple(lasting))
         if self.resumed:
             first = self.resumed.manifest.settings["checkpoint"]["init_from"]
             config = config.changed("checkpoint", init_from=first)
@@ -285,7 +322,7 @@ class Inputs:
                 base,
                 tokenizer,
                 config.data.special_tokens,
-                self.kind != "text",
+                self.kind != "text" and bool(tokenizer.chat_template),
                 config.model.is_base,
             )
         ids = tuple(sorted({*found, *(lora.lora_token_ids if lora.lora_train_tokens else ())}))

@@ -31,6 +31,7 @@ from mindtrain.training.assembly.inputs import Inputs
 from mindtrain.training.callbacks.base import CallbackList
 from mindtrain.transforms.config import LoraConfig
 from mindtrain.transforms.lora import with_lora
+from mindtrain.transforms.score_head import with_score_head
 from mindtrain.transforms.storage import with_storage
 
 
@@ -68,31 +69,47 @@ def make_plan(config: Config, inputs: Inputs, settings: BackendConfig, world: Wo
     assert config.train.global_batch and config.train.batch_size, "with_global_batch comes first"
     lora, optim = config.model.lora, config.optim
     _check_quantization(lora, inputs)
-    spec = with_lora(_model_spec(config, inputs), lora)
+    objective, plain = inputs.objective, _model_spec(config, inputs)
+    spec = with_lora(plain, lora)
+    spec = with_score_head(spec) if objective.has_score_head else spec
     spec = with_storage(spec, optim.param_dtype, lora.quantize_base if lora.is_enabled else "none")
     sequences = 2 if inputs.kind == "pairs" else 1  # a row holds both sides of its pairs
+    length, rollouts = config.data.max_seq_len * sequences, objective.rollouts
+    if rollouts:
+        length = min(length + rollouts.max_new_tokens, spec.max_positions)
     extras = tuple(
         (name, with_storage(source.spec, optim.param_dtype, lora.quantize_base))
         for name, source in inputs.extra_models.items()
     )
+    if objective.needs_reference and not lora.is_enabled:
+        extras += (("reference", with_storage(plain, optim.param_dtype)),)
+    sizes = tuple(reward.size for reward, _ in inputs.rewards.values() if reward.size)
     if lora.is_enabled:  # Adapters stay in fp32.
         optim = replace(optim, param_dtype="fp32")
     factory = inputs.users_optimizer
+    task = Task(inputs.make_objective, inputs.kind != "text", sequences, extras)
     return Plan(
         model=spec,
         optimizer=CustomOptimizer(optim, factory, spec) if factory else optimizer_spec(optim),
         settings=_for_model(spec, config.backend, settings, world),
         world=replace(world, hosts=None),
-        length=config.data.max_seq_len * sequences,
+        length=length,
         global_batch=config.train.global_batch,
         micro_batch=config.train.batch_size,
-        task=Task(inputs.make_objective, inputs.kind != "text", sequences, extras),
+        task=replace(task, rollouts=rollouts, reward_models=sizes),
+        rollout_batch=rollouts.rollout_batch if rollouts else None,
     )
+
+
+def for_prompts_of(data: PreparedData, plan: Plan) -> Plan:
+    assert plan.task.rollouts
+    longest = data.longest_example + plan.task.rollouts.max_new_tokens
+    return replace(plan, length=min(plan.length, longest))
 
 
 def for_documents_of(data: PreparedData, plan: Plan) -> Plan:
     """Attention's workspace on a card grows with the number of documents in a row."""
-    mean = (len(data.train) + len(data.val)) * plan.length // max(1, data.sequences)
+    mean = (len(data.train) + len(data.val)) * data.train.length // max(1, data.sequences)
     length = max(1, min(plan.task.document_length, mean))
     return replace(plan, task=replace(plan.task, document_length=length))
 
@@ -133,7 +150,7 @@ def _model_spec(config: Config, inputs: Inputs) -> ModelSpec:
         return gpt_spec(gpt)
     if not inputs.source and gpt != from_preset(gpt.preset, vocab_size=gpt.vocab_size):
         say("Warning: of the model settings, only vocab_size and LoRA's apply to your own model.")
-    if inputs.kind == "pairs" and not spec.packing:
+    if inputs.kind in ("pairs", "labelled") and not spec.packing:
         raise ConfigError(
             "Both sides of a preference pair share a row. If your model keeps sequences apart by "
             "`position_ids`, as those of transformers do, give its ModelSpec packing=True."

@@ -26,6 +26,8 @@ from mindtrain.checkpoint.reading import Checkpoint
 from mindtrain.config import resume, timed, tuned
 from mindtrain.config.schema import Config
 from mindtrain.console import say
+from mindtrain.data.loading.rows import CurriculumRows
+from mindtrain.data.prepared import PreparedData
 from mindtrain.errors import ConfigError, DataError, require_extra
 from mindtrain.evaluation.config import parse_task
 from mindtrain.evaluation.exams import read_exam
@@ -37,7 +39,7 @@ from mindtrain.planning import report
 from mindtrain.planning.host import refuse_if_beyond_the_machine
 from mindtrain.planning.plan import Plan, StateCopy
 from mindtrain.planning.speed import guess_rate
-from mindtrain.tracking.metrics_file import read_metrics
+from mindtrain.tracking.metrics_file import is_evaluation, read_metrics
 from mindtrain.tracking.trackers import check_tracker
 from mindtrain.training.assembly import plans, sizing, vocabulary
 from mindtrain.training.assembly.continuation import choose_start, with_schedule
@@ -50,7 +52,9 @@ from mindtrain.training.callbacks.evaluation import Evaluator, Sampler
 from mindtrain.training.callbacks.logging import Logger
 from mindtrain.training.callbacks.milestones import Milestones, Patience
 from mindtrain.training.callbacks.pacing import Pacer
+from mindtrain.training.callbacks.rollouts import RolloutWatch
 from mindtrain.training.callbacks.stopping import DivergenceGuard, GracefulStop, unhurried
+from mindtrain.training.reinforcement import Reinforcement
 from mindtrain.training.restarts import RestartNote
 from mindtrain.training.run import Run
 from mindtrain.training.run_folder import claim_run_folder
@@ -99,7 +103,7 @@ def open_run(inputs: Inputs, step: Step | None = None) -> Iterator[tuple[Run, li
         callbacks = [
             *inputs.callbacks,
             *([Pacer(pace)] if pace else []),
-            *_standard_callbacks(config, began, signal_handlers),
+            *_standard_callbacks(config, began, signal_handlers, bool(run.reinforcement)),
         ]
         if run.resumed:
             _restore_callbacks(callbacks, run.resumed)
@@ -138,22 +142,25 @@ def _check_ranks_share_a_recipe(config: Config, world: World) -> None:
         )
 
 
-def _standard_callbacks(config: Config, began: float, signal_handlers: ExitStack) -> list[Callback]:
+def _standard_callbacks(
+    config: Config, began: float, signal_handlers: ExitStack, has_rollouts: bool
+) -> list[Callback]:
     """The order matters: the ranks agree whether to stop, and then log, save and evaluate."""
     train, limit = config.train, config.train.time_limit_seconds
     logger = Logger(config.tracking, also_every=(train.eval_every, config.checkpoint.every))
     checkpointer = Checkpointer(config.checkpoint)
     unhurried(checkpointer)
-    has_tracker = config.tracking.tracker != "none"
+    shows_text = config.tracking.tracker != "none" and not has_rollouts
     return [
         GracefulStop(began + limit if limit else None, signal_handlers),
         logger,
+        *([RolloutWatch(logger.log_sample, config.tracking.log_every)] if has_rollouts else []),
         DivergenceGuard(),
         checkpointer,
         *([Patience(train.patience)] if train.patience else []),
         unhurried(Milestones(config.checkpoint, checkpointer)),
         Evaluator(train.eval_every, train.eval_rows),
-        *([Sampler(logger.log_sample, config.data.max_seq_len)] if has_tracker else []),
+        *([Sampler(logger.log_sample, config.data.max_seq_len)] if shows_text else []),
     ]
 
 
@@ -176,7 +183,7 @@ def _restore_callbacks(callbacks: list[Callback], checkpoint: Checkpoint) -> Non
 def _find_start_evaluation(run: Run, every: int) -> None:
     step = run.start.step
     if step > 0 and (step == run.total_steps or is_due(step, every)):
-        records = (r for r in read_metrics(run.history) if r["step"] == step and "val_loss" in r)
+        records = (r for r in read_metrics(run.history) if r["step"] == step and is_evaluation(r))
         run.start_evaluation = run.world.on_first_rank(lambda: next(records, None))
         run.owes_evaluation = run.start_evaluation is None
 
@@ -196,7 +203,9 @@ def assemble(inputs: Inputs, settings: BackendConfig, world: World) -> Run:
     if config.model.quantize_base != "none" and not (resumed and not inputs.extra_models):
         require_extra("torchao", "--quantize-base", extra="qlora")
     world = _with_working_kernels(plan, world)
-    if plan.task.is_packed and world.hardware.is_cuda:
+    if plan.task.rollouts:
+        plan = plans.for_prompts_of(world.first_rank_first(lambda: inputs.data), plan)
+    elif plan.task.is_packed and world.hardware.is_cuda:
         plan = plans.for_documents_of(world.first_rank_first(lambda: inputs.data), plan)
     plan = _apply_budget(asked, replace(plan, world=replace(world, hosts=None)), world)
     if plans.leaves_batch_size_open(asked):  # a resume chooses again, for its own devices
@@ -207,6 +216,9 @@ def assemble(inputs: Inputs, settings: BackendConfig, world: World) -> Run:
 
     exams = world.first_rank_first(lambda: _read_exams(config))
     data = world.first_rank_first(lambda: inputs.data)
+    if data.curriculum:
+        easy = config.data.curriculum_steps * plan.global_batch
+        data = replace(data, train=CurriculumRows(data.curriculum, easy, data.train))
     if len(set(world.gather((data.train.fingerprint, data.val.fingerprint)))) > 1:
         raise DataError("The ranks have read different data. Give every node the same files.")
     start = choose_start(config, data.train, resumed, world)
@@ -233,7 +245,17 @@ def assemble(inputs: Inputs, settings: BackendConfig, world: World) -> Run:
         describe=describe,
         components=components,
         init_args=config.saved_init_args(),
+        reinforcement=_reinforcement(config, inputs, data),
     )
+
+
+def _reinforcement(config: Config, inputs: Inputs, data: PreparedData) -> Reinforcement | None:
+    if not inputs.objective.rollouts:
+        return None
+    first, seed = config.checkpoint.init_from, config.train.seed
+    parts = Reinforcement(inputs.rewards, inputs.toolbox, config.model.lora, first, seed)
+    parts.check(data)
+    return parts
 
 
 def _component_names(inputs: Inputs, plan: Plan) -> dict[str, str]:
@@ -248,6 +270,8 @@ def _component_names(inputs: Inputs, plan: Plan) -> dict[str, str]:
 def _with_working_kernels(plan: Plan, world: World) -> World:
     own = plan.backend.workload
     extras = [plan.task.workload(spec, own.dtype, own.tf32) for _, spec in plan.task.extra_models]
+    if plan.task.rollouts:
+        extras.append(plan.task.workload(plan.model, own.dtype, own.tf32, decodes=True))
     return without_broken_kernels(world, [own, *extras])
 
 
@@ -258,14 +282,14 @@ def _apply_budget(asked: Config, plan: Plan, world: World) -> Plan:
         return plan
     free = min(world.gather(free_memory(world)))
 
-    def choose() -> tuple[BackendConfig, int, tuple[int, int, int]]:
+    def choose() -> tuple[dict[str, Any], tuple[int, int, int]]:
         chosen, budget = plans.fit_to_budget(asked, plan, free)
         sizes = budget or 0, chosen.peak_bytes, chosen.runtime_bytes
-        return chosen.settings, chosen.micro_batch, sizes
+        return {k: getattr(chosen, k) for k in ("settings", "micro_batch", "rollout_batch")}, sizes
 
-    settings, micro_batch, sizes = world.on_first_rank(choose)
+    choices, sizes = world.on_first_rank(choose)
     hold_memory_under(world.device, *sizes)
-    return replace(plan, settings=settings, micro_batch=micro_batch)
+    return replace(plan, **choices)
 
 
 def _read_exams(config: Config) -> dict[str, list[Question]]:

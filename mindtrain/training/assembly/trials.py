@@ -44,9 +44,11 @@ def time_a_step(
 
 def _time(run: Run, step: Step, config: Config) -> Timing:
     def seconds(rows: int | None = None) -> float:
-        began, batches = time.perf_counter(), run.loss.objective.batches(next(loader))
-        batches = [batch.split(rows)[0] for batch in batches] if rows else batches
-        result = step(run.backend, run.loss, batches, run.learning_rate(1))
+        began = time.perf_counter()
+        for batches in run.loss.objective.updates(next(loader), 1):
+            batches = [part for batch in batches for part in batch.split(run.plan.micro_batch)]
+            batches = [batch.split(rows)[0] for batch in batches] if rows else batches
+            result = step(run.backend, run.loss, batches, run.learning_rate(1))
         result.grad_norm.item()  # It waits for the device.
         return time.perf_counter() - began
 

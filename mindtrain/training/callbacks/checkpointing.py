@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 
 def _frozen_base(run: Run) -> FrozenBase:
-    base = FrozenBase(run.plan.model.frozen_base)
+    base = FrozenBase([*run.plan.model.frozen_base, *run.reference_weights])
     if run.resumed:
         before = run.resumed.manifest
         # Otherwise this run has rounded the base, or holds it in more bits.
@@ -109,7 +109,8 @@ class Checkpointer(Callback):
                 self._save(trainer, is_last, is_temporary)
 
     def on_evaluate(self, trainer: Trainer, record: dict[str, Any]) -> None:
-        is_finite = math.isfinite(record["val_perplexity"]) and not trainer.meter.skipped_in_a_row
+        is_finite = math.isfinite(record.get("val_perplexity", 1))  # A reward always is.
+        is_finite = is_finite and not trainer.meter.skipped_in_a_row
         if is_finite and trainer.step == trainer.run.stop_at_step > trainer.run.start.step:
             self._remove_old(trainer, wait=True)
 
@@ -154,7 +155,7 @@ class Checkpointer(Callback):
             self._finish_removing()
             if trainer.meter.skipped_in_a_row or not self._has_room_for(run, name):
                 return False
-            contents = run.config_yaml, run.backend.export_state, self._other_states(trainer)
+            contents = run.config_yaml, run.export_state, self._other_states(trainer)
             try:
                 self._writer.save(_manifest(trainer), *contents, name, score)
             except CheckpointError as error:
@@ -189,7 +190,7 @@ class Checkpointer(Callback):
             self._pending = self._thread.submit(write, self._copied_state)
         else:
             self._finish_removing()
-            write(run.backend.export_state)
+            write(run.export_state)
             trainer.callbacks.on_save(trainer, step_folder(run.out_dir, trainer.step))
         self._saved_at = time.monotonic()
 
@@ -211,7 +212,7 @@ class Checkpointer(Callback):
             # Memory that was free at the start may have been taken since.
             must_check = not (self._snapshot.pieces or self._config.background)
             is_short = must_check and size * world.node_size > free_host_memory()
-            state = trainer.run.backend.export_state
+            state = trainer.run.export_state
             if not (world.any(is_short) or world.any(not self._snapshot.take(state()))):
                 return True
             self._snapshot.release()

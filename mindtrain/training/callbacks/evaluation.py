@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import random
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -16,7 +17,9 @@ from mindtrain.evaluation.held_out import held_out_scores
 from mindtrain.evaluation.multiple_choice import log_likelihoods
 from mindtrain.generation.config import SamplingConfig
 from mindtrain.generation.sampling import choose_tokens, last_logits
+from mindtrain.objectives.episodes import summarise
 from mindtrain.objectives.language_model import Forward
+from mindtrain.rollouts.collector import Collector
 from mindtrain.tracking.metrics_file import Record
 from mindtrain.training.callbacks.base import Callback, is_due
 from mindtrain.training.metrics import LazyRecord
@@ -41,7 +44,7 @@ class Evaluator(Callback):
 
     def on_start(self, trainer: Trainer) -> None:
         run = trainer.run
-        if run.owes_evaluation:
+        if run.owes_evaluation or (run.collector and not trainer.step):  # to show what it gains
             self._evaluate(trainer)
         elif run.resumed and run.start_evaluation and not self._resumes_after_evaluation:
             # The callbacks' states were saved before this evaluation, so they get it again.
@@ -68,17 +71,34 @@ class Evaluator(Callback):
         run, record = trainer.run, Record(step=trainer.step)
         self._evaluated_step = trainer.step
         with trainer.meter.pause_timer():
-            with run.backend.inference() as model:
-                rest = run.tokenizer, run.world, run.plan.micro_batch, self._rows
-                scores = held_out_scores(model, run.loss, run.data.val, *rest)
-                record |= {f"val_{k}": score for k, score in scores.items() if k not in _NOT_LOGGED}
-                for source, rows in run.data.val_by_source.items():
-                    scores = held_out_scores(model, run.loss, rows, *rest)
-                    record |= {f"val_{key}/{source}": scores[key] for key in ("loss", "bpb")}
-                record |= _exam_scores(run, model)
+            if run.collector:
+                record |= _held_out_rewards(run, run.collector, trainer.step, self._rows)
+            else:
+                record |= _held_out_losses(run, self._rows)
+            if run.exams:
+                with run.backend.inference() as model:
+                    record |= _exam_scores(run, model)
             self._has_evaluated = True
             trainer.callbacks.on_evaluate(trainer, record | trainer.meter.peak_memory())
             self._has_evaluated = False
+
+
+def _held_out_losses(run: Run, limit: int | None) -> Record:
+    with run.backend.inference() as model:
+        rest = run.tokenizer, run.world, run.plan.micro_batch, limit
+        scores = held_out_scores(model, run.loss, run.data.val, *rest)
+        record = {f"val_{k}": score for k, score in scores.items() if k not in _NOT_LOGGED}
+        for source, rows in run.data.val_by_source.items():
+            scores = held_out_scores(model, run.loss, rows, *rest)
+            record |= {f"val_{key}/{source}": scores[key] for key in ("loss", "bpb")}
+    return record
+
+
+def _held_out_rewards(run: Run, collector: Collector, step: int, limit: int | None) -> Record:
+    rows = itertools.islice(run.data.val, limit)
+    prompts = [int(row.sequences[0]) for row in rows if row.sequences is not None]
+    scores = summarise(collector.held_out(prompts, step)) | {"prompts": len(prompts)}
+    return {f"val_{key}": score for key, score in scores.items()}
 
 
 def _exam_scores(run: Run, model: Forward) -> Record:

@@ -55,8 +55,11 @@ class Logger(Callback):
         if not (is_first or is_regular or trainer.is_last_step):
             return
         seconds_left = meter.seconds_left(step)
+        figure = f"loss {record['loss']:.4f}"
+        if run.collector:  # A policy's loss says nothing about its progress.
+            figure = f"reward {record['reward']:.3f} ± {record['reward_std']:.3f}"
         meter.progress_note = (
-            f"loss {record['loss']:.4f}  {record['tokens_per_s']:,.0f} tokens/s  "
+            f"{figure}  {record['tokens_per_s']:,.0f} tokens/s  "
             f"{format_duration(seconds_left)} left"
         )
         meter.restart_timer(trainer.position)
@@ -134,8 +137,8 @@ def _write_native_options(run: Run) -> dict[str, dict[str, Any]]:
         "precision": settings.precision,
         "compile": settings.compile and not backend.compiler.failed,
         "deterministic": settings.deterministic,
-        "batch_size": backend.job.micro_batch,
-        "grad_accum": backend.job.accumulation,
+        "batch_size": run.plan.micro_batch,
+        "grad_accum": run.plan.accumulation,
         "grad_checkpointing": settings.grad_checkpointing,
         "recompute_layers": settings.recompute_layers,
         "offload": settings.offload,
@@ -171,6 +174,14 @@ def _evaluation_line(record: Record) -> str:
     memory = format_bytes(record["peak_memory_bytes"])
     if "peak_reserved_bytes" in record:
         memory += f" allocated, {format_bytes(record['peak_reserved_bytes'])} reserved"
+    if "val_reward" in record:
+        parts = [f"{k.partition('/')[2]} {v:.3f}" for k, v in record.items() if "val_reward/" in k]
+        each = f" ({', '.join(parts)})" if len(parts) > 1 else ""
+        return (
+            f"step {record['step']}  held-out reward {record['val_reward']:.3f}{each} on "
+            f"{record['val_prompts']:,} prompts  length {record['val_completion_length']:.1f}  "
+            f"cut off {record['val_truncated_share']:.0%}  peak memory {memory}"
+        )
     accuracy = f"accuracy {record['val_accuracy']:.0%}  " if "val_accuracy" in record else ""
     return (
         f"step {record['step']}  held-out loss {record['val_loss']:.4f}  {accuracy}"

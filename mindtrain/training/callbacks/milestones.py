@@ -10,6 +10,7 @@ from mindtrain.checkpoint import kept
 from mindtrain.checkpoint.config import CheckpointConfig
 from mindtrain.checkpoint.folders import BEFORE_DECAY, BEST
 from mindtrain.console import say
+from mindtrain.tracking.metrics_file import held_out_cost, held_out_key
 from mindtrain.training.callbacks.base import Callback
 from mindtrain.training.callbacks.checkpointing import Checkpointer
 from mindtrain.training.metrics import LazyRecord
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Milestones(Callback):
-    """Keeps the checkpoint with the lowest held-out loss, and the one that a longer run needs."""
+    """Keeps the checkpoint with the best held-out score, and the one that a longer run needs."""
 
     takes_lazy_records = True
 
@@ -37,17 +38,20 @@ class Milestones(Callback):
         self._keep_if_before_decay(trainer)
 
     def on_evaluate(self, trainer: Trainer, record: dict[str, Any]) -> None:
-        if self._config.keep_best and record["val_loss"] < self._best.get("val_loss", math.inf):
-            score = {key: record[key] for key in ("step", "val_loss")}
+        is_better = held_out_cost(record) < held_out_cost(self._best)
+        if self._config.keep_best and is_better and trainer.step:  # Step 0 is --init-from's.
+            score = {key: record[key] for key in ("step", held_out_key(record))}
             score["held_out"] = trainer.run.data.val.fingerprint
             if self._checkpointer.keep(trainer, BEST, score):
                 self._best = score
 
     def on_end(self, trainer: Trainer) -> None:
         if trainer.is_finished and self._best.get("step", trainer.step) != trainer.step:
+            key = held_out_key(self._best)
+            what = "loss was lowest" if key == "val_loss" else "reward was highest"
             say(
-                f"The held-out loss was lowest at step {self._best['step']}, with "
-                f"{self._best['val_loss']:.4f}. That model is "
+                f"The held-out {what} at step {self._best['step']}, with "
+                f"{self._best[key]:.4f}. That model is "
                 f"--checkpoint {shlex.quote(str(trainer.out_dir / BEST))}"
             )
 
@@ -65,7 +69,7 @@ class Milestones(Callback):
 
 
 class Patience(Callback):
-    """Ends the run after so many evaluations in a row without a lower held-out loss."""
+    """Ends the run after so many evaluations in a row without a better held-out score."""
 
     def __init__(self, evaluations: int) -> None:
         self._limit = evaluations
@@ -78,9 +82,8 @@ class Patience(Callback):
         self._stop_if_exhausted(trainer)
 
     def on_evaluate(self, trainer: Trainer, record: dict[str, Any]) -> None:
-        loss = record["val_loss"]  # A resumed run's record has null for one that was not finite.
-        if loss is not None and loss < self._state["lowest"]:
-            self._state |= {"lowest": loss, "misses": 0}
+        if (cost := held_out_cost(record)) < self._state["lowest"]:
+            self._state |= {"lowest": cost, "misses": 0}
         else:
             self._state["misses"] += 1
         self._stop_if_exhausted(trainer)
@@ -93,8 +96,9 @@ class Patience(Callback):
 
     def _stop_if_exhausted(self, trainer: Trainer) -> None:
         if self._state["misses"] >= self._limit and trainer.step < trainer.total_steps:
+            what = "reward has not risen" if trainer.run.reinforcement else "loss has not fallen"
             say(
-                f"Ending early, after step {trainer.step}: the held-out loss has not fallen in "
+                f"Ending early, after step {trainer.step}: the held-out {what} in "
                 f"{self._state['misses']} evaluation(s). A higher --early-stopping goes on."
             )
             trainer.should_stop = trainer.has_converged = True

@@ -72,12 +72,18 @@ class GracefulStop(Callback):
         # In a micro-batch, a model may change its buffers, and a user's objective its state.
         if not (run.plan.model.persistent_buffers or "objective" in run.components):
             trainer.between_micro_batches = between_micro_batches
+        if run.collector:
+            run.collector.should_stop = self._is_overdue
+            run.collector.raise_if_stopped = partial(self._abandon_if_overdue, trainer)
         setattr(backend, "inference", abandonable_inference)  # noqa: B010
         trainer.resources.callback(delattr, backend, "inference")
 
-    def _abandon_if_overdue(self, trainer: Trainer) -> None:
+    def _is_overdue(self) -> bool:
         waited = time.monotonic() - self._signalled_at if self._signalled_at else 0
-        if trainer.run.world.any(waited > _PATIENCE_SECONDS):
+        return waited > _PATIENCE_SECONDS
+
+    def _abandon_if_overdue(self, trainer: Trainer) -> None:
+        if trainer.run.world.any(self._is_overdue()):
             trainer.was_abandoned, trainer.stop_reason = True, _ON_A_SIGNAL
             raise Abandoned
 

@@ -1,0 +1,158 @@
+"""The command that scores a saved model."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from mindtrain.cli.inference import RunningModel
+from mindtrain.config.parser import Settings
+from mindtrain.config.resolve import section, with_absolute_paths
+from mindtrain.config.schema import Config, ModelSection
+from mindtrain.console import say
+from mindtrain.data.config import DataConfig
+from mindtrain.errors import ConfigError
+from mindtrain.evaluation.config import TASKS
+from mindtrain.fields import setting
+from mindtrain.generation.config import EngineConfig, SamplingConfig
+
+_LONGEST_DEFAULT_ROW, _SPARE_TOKENS = 8192, 16
+_READING = (
+    "paths text_field token_dtype encoding skip_bad_records parse_control_tokens max_seq_len "
+    "add_bos cache_dir"
+)
+_FOR_GSM8K = ("samples", "temperature", "max_new_tokens", "seed", "chat")
+
+
+@dataclass(frozen=True)
+class Eval(RunningModel):
+    summary = "Score a model on a text, on a multiple-choice exam, or on GSM8K."
+    keys = tuple(f"data.{name}" for name in _READING.split())
+    task: Literal[("text", *TASKS, "gsm8k")] = setting(  # type: ignore[valid-type]
+        "text", "a multiple-choice exam or GSM8K, in place of the loss on a text"
+    )
+    shots: int = setting(0, "solved questions to show before each one", at_least=0)
+    batch_size: int = setting(8, "rows at a time", at_least=1)
+    limit: int | None = setting(
+        None, "score the first N rows or questions; default: all", at_least=1
+    )
+    samples: int = setting(1, "gsm8k: answers to each question, for pass@k", at_least=1)
+    temperature: float | None = setting(
+        None, "gsm8k: default: 0, or with several samples, 0.8", at_least=0
+    )
+    max_new_tokens: int = setting(256, "gsm8k: the most tokens in an answer", at_least=1)
+    seed: int = setting(0, "gsm8k: for the samples")
+    chat: bool = setting(False, "gsm8k: ask in the model's chat template, as grpo and ppo do")
+
+    def run(self, settings: Settings) -> dict[str, Any]:
+        given = section({key: with_absolute_paths(key, v) for key, v in settings.items()}, "data")
+        if not given.get("paths"):
+            raise ConfigError("Name the text or the exam to score: --data FILE.")
+        if self.task == "text" and self.shots:
+            raise ConfigError("--shots is for an exam. Add --task.")
+        if self.task == "gsm8k":
+            return self._score_gsm8k(given)
+        if name := next((n for n in _FOR_GSM8K if getattr(self, n) != getattr(Eval, n)), None):
+            raise ConfigError(f"--{name.replace('_', '-')} is for --task gsm8k. Leave it out.")
+        return self._score_text(given) if self.task == "text" else self._score_task(given)
+
+    def _score_text(self, given: dict[str, Any]) -> dict[str, Any]:
+        source, tokenizer = self.open()
+        import torch
+
+        from mindtrain.backends.world import World
+        from mindtrain.checkpoint.reading import Checkpoint
+        from mindtrain.data.prepare import Corpus
+        from mindtrain.evaluation.held_out import held_out_scores
+        from mindtrain.generation.loading import Loader
+        from mindtrain.model.gpt_spec import gpt_spec
+        from mindtrain.objectives.base import Pretraining
+        from mindtrain.objectives.loss import Loss
+
+        if isinstance(source, Checkpoint):  # The score is then comparable with the run's own.
+            given.setdefault("add_bos", source.manifest.settings["data"].get("add_bos", False))
+        model = Loader(self.device, "fp32").load(source)
+        length = model.config.trained_length or model.config.max_positions
+        given.setdefault("max_seq_len", min(length, _LONGEST_DEFAULT_ROW))
+        config = Config(ModelSection(**vars(model.config)), DataConfig(**given))
+        rows = Corpus(config.data).prepare(tokenizer, hold_out=False).train
+        world, loss = World(model.embedding.device), Loss(Pretraining(), gpt_spec(model.config))
+        with torch.no_grad():
+            scores = held_out_scores(
+                model, loss, rows, tokenizer, world, self.batch_size, self.limit
+            )
+        print(
+            f"loss {scores['loss']:.4f}  perplexity {scores['perplexity']:,.1f}  "
+            f"{scores['bpb']:.3f} bits per byte  on {scores['tokens']:,} tokens, "
+            f"in rows of {rows.length:,}"
+        )
+        return scores
+
+    def _score_task(self, given: dict[str, Any]) -> dict[str, Any]:
+        from mindtrain.evaluation.exams import read_exam
+
+        questions = read_exam(self.task, DataConfig(**given), self.shots, self.limit)
+        source, tokenizer = self.open()
+        from mindtrain.evaluation.grading import describe, grade
+        from mindtrain.evaluation.multiple_choice import log_likelihoods_on
+        from mindtrain.generation.engine import Engine
+        from mindtrain.generation.loading import Loader
+
+        positions, reach = source.model_config.max_positions, source.model_config.reach
+        limit = min(given.get("max_seq_len", positions), positions)
+        lengths = list(map(len, tokenizer.encode_batch(question.prompt for question in questions)))
+        if limit > reach and (count := sum(length > reach for length in lengths)):
+            say(
+                f"{count:,} prompt(s) are past the {reach:,} tokens that the model is made for, "
+                f"which lowers its score. --max-seq-len {reach} cuts their start."
+            )
+        # No choice has more tokens than bytes. A space and the start tokens come with it.
+        choice = max(len(text.encode()) for question in questions for text in question.choices)
+        context = min(limit, max(lengths) + choice + len(tokenizer.start_ids) + _SPARE_TOKENS) + 1
+        config = EngineConfig(4 * self.batch_size, context, pass_tokens=512 * self.batch_size)
+        engine = Engine(Loader(self.device, "fp32").load(source), tokenizer, config)
+        scores = log_likelihoods_on(engine, questions, limit)
+        result = {"task": self.task, "shots": self.shots} | grade(questions, scores)
+        print(describe(result))
+        return result
+
+    def _score_gsm8k(self, given: dict[str, Any]) -> dict[str, Any]:
+        from mindtrain.evaluation import gsm8k
+
+        temperature = (
+            (0.8 if self.samples > 1 else 0) if self.temperature is None else self.temperature
+        )
+        if self.samples > 1 and not temperature:
+            raise ConfigError(
+                "Greedy answers are all alike. Raise --temperature, or give --samples 1."
+            )
+        problems = gsm8k.read_problems(DataConfig(**given), self.shots, self.limit)
+        source, tokenizer = self.open()
+        from mindtrain.data.chat.template import ChatTemplate
+        from mindtrain.generation.engine import Engine
+        from mindtrain.generation.loading import Loader
+
+        if self.chat and source.usual_template and not tokenizer.chat_template:
+            tokenizer = tokenizer.with_chat_template(source.usual_template)
+        template, positions = ChatTemplate(tokenizer), source.model_config.max_positions
+        if self.chat:
+            prompts = [template.prompt(problem.messages) for problem in problems]
+        else:
+            prompts = [tokenizer.start_ids + tokenizer.encode(one.prompt) for one in problems]
+            if template.is_in_use:
+                say("The questions are asked as plain text. --chat asks in this model's template.")
+        if (room := min(given.get("max_seq_len", positions), positions) - self.max_new_tokens) < 1:
+            raise ConfigError("No room is left for the question. Lower --max-new-tokens.")
+        if count := sum(len(ids) > room for ids in prompts):
+            say(
+                f"{count:,} prompt(s) lose their start, as only {room:,} tokens are left for each."
+            )
+        prompts = [ids[-room:] for ids in prompts]
+        config = EngineConfig(4 * self.batch_size, max(map(len, prompts)) + self.max_new_tokens)
+        engine = Engine(Loader(self.device, "fp32").load(source), tokenizer, config)
+        sampling = SamplingConfig(
+            self.max_new_tokens, temperature, top_p=1, stop=gsm8k.STOPS, seed=self.seed
+        )
+        ends = template.stop_ids if self.chat else ()
+        answers = gsm8k.write_answers(engine, prompts, sampling, self.samples, ends)
+        result = {"task": self.task, "shots": self.shots} | gsm8k.grade_answers(problems, answers)
+        print(gsm8k.describe(result))
+        return result

@@ -1,0 +1,1 @@
+"""Sampling from a model while it trains, and rewarding what it wrote."""
