@@ -8,6 +8,7 @@ import torch
 
 import mindtrain
 from tests.assistant import train_assistant
+from tests.sorting import ROLLOUTS, weak_start, write_task
 from tests.support import SMALL, write_corpus
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
@@ -102,3 +103,20 @@ def trained(corpus, tmp_path_factory):
 def assistant(tmp_path_factory):
     """A finished run that knows the answers in `tests/assistant.py` by heart."""
     return train_assistant(tmp_path_factory.mktemp("assistant"))
+
+
+@pytest.fixture(scope="session")
+def sorter(tmp_path_factory):
+    """The settings of a short GRPO run from a weak model, and preference pairs of the same task."""
+    prompts, pairs = write_task(folder := tmp_path_factory.mktemp("sorter"), 200)
+    start = weak_start(prompts, folder / "start", hidden_size=32)
+    return ROLLOUTS | {"data": prompts, "init_from": start}, pairs
+
+
+@pytest.fixture
+def reinforce(sorter, tmp_path):
+    def run(name="run", callbacks=(), **settings):
+        mindtrain.fit(sorter[0] | {"out_dir": tmp_path / name} | settings, callbacks=callbacks)
+        return tmp_path / name
+
+    return run

@@ -142,9 +142,7 @@ class Eval(RunningModel):
         if (room := min(given.get("max_seq_len", positions), positions) - self.max_new_tokens) < 1:
             raise ConfigError("No room is left for the question. Lower --max-new-tokens.")
         if count := sum(len(ids) > room for ids in prompts):
-            say(
-                f"{count:,} prompt(s) lose their start, as only {room:,} tokens are left for each."
-            )
+            say(f"{count:,} prompt(s) lose their start, as only {room:,} tokens are left for each.")
         prompts = [ids[-room:] for ids in prompts]
         config = EngineConfig(4 * self.batch_size, max(map(len, prompts)) + self.max_new_tokens)
         engine = Engine(Loader(self.device, "fp32").load(source), tokenizer, config)

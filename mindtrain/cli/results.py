@@ -40,6 +40,8 @@ class Export(WithTemplate):
         out = Path(self.out)
         form = format_for(out) if self.format == "auto" else self.format
         result = export(source, tokenizer, form, out, precision)
+        if source.score_weight() is not None:
+            print("The export is a language model: it has no reward or value head.")
         print("Wrote", ", ".join(result["files"]))
         if result["checked"]:
             print(f"Checked on a sample: {result['checked']}.")

@@ -50,7 +50,6 @@ class Prepare(FromConfig):
         "objective.name",
         "objective.teacher",
         "objective.tools",
-        "objective.rewards",
         "checkpoint.init_from",
         "compat.pref_path",
         *(
@@ -68,6 +67,10 @@ class Prepare(FromConfig):
         shown_rows = []
         for index in range(min(self.show, len(data.train))):
             sequences = _sequences(data.train, index, tokenizer)
+            if inputs.kind == "prompts":  # The last token only holds the answer's place.
+                sequences = {n: (ids[:-1], marks[:-1]) for n, (ids, marks) in sequences.items()}
+            elif inputs.kind == "labelled":  # The others are made up, and not learned.
+                sequences = dict(list(sequences.items())[::2])
             print(f"row {index}\n{_describe(sequences, data.train.length, tokenizer)}\n")
             shown_rows.append(
                 [piece for one in sequences.values() for piece in _pieces(one, tokenizer)]

@@ -82,7 +82,7 @@ RENAMED = {
 }
 _NAMES = [field.name for field in fields(ReinforcementFlags)]
 _MINIMINDS = set(_NAMES[: _NAMES.index("prompt_path")])
-_FROM_SCRATCHS = set(_NAMES) - _MINIMINDS
+_FROM_SCRATCHS = set(_NAMES) - _MINIMINDS - {"vf_coef"}  # Both have that one.
 PPO_FLAGS = (
     *("clip_epsilon", "lam", "cliprange_value", "ppo_update_iters", "mini_batch_size"),
     *("early_stop_kl", "critic_learning_rate", "reward_source", "reward_ckpt", "ppo_epochs"),

@@ -115,7 +115,8 @@ class GRPO(PolicyGradient):
             ratio = (columns[_SAMPLE_RATIO] + (logprobs - logprobs.detach())).exp()
         if self._name == "cispo":
             loss = -ratio.clamp(max=self._clip_high).detach() * advantages * logprobs
-            terms = {"loss": loss, "clip_share": (ratio > self._clip_high).float()}
+            is_clipped = (ratio > self._clip_high) & (advantages > 0)  # as TRL counts them
+            terms = {"loss": loss, "clip_share": is_clipped.float()}
         else:
             terms = clipped_terms(ratio, advantages, self._clip, self._clip_high)
         if self.needs_reference:  # Without the ratio, k3's gradient would not be the KL's.

@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 
 from mindtrain.data.loading.batch import Batch
-from mindtrain.errors import ConfigError
 from mindtrain.kernels.loss import HeadInputs
 from mindtrain.kernels.policy_loss import Distribution, policy_loss, sampled_log_probs
 from mindtrain.kernels.shared_prompts import SharedPrompts
@@ -57,11 +56,6 @@ class PolicyGradient(Objective):
 
     @classmethod
     def from_config(cls, config: ObjectiveConfig) -> Self:
-        if not config.rewards:
-            raise ConfigError(
-                f"--objective {config.name} needs a reward. Add --reward exact or --reward gsm8k "
-                "for data with answers, or name your FILE.py:FUNCTION, or a reward model."
-            )
         return cls(config)
 
     @classmethod

@@ -28,9 +28,7 @@ class PolicyConfig:
         "sum, and weight one as in format=0.2",
         path=True,
     )
-    group_size: int | None = setting(
-        None, "samples for each prompt; default: 8, with ppo 4", at_least=1
-    )
+    group_size: int | None = setting(None, "samples for each prompt; default: 8", at_least=1)
     max_new_tokens: int = setting(
         256, "the most tokens in a sample, with its tools' results", at_least=1
     )

@@ -28,7 +28,7 @@ Array = NDArray[np.floating]
 
 class PPO(PolicyGradient):
     has_score_head = True
-    defaults: ClassVar[dict[str, Any]] = {"group_size": 4, "kl_coef": 0.02, "rollout_epochs": 2}
+    defaults: ClassVar[dict[str, Any]] = {"group_size": 8, "kl_coef": 0.02, "rollout_epochs": 2}
 
     def __init__(self, config: PolicyConfig) -> None:
         super().__init__(config)

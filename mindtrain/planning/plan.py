@@ -25,6 +25,7 @@ from mindtrain.planning.trace import MicroStep, Moment, Task, Trace, TraceError,
 _RUNTIME = {"cuda": 600 * MIB, "cpu": 450 * MIB, "mps": 450 * MIB}
 _NCCL, _CPU_COMPILER = 500 * MIB, 250 * MIB
 _FRAGMENTATION = 0.05
+_CPU_ROLLOUT_FRAGMENTATION = 0.15  # The shapes change with each step, and leave holes in the heap.
 # CUDA's allocator maps 20 MiB at a time. Recomputing a block frees tensors between those that
 # are kept, and leaves holes that later ones do not fit.
 _CUDA_PAGES, _CUDA_RECOMPUTING_HOLES = 60 * MIB, 0.14
@@ -265,8 +266,11 @@ class Plan:
 
     def _with_allowance(self, tensors: int) -> int:
         pages = _CUDA_PAGES if self.world.hardware.is_cuda else 0
-        # A lean run on a CPU gives each large tensor's pages back as soon as it is freed.
-        share = 0 if self.is_lean and self.world.device.type == "cpu" else _FRAGMENTATION
+        share = _FRAGMENTATION
+        if self.world.device.type == "cpu":
+            share = _CPU_ROLLOUT_FRAGMENTATION if self.task.rollouts else share
+            # A lean run gives each large tensor's pages back as soon as it is freed.
+            share = 0 if self.is_lean else share
         return round(tensors * (1 + share)) + pages + self.runtime_bytes
 
     def fits(self, budget: int) -> bool:

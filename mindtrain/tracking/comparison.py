@@ -17,11 +17,14 @@ _LABELS = {
     "loss": "last loss",
     "val_loss": "held-out loss",
     "val_bpb": "bits per byte",
+    "reward": "last reward",
+    "val_reward": "held-out reward",
     "tokens_per_s": "tokens/s, median",
     "peak_memory_bytes": "peak memory",
 }
 # The other metrics are summed up by their last value.
 _SUMMARIES: dict[str, Any] = {"tokens_per_s": statistics.median, "peak_memory_bytes": max}
+_IF_ANY = ("val_loss", "val_bpb", "reward", "val_reward")
 _NOT_COMPARED = ("checkpoint.run_name",)
 
 
@@ -83,7 +86,8 @@ def table(comparison: dict[str, Any]) -> list[list[str]]:
     rows = [["", *(run["name"] for run in runs)]]
     rows += [[key, *map(_setting, values)] for key, values in comparison["differences"].items()]
     for key, label in _LABELS.items():
-        rows.append([label, *(_result(key, run, runs[0]) for run in runs)])
+        if key not in _IF_ANY or any(run.get(key) is not None for run in runs):
+            rows.append([label, *(_result(key, run, runs[0]) for run in runs)])
     if len(runs) > 1:
         gaps = (run["largest_loss_gap"] for run in runs[1:])
         rows.append(["largest gap in loss", "", *("-" if g is None else f"{g:.1e}" for g in gaps)])
@@ -101,7 +105,7 @@ def _result(key: str, run: dict[str, Any], first: dict[str, Any]) -> str:
     text = f"{value:,.0f}" if key in ("step", "tokens_per_s") else f"{value:.4f}"
     text = format_bytes(value) if key == "peak_memory_bytes" else text
     is_compared = run is not first and first[key] and key != "step"
-    return f"{text} ({value / first[key] - 1:+.1%})" if is_compared else text
+    return f"{text} ({(value - first[key]) / abs(first[key]):+.1%})" if is_compared else text
 
 
 def as_text(rows: list[list[str]]) -> str:

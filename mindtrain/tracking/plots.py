@@ -9,6 +9,8 @@ from mindtrain.tracking.comparison import History, compare, table
 
 PICTURE = "report.png"
 _PANELS = {
+    "reward": "reward",
+    "val_reward": "held-out reward",
     "loss": "loss",
     "val_loss": "held-out loss",
     "grad_norm": "gradient norm",
@@ -17,7 +19,10 @@ _PANELS = {
     "peak_memory_bytes": "peak memory (MiB)",
     "expert_load": "share of tokens, per expert",
     "accuracy": "preference accuracy",
-    "kl": "KL from the teacher",
+    "kl": "KL from the teacher or the reference",
+    "completion_length": "tokens in a sample",
+    "flat_share": "share of groups with equal rewards",
+    "entropy": "entropy",
 }
 _FROM_ZERO = ("grad_norm", "lr", "tokens_per_s", "peak_memory_bytes", "expert_load", "accuracy")
 _STYLES = ("-", "--", ":", "-.")  # Runs whose curves coincide must both stay visible.

@@ -15,6 +15,7 @@ from mindtrain.ui.widgets import COLOURS, box, card
 _MOST_POINTS = 500
 _CURVES = {
     "loss": "Loss",
+    "reward": "Reward",
     "tokens_per_s": "Tokens per second",
     "peak_memory_bytes": "Peak memory, GiB",
 }
@@ -25,6 +26,14 @@ _ITEMS = {
     "activations": "Activations",
     "loss_head": "Loss head",
 }
+_FURTHER_ITEMS = {
+    "sampler": "Sampler and KV cache",
+    "kv_cache": "Sampler and KV cache",
+    "reference": "Other models",
+    "reward_model": "Other models",
+    "teacher": "Other models",
+}
+_SCORES = ("loss", "reward")  # One of them is shown, with its held-out values.
 _AXIS = {
     "type": "value",
     "axisLabel": {"color": "#667085", "hideOverlap": True},
@@ -52,6 +61,7 @@ def _points(history: History, key: str) -> list[list[float]]:
 class Curves:
     def __init__(self) -> None:
         self._charts: dict[str, ui.echart] = {}
+        self._cards: dict[str, ui.element] = {}
         with box("curves"):
             for key, title in _CURVES.items():
                 options = {
@@ -60,22 +70,25 @@ class Curves:
                         "left": 4,
                         "right": 16,
                         "top": 12,
-                        "bottom": 36 if key == "loss" else 4,
+                        "bottom": 36 if key in _SCORES else 4,
                         "containLabel": True,
                     },
                     "tooltip": {"trigger": "axis", "renderMode": "richText", "confine": True},
-                    "legend": {"show": key == "loss", "bottom": 0, "type": "scroll"},
+                    "legend": {"show": key in _SCORES, "bottom": 0, "type": "scroll"},
                     "xAxis": _AXIS
                     | {"minInterval": 1, "max": "dataMax", "splitLine": {"show": False}},
                     "yAxis": _AXIS
                     | _LINES
-                    | {"scale": key == "loss", "splitNumber": 5 if key == "loss" else 2},
+                    | {"scale": key in _SCORES, "splitNumber": 5 if key in _SCORES else 2},
                     "series": [],
                 }
-                with card(tr(title)):
+                with card(tr(title)) as self._cards[key]:
                     self._charts[key] = ui.echart(options, renderer="svg").classes("curve")
+        self._cards["reward"].visible = False
 
     def show(self, histories: Sequence[History]) -> None:
+        has_rewards = all(history.series("reward") for history in histories)
+        self._cards["reward"].visible, self._cards["loss"].visible = has_rewards, not has_rewards
         for key, chart in self._charts.items():
             series = []
             for index, history in enumerate(histories):
@@ -90,10 +103,10 @@ class Curves:
                         "showSymbol": len(points) < 3,
                     }
                 )
-                if key == "loss":
+                if key in _SCORES:
                     held_out = {"name": tr("held out"), "color": COLOURS[1]} if is_alone else {}
                     dots = {
-                        "data": _points(history, "val_loss"),
+                        "data": _points(history, f"val_{key}"),
                         "showSymbol": True,
                         "symbol": "circle",
                         "symbolSize": 8,
@@ -106,8 +119,12 @@ class Curves:
 def memory_chart(plan: dict[str, Any]) -> None:
     """The bar's track is the device's memory, unless the plan is larger."""
     sizes = {tr(label): plan["items"][key] for key, label in _ITEMS.items()}
+    for key, label in _FURTHER_ITEMS.items():
+        if size := plan["items"].get(key):
+            sizes[tr(label)] = sizes.get(tr(label), 0) + size
+    colours = [*COLOURS[: len(sizes)], COLOURS[-1]]
     sizes[tr("Runtime and buffers")] = plan["peak_bytes"] - sum(sizes.values())
-    limit, colours = plan["limit_bytes"] / 2**30, [*COLOURS[: len(_ITEMS)], COLOURS[-1]]
+    limit = plan["limit_bytes"] / 2**30
     series: list[dict[str, Any]] = [
         {
             "type": "bar",

@@ -7,20 +7,35 @@ from typing import Any
 
 from nicegui import ui
 
+from mindtrain.errors import ConfigError
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.presets import IMPORTED, PRESETS
-from mindtrain.objectives.config import OBJECTIVES
+from mindtrain.objectives.config import OBJECTIVES, REINFORCEMENT
+from mindtrain.objectives.policy_config import parse_reward
 from mindtrain.optim.config import OPTIMIZERS
 from mindtrain.planning.cards import CARDS
 from mindtrain.ui.folders import Folders, as_argument
 from mindtrain.ui.language import tr
 from mindtrain.ui.widgets import box, card, field
+from mindtrain.user_code import split_name
 
 _OBJECTIVES = {
     "pretrain": "Pretrain on text",
     "sft": "Fine-tune on conversations (SFT)",
     "dpo": "Learn from preferences (DPO)",
     "distill": "Distil a teacher",
+    "orpo": "Learn from preferences (ORPO)",
+    "simpo": "Learn from preferences (SimPO)",
+    "kto": "Learn from good and bad replies (KTO)",
+    "reward": "Train a reward model",
+    "grpo": "Learn from rewards (GRPO)",
+    "ppo": "Learn from rewards (PPO)",
+}
+_VERIFIERS = {
+    "exact": "The exact answer",
+    "gsm8k": "The right final number",
+    "contains": "Contains the answer",
+    "format": "Has answer tags",
 }
 _UNITS = {"train-steps": "steps", "epochs": "epochs", "m": "minutes", "h": "hours"}
 # These decide what the rows are.
@@ -55,6 +70,16 @@ class RunForm:
                 "Objective",
                 {name: tr(_OBJECTIVES.get(name, name)) for name in OBJECTIVES},
             )
+        with card(tr("Rewards")) as self._rewards_card:
+            rewards = {name: tr(label) for name, label in _VERIFIERS.items()} | models
+            choice = ui.select(rewards, label=tr("Reward"), multiple=True, value=[])
+            self._add("reward", choice).props("use-chips")
+            advice = "For your own function or tools, copy the command and add their files."
+            ui.label(tr(advice)).classes("hint")
+            with box("fields"):
+                self._number("group-size", "Samples for each prompt", "8")
+                self._number("max-new-tokens", "Tokens in a sample", "256")
+                self._number("kl-coef", "KL weight", tr("default"))
         with card(tr("Model")), box("fields"):
             self._select("init-from", "Start from", {"": tr("Random weights")} | models)
             presets = {"": tr("The best for the time")} | {
@@ -115,12 +140,20 @@ class RunForm:
             if not (value and element.visible) or (only_data and flag not in _DATA_FLAGS):
                 continue
             values = value if isinstance(value, list) else [value]
-            is_path = flag in ("data", "init-from", "teacher")
-            words += [f"--{flag}", *map(self._folders.checked if is_path else _as_word, values)]
+            words += [f"--{flag}", *(self._as_value(flag, one) for one in values)]
         if self._length.value and not only_data:
             length, unit = _as_word(self._length.value), self._unit.value
             words += ["--train-for", length + unit] if len(unit) == 1 else [f"--{unit}", length]
         return words
+
+    def _as_value(self, flag: str, value: Any) -> str:
+        is_model = flag == "reward" and value not in _VERIFIERS
+        if not (is_model or flag in ("data", "init-from", "teacher")):
+            return _as_word(value)
+        path = self._folders.checked(value)
+        if is_model and (path in _VERIFIERS or parse_reward(path)[0] != path or split_name(path)):
+            raise ConfigError("That model's name would be read as another reward. Rename it.")
+        return path
 
     def command(self, folder: Path) -> list[str]:
         return ["fit", *self.flags(), "--out-dir", as_argument(folder)]
@@ -137,6 +170,9 @@ class RunForm:
         fields["model"].visible, fields["lora-rank"].visible = not has_start, has_start
         fields["quantize-base"].visible = has_start and bool(fields["lora-rank"].value)
         fields["teacher"].visible = fields["objective"].value == "distill"
+        self._rewards_card.visible = fields["objective"].value in REINFORCEMENT
+        for flag in ("reward", "group-size", "max-new-tokens", "kl-coef"):
+            fields[flag].visible = self._rewards_card.visible
 
     def _add(self, flag: str, element: Any) -> Any:
         self._fields[flag] = field(element)

@@ -17,7 +17,7 @@ from mindtrain.ui.folders import Folders, as_argument
 from mindtrain.ui.jobs import Job, error_in
 from mindtrain.ui.language import tr
 from mindtrain.ui.runs import ACTIVE, RunView
-from mindtrain.ui.runs_page import FIGURES, SECONDS_BETWEEN_LOOKS, figures, show_state
+from mindtrain.ui.runs_page import SECONDS_BETWEEN_LOOKS, figure_cells, show_figures, show_state
 from mindtrain.ui.widgets import address, box, button, card, field, notice
 
 _ADVICE = {
@@ -67,12 +67,8 @@ class RunPage:
             )
         self._advice, self._error = notice(""), notice("", "bad")
         with box("card"):
-            self._figures = {}
             with box("tiles"):
-                for key, (label, _) in FIGURES.items():
-                    with box("cell"):
-                        ui.label(tr(label)).classes("hint")
-                        self._figures[key] = ui.label().classes("figure")
+                self._figures = figure_cells()
             self._progress = ui.linear_progress(show_value=False, size="6px").props(
                 "rounded instant-feedback"
             )
@@ -89,7 +85,7 @@ class RunPage:
                 with box("pair"):
                     self._task = field(
                         ui.select(
-                            {"text": tr("Loss on a text")} | {t: t for t in TASKS},
+                            {"text": tr("Loss on a text")} | {t: t for t in (*TASKS, "gsm8k")},
                             label=tr("Task"),
                             value="text",
                         )
@@ -120,8 +116,7 @@ class RunPage:
     async def refresh(self) -> None:
         run = self._look()
         self._show_state(run)
-        for key, text in figures(run).items():
-            self._figures[key].text = text
+        show_figures(self._figures, run)
         self._progress.value = run.numbers.get("step", 0) / (
             run.numbers.get("total_steps") or float("inf")
         )

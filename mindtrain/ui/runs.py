@@ -83,6 +83,10 @@ class RunView:
         return {k: v for record in records for k, v in record.items() if isinstance(v, int | float)}
 
     @property
+    def has_rewards(self) -> bool:
+        return "reward" in self.numbers or "val_reward" in self.numbers
+
+    @property
     def samples(self) -> list[Record]:
         """The newest first. A resumed run may have written a step again."""
         by_step = {record["step"]: record for record in _last_records(self.folder / SAMPLES)}

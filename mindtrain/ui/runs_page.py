@@ -27,7 +27,7 @@ _STATES = {
     "killed": "Killed",
     "idle": "Not running",
 }
-FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
+_FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "step": ("Step", "{:,}".format),
     "loss": ("Loss", "{:.4f}".format),
     "val_loss": ("Held-out loss", "{:.4f}".format),
@@ -36,10 +36,31 @@ FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "seconds_left": ("Time left", format_duration),
 }
 
+# A policy's loss says nothing about its progress, so these take the losses' places.
+_REWARDS = {"loss": ("reward", "Reward"), "val_loss": ("val_reward", "Held-out reward")}
 
-def figures(run: RunView) -> dict[str, str]:
+
+def figure_cells() -> dict[str, ui.label]:
+    """Draws them, and returns their labels for `show_figures`."""
+    cells = {}
+    for key, (label, _) in _FIGURES.items():
+        with box("cell"):
+            cells[f"{key} label"] = ui.label(tr(label)).classes("hint")
+            cells[key] = ui.label().classes("figure")
+    return cells
+
+
+def show_figures(cells: dict[str, ui.label], run: RunView) -> None:
+    for key, text in _figures(run).items():
+        cells[key].text = text
+    for key, (_, label) in _REWARDS.items() if run.has_rewards else ():
+        cells[f"{key} label"].text = tr(label)
+
+
+def _figures(run: RunView) -> dict[str, str]:
     known = {k: v for k, v in run.numbers.items() if k != "seconds_left" or run.state == "running"}
-    shown = {key: show(known[key]) if key in known else "–" for key, (_, show) in FIGURES.items()}
+    known |= {key: known[own] for key, (own, _) in _REWARDS.items() if own in known}
+    shown = {key: show(known[key]) if key in known else "–" for key, (_, show) in _FIGURES.items()}
     return shown | (
         {"step": f"{shown['step']} / {known['total_steps']:,}"} if "total_steps" in known else {}
     )
@@ -71,10 +92,11 @@ class RunList:
         self._list = box("stack")
         ui.timer(SECONDS_BETWEEN_LOOKS, self.refresh, immediate=False)
 
-    def _look(self) -> list[tuple[RunView, dict[str, str], str]]:
+    def _look(self) -> list[tuple[RunView, dict[str, Any], str]]:
+        """It reads the files, which each view then keeps."""
         runs = [RunView(*entry) for entry in self._folders.run_folders().items()]
         runs.sort(key=lambda run: -(run.changed or time.time()))
-        return [(run, figures(run), run.state) for run in runs]
+        return [(run, run.numbers, run.state) for run in runs]
 
     async def refresh(self) -> None:
         runs = await asyncio.to_thread(self._look)
@@ -87,10 +109,9 @@ class RunList:
             self._chosen = [name for name in self._chosen if name in names]
             with self._list.clear():
                 self._cells = self._draw(names)
-        for run, shown, state in runs:
+        for run, _, state in runs:
             show_state(self._cells[run.name]["state"], state)
-            for key, text in shown.items():
-                self._cells[run.name][key].text = text
+            show_figures(self._cells[run.name], run)
 
     def _draw(self, names: list[str]) -> dict[str, dict[str, ui.label]]:
         self._compare.visible = len(names) > 1
@@ -114,10 +135,7 @@ class RunList:
                         tick.props("dense").props["aria-label"] = tr("Compare {name}", name=name)
                         ui.link(name, address("/run", name=name))
                         cells[name]["state"] = ui.label()
-                    for key, (label, _) in FIGURES.items():
-                        with box("cell"):
-                            ui.label(tr(label)).classes("hint")
-                            cells[name][key] = ui.label().classes("figure")
+                    cells[name] |= figure_cells()
         ui.label(tr("Open a run by its name. Tick two or more to compare them.")).classes("hint")
         return cells
 

@@ -82,6 +82,56 @@ def write_json(path, **content):
         ),
         ("--loss_type dpo --amp_dtype none", "--objective dpo"),
         (
+            "--pref_path a --out_ckpt m/reward.pt",
+            "--data a --objective reward --out-dir m/reward.pt",
+        ),
+        ("--loss_type orpo --orpo_lambda 1", "--objective orpo --objective.orpo_lambda 1"),
+        ("--loss_type kto --beta 0.2", "--objective kto --kto-beta 0.2"),
+        (
+            "--loss_type simpo --beta 3 --simpo_gamma 1",
+            "--objective simpo --simpo-beta 3 --objective.simpo_gamma 1",
+        ),
+        (
+            "--num_generations 4 --beta 0 --max_gen_len 9 --epsilon 0.3 --epsilon_high 4 "
+            "--reward_model_path a/b --thinking_ratio 0.9 --debug_mode --rollout_engine torch",
+            "--objective grpo --group-size 4 --kl-coef 0 --max-new-tokens 9 --clip 0.3 "
+            "--clip-high 4 --policy-loss cispo --reward a/b --data.thinking_share 0.9 "
+            "--temperature 0.8",
+        ),
+        (
+            "--save_weight agent --loss_type grpo --epsilon_high 5.0 --max_total_len 2500",
+            "--objective grpo --out-dir runs/agent --policy-loss grpo --reward contains "
+            "--group-size 6 --kl-coef 0.1 --temperature 0.8",
+        ),
+        (
+            "--clip_epsilon 0.1 --vf_coef 0.4 --kl_coef 0.03 --gamma 0.9 --lam 0.8 "
+            "--cliprange_value 0.3 --ppo_update_iters 3 --early_stop_kl 0.5 --mini_batch_size 2 "
+            "--critic_learning_rate 5e-7 --reward_model_path a/b",
+            "--objective ppo --clip 0.1 --objective.value_coef 0.4 --kl-coef 0.03 --gamma 0.9 "
+            "--gae-lambda 0.8 --objective.value_clip 0.3 --rollout-epochs 3 --minibatch-size 2 "
+            "--objective.target_kl 0.5 --reward a/b --group-size 1 --temperature 0.8",
+        ),
+        (
+            "--prompt_path a --eval_prompt_path b --curriculum_path c --curriculum_iters 5 "
+            "--iterations 9 --prompts_per_iter 3 --group_size 4 --rollout_len 7 --temperature 0.9 "
+            "--top_p 0.9 --grpo_epochs 2 --clip 0.1 --adv_norm none --filter_groups true "
+            "--loss_agg seq-mean-token-sum-norm --ratio_level token",
+            "--objective grpo --data a --val-data b --data.curriculum_paths c "
+            "--data.curriculum_steps 5 --train-steps 9 --batch-size 1 --grad-accum 3 "
+            "--group-size 4 --max-new-tokens 7 --objective.temperature 0.9 --top-p 0.9 "
+            "--rollout-epochs 2 --clip 0.1 --clip-high 0.1 --objective.scale_advantages 0 "
+            "--objective.skip_flat_groups --policy-loss dr_grpo --kl-coef 0.04 "
+            "--reward gsm8k --reward format=0.2",
+        ),
+        (
+            "--reward_source rm --reward_ckpt a/b --ppo_epochs 3 --vf_clip 0.1 --ent_coef 0.01 "
+            "--prompts_per_iter 4 --gae_lambda 0.9",
+            "--objective ppo --reward a/b --rollout-epochs 3 --objective.value_clip 0.1 "
+            "--objective.entropy_coef 0.01 --batch-size 4 --grad-accum 1 --gae-lambda 0.9 "
+            "--group-size 1 --kl-coef 0.05 --objective.value_coef 0.5 --minibatch-size 16 "
+            "--clip 0.2 --clip-high 0.2",
+        ),
+        (
             "--n_blocks 2 --train_path a.h5",
             "--model gpt-406m --num-layers 2 --data a.h5 --tokenizer openai-community/gpt2",
         ),
@@ -104,12 +154,10 @@ def test_a_flag_without_effect_says_so(line, run):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--loss_type orpo", "does not support loss_type orpo. Use --loss_type dpo."),
+        ("--loss_type ipo", "does not support loss_type ipo. Use --loss_type dpo, or one of orpo"),
         ("--group_size 8", "for PPO or GRPO"),
-        ("--reward_model_path x", "for PPO or GRPO"),
-        ("--config c/ppo.json", "line 2: kl_coef is not a setting. It is for PPO or GRPO"),
-        ("--config c/reward.json", "reward model"),
-        ("--pref_path a --out_ckpt models/reward.pt", "reward model"),
+        ("--reward_model_path x --data_path c/a.json", "There is no reward x"),
+        ("--reward_source rm", "needs the model: --reward_ckpt"),
         ("--label_smoothing 0.1", "does not support label_smoothing 0.1"),
         ("--alpha 2", "--alpha must be at most 1"),
         ("--from_weight pretrain", "out/pretrain_512.pth or out/pretrain_768.pth. Add"),
@@ -119,12 +167,11 @@ def test_a_flag_without_effect_says_so(line, run):
     ],
 )
 def test_refusals(line, message, capsys):
-    write_json("c/ppo.json", kl_coef=0.1)
-    write_json("c/reward.json", pref_path="a")
+    write_json("c/a.json", prompt="a")
     for width in (512, 768):
         write_json(f"out/pretrain_{width}.pth")
     status, _, said = command(capsys, "fit", *line.split())
-    assert (status, said.count("\n")) == (2, 1)
+    assert (status, said.count("\n") - said.count("The settings given imply")) == (2, 1)
     assert message in said
 
 

@@ -49,6 +49,11 @@ def inputs(tmp_path_factory):
         "chats": [{"prompt": text(60), "response": text(300)} for _ in range(400)],
         "short_chats": [{"prompt": text(5), "response": text(5)} for _ in range(3000)],
         "pairs": [dict(prompt=text(60), chosen=text(300), rejected=text(300)) for _ in range(200)],  # noqa: C408
+        "prompts": [{"prompt": [{"role": "user", "content": f"w{n} " * 90}]} for n in range(99)],
+        "labelled": [
+            {"prompt": text(60), "completion": text(300), "label": n % 2} for n in range(99)
+        ],
+        "gsm8k": [{"question": "w1 " * 40, "answer": "#### 1"}] * 3,
         "exam": [{"goal": "w1 " * 40, "sol1": "w2 w3", "sol2": "w4 w5 w6", "label": 0}] * 3,
     }
     made = {name: write_records(folder / f"{name}.jsonl", rows) for name, rows in records.items()}
@@ -60,7 +65,11 @@ def inputs(tmp_path_factory):
     for name, settings in {"trained": {}, **others}.items():
         made[name] = folder / name
         mindtrain.fit(small | settings | {"out_dir": made[name]})
-    return made | {"folder": folder}
+    pairs = {"objective": "reward", "data": made["pairs"], "max_seq_len": 128, "model": "tiny"}
+    mindtrain.fit(small | pairs | {"out_dir": folder / "judge"})
+    # A null card's samples are all alike, and a group of equal rewards would be skipped.
+    (folder / "reward.py").write_text("def f(prompts): return list(range(len(prompts)))")
+    return made | {"folder": folder, "judge": folder / "judge", "reward": folder / "reward.py"}
 
 
 @pytest.fixture(scope="session")

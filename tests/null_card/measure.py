@@ -9,6 +9,7 @@ import tempfile
 import traceback
 from contextlib import nullcontext, redirect_stderr
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -19,6 +20,7 @@ from mindtrain.backends.launcher import Launch, prefer_expandable_segments
 from mindtrain.backends.process_group import release_sent_tensors
 from mindtrain.cli.main import _dispatch
 from mindtrain.errors import MindtrainError
+from mindtrain.generation.config import SamplingConfig
 from mindtrain.model.gpt_spec import GPTSpec
 from mindtrain.tracking.metrics_file import read_metrics
 from mindtrain.training.trainer import Trainer
@@ -44,6 +46,8 @@ def measure(words, to_the_end, folder):
             _engines.add(backend.engine)
         elif step == trainer.run.start.step + 1:
             seen["state_at_start"] = _bytes_on_the_card(backend.optimizer.state)
+        if arguments[1]:  # a later update of the same step
+            return take(trainer, *arguments)
         if step == steady:
             seen["first_allocated"] = torch.cuda.max_memory_allocated()
             torch.cuda.reset_peak_memory_stats()
@@ -65,6 +69,10 @@ def measure(words, to_the_end, folder):
         patch.object(Trainer, "train_step", watched),
         # The values never reach the card, and drawing a billion takes ten seconds.
         patch.object(GPTSpec, "initial_weights", lambda *_: lambda _, shape: torch.empty(shape)),
+        # Every token that a null card draws is 0, which would end a sample at once.
+        patch(
+            "mindtrain.rollouts.collector.SamplingConfig", partial(SamplingConfig, ignore_eos=True)
+        ),
         redirect_stderr(io.StringIO()) as said,
     ):
         try:
@@ -103,6 +111,7 @@ def _description(run):
         "planned_host": plan.footprint.host,
         "pinned_by_torch": torch.cuda.host_memory_stats()["allocated_bytes.current"],
         "items": plan.items,
+        "phases": {name: sum(items.values()) for name, items in plan.phases.items()},
         "planned_micro_batch": backend.job.micro_batch,
         "micro_batch": plan.micro_batch,
         "global_batch": plan.global_batch,

@@ -22,7 +22,7 @@ CONFIGS = {
     ),
     **dict.fromkeys(("rtx3090", "minimind", "rtx3090-104m", "rtx3090-moe"), (TEXT, 1)),
     **dict.fromkeys(("rtx3090-sft", "rtx3090-lora"), ("--data {chats} --init-from {trained}", 1)),
-    "rtx3090-dpo": ("--data {pairs} --init-from {trained}", 1),
+    **dict.fromkeys(("rtx3090-dpo", "rtx3090-reward"), ("--data {pairs} --init-from {trained}", 1)),
     "rtx3090-distill": ("--data {text} --teacher {trained}", 1),
     **dict.fromkeys(("rtx3090-3b", "rtx3090-8b"), (f"{TEXT} {CUT_DOWN}", 1)),
     "rtx3090-qlora": (f"{CHATS} {CUT_DOWN}", 1),
@@ -75,6 +75,8 @@ SWITCHES = [
         *(f"--grad-checkpointing {mode}" for mode in MODES),
     )
 ] + [
+    small("3090", f"{PAIRS} --objective orpo"),
+    small("3090", f"{PAIRS} --objective simpo --lora-rank 8"),
     small("H100", "--precision fp8"),
     small("H100", "--precision fp8 --compile"),
     small("4090", "--precision fp8 --lora-rank 8"),
@@ -199,6 +201,7 @@ def each(cases):
     soaked += [shipped("H100", name) for name in ("rtx3090-lora", "rtx3090-distill")]
     soaked += [shipped("H100", "recipe-3090-en", compiled) for compiled in (True, False)]
     soaked += [shipped("3090", name, compiled=False) for name in twins if "recipe" in name]
+    soaked += [shipped("H100", "rtx3090-reward", compiled) for compiled in (True, False)]
     soaked += [small("H100", f"--grad-checkpointing {mode}") for mode in MODES]
     marked = [pytest.param(c, marks=[pytest.mark.soak] if c in soaked else []) for c in cases]
     return pytest.mark.parametrize("case", marked, ids=str)
@@ -217,7 +220,47 @@ def waits(case):
 
 
 def test_no_shipped_config_is_left_out():
-    assert {path.stem for path in (ROOT / "configs").glob("*.yaml")} == set(CONFIGS)
+    assert {path.stem for path in (ROOT / "configs").glob("*.yaml")} == {*CONFIGS, *ROLLOUTS}
+
+
+SAMPLED = "--data {prompts} --reward {reward} --max-new-tokens 48 --train.eval_rows 2"
+ROLLOUTS = {
+    "rtx3090-grpo": f"{SAMPLED} --init-from {{trained}} --global-batch 4",
+    "rtx3090-ppo": f"{SAMPLED} --init-from {{trained}} --reward {{judge}} --global-batch 8",
+}
+GRPO = f"--objective grpo {SAMPLED} --tokenizer {{v6400}} --batch-size 2 --num-layers 4"
+WITH_ROLLOUTS = [
+    *(Case("3090", f"fit --config {name}.yaml {flags}") for name, flags in ROLLOUTS.items()),
+    small("3090", f"{GRPO} --kl-coef 0.1 --lora-rank 8 --quantize-base nf4"),
+    small("3090", f"{GRPO} --model minimind2-moe --policy-loss gspo --rollout-epochs 2"),
+    small("3090", f"{GRPO} --compile --objective.entropy_coef 0.01"),
+    # Here the sampling takes more memory than the training.
+    small("3090", f"{GRPO} --batch-size 1 --grad-accum 32 --grad-checkpointing block"),
+    small("3090", f"{GRPO} --num-layers 8 --grad-accum 16 --memory-budget 1.5GiB"),
+    small("T4", f"{GRPO} --kl-coef 0.1"),
+    *(small("H100", f"{GRPO} --kl-coef 0.1 {BACKENDS[name]}", 2) for name in ("fsdp", "zero3")),
+]
+
+
+@each(WITH_ROLLOUTS)
+def test_reinforcement_learning_stays_within_its_plan_and_decodes_by_graphs(seen):
+    assert "refused" not in seen, seen["refused"]
+    assert not re.search("failed|Not using|Not compiling|Out of memory", seen["said"]), seen["said"]
+    assert launches(seen["step"], "(?i)graph") >= 47 or seen["settings"]["precision"] == "fp16"
+    assert seen["reserved"] <= seen["allowed"]
+    assert 0.97 <= seen["planned"] / seen["allocated"] <= 1.15
+
+
+@each([small("3090", "--objective kto --data {labelled} --tokenizer {v6400}")])
+def test_kto_runs_as_planned(seen):
+    assert seen["planned"] == pytest.approx(seen["allocated"], rel=0.03)
+    assert seen["reserved"] <= seen["allowed"]
+
+
+@each([Case("3090", "eval --checkpoint {trained} --task gsm8k --data {gsm8k} --samples 2")])
+def test_gsm8k_is_answered_on_the_engine(seen):
+    assert "refused" not in seen
+    assert launches(seen["rest"], "fmha") >= 8
 
 
 @each(ALL)

@@ -26,6 +26,8 @@ STAGES = {
     "dpo": {"objective": "dpo"},
     "dpo with lora": {"objective": "dpo", "lora_rank": 2, "grad_checkpointing": "block"},
     "distill": {"objective": "distill"},
+    **{name: {"objective": name} for name in ("orpo", "simpo", "kto", "reward")},
+    "reward with lora": {"objective": "reward", "lora_rank": 2},
 }
 BASE = {"max_seq_len": 96, "batch_size": 2, "train_steps": 6, "lr": 3e-3, "log_every": 1}
 BASE |= {"tracker": "none", "tracking.picture": False, "device": "cpu"}
@@ -53,7 +55,7 @@ def test_it_learns_and_resumes_exactly_with_its_start_gone(stage, tune, trained,
     assert math.isfinite(series(whole, "val_bpb")[-1])
 
 
-@pytest.mark.parametrize("stage", ["sft", "dpo", "distill"])
+@pytest.mark.parametrize("stage", ["sft", "dpo", "distill", "orpo", "simpo", "reward"])
 def test_packing_changes_neither_loss_nor_gradient(stage, tune):
     once = STAGES[stage] | {"train_steps": 1, "batch_size": 23}
     unpacked = tune("unpacked", **once, packing=False)

@@ -242,3 +242,35 @@ def test_in_chinese_behind_a_password(serve_page, visit, look):
         look(page, "new-run-chinese")
         press(page, "English")
         expect(page.get_by_text("Memory plan")).to_be_visible()
+
+
+def test_learning_from_a_reward(serve_page, visit, look, assistant, tmp_path, monkeypatch):
+    shutil.copytree(assistant, tmp_path / "runs/assistant")
+    prompts = [{"prompt": f"Count{'.' * n}", "answer": "three"} for n in range(1, 9)]
+    write_records(tmp_path / "prompts.jsonl", prompts)
+    monkeypatch.chdir(tmp_path)
+    with serve_page() as ui:
+        page = ready(visit(ui.address() + "/new"))
+        expect(page.get_by_label("Samples for each prompt")).to_be_hidden()
+        choose(page, "Files and folders", "prompts.jsonl")
+        choose(page, "Objective", "Learn from rewards (GRPO)")
+        choose(page, "Reward", "Contains the answer")
+        choose(page, "Start from", "assistant")
+        choose(page, "Unit", "steps")
+        fields = {"Run name": "rl", "Length": "3", "Tokens in a sample": "16", "KL weight": "0.1"}
+        for label, value in fields.items():
+            enter(page, label, value)
+        expect(page.locator(".command")).to_contain_text("--reward contains --max-new-tokens 16")
+        expect(page.locator(".legend")).to_contain_text("Other models")
+        press(page, "Show rows")
+        expect(page.locator(".row-text .given").first).to_contain_text("Count.")
+        expect(page.locator(".row-text .learned")).to_have_count(0)
+        look(page, "new-run-rewards")
+        press(page, "Start")
+        expect(page.locator(".badge")).to_have_text("Finished")
+        reward = series(tmp_path / "runs/rl", "val_reward")[-1]
+        expect(figure(page, "Held-out reward")).to_have_text(f"{reward:.4f}")
+        expect(page.locator(".curve:visible svg").first).to_contain_text("held out")
+        expect(page.locator(".sample").first).to_contain_text("[reward ")
+        look(page, "run-rewards")
+        assert "Traceback" not in ui.said()

@@ -110,6 +110,15 @@ class Inputs:
             replace(config.data, tokenizer=None) if config.checkpoint.resume else config.data
         )
 
+    def check_rewards(self) -> None:
+        """`plan` and `prepare` can do without one."""
+        if self.objective.rollouts and not self.rewards:
+            raise ConfigError(
+                f"--objective {self.config.objective.name} needs a reward. Add --reward exact or "
+                "--reward gsm8k for data with answers, or name your FILE.py:FUNCTION, or a reward "
+                "model."
+            )
+
     def configure(self, config: Config) -> None:
         """Takes other settings for the same files. A tokenizer that has been made stays."""
         before, self.config = self.config.data, config

@@ -69,6 +69,7 @@ def open_run(inputs: Inputs, step: Step | None = None) -> Iterator[tuple[Run, li
     began = time.monotonic()
     check_tracker(inputs.config.tracking)
     inputs.check_data()
+    inputs.check_rewards()
     with (
         ExitStack() as signal_handlers,  # they go last, so that a late signal kills nothing
         expandable_segments(),
@@ -305,6 +306,7 @@ def _read_exams(config: Config) -> dict[str, list[Question]]:
 def open_trial_run(inputs: Inputs) -> Iterator[Run]:
     """For `verify`: a run with no folder and no dropout, whose model is not yet allocated."""
     inputs.check_data()
+    inputs.check_rewards()
     if inputs.config.model.dropout:
         say("Dropout is off here: its masks depend on how a batch is divided.")
     inputs.config = inputs.config.fixing("model", dropout=0.0)

@@ -1,4 +1,4 @@
-"""Writes a small task for reinforcement learning: python examples/sorting.py FOLDER
+"""Writes a small task for reinforcement learning: python sorting.py FOLDER
 
 `3142=` is to be answered with `1234`. sort.jsonl has prompts and answers, for SFT and for rewards,
 and sort-pairs.jsonl has a right and a wrong answer to each, for a reward model.
