@@ -11,6 +11,7 @@ import pytest
 from docs import make_settings
 from tests.data.forms import saved_dataset
 from tests.launching import listening
+from tests.sorting import write_task
 from tests.support import ROOT, command, flags, write_records
 
 PAGES = [ROOT / "README.md", ROOT / "README.zh.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -57,6 +58,11 @@ def workspace(tmp_path, monkeypatch, corpus, capsys):
     (tmp_path / "other.txt").write_text("the cat sees a dog. " * 20)
     write_records(tmp_path / "chats.jsonl", [{"prompt": "a", "response": "the cat"}] * 6)
     write_records(tmp_path / "pairs.jsonl", [{"prompt": "a", "chosen": "a", "rejected": "the"}] * 6)
+    write_records(
+        tmp_path / "sums.jsonl", [{"question": f"{n}+1", "answer": n + 1} for n in range(6)]
+    )
+    write_task(tmp_path, 100)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     (tmp_path / "long.txt").write_text("the cat sees a dog. " * 200)
     (tmp_path / "faq.csv").write_text("title,body\n" + "a,the cat\n" * 6)
     saved = {"saved/dataset_dict.json": b"{}"}
@@ -96,6 +102,10 @@ def test_every_command_runs(page, workspace, capsys, monkeypatch, request):
             has_data = any(word == "--data" or word.endswith("_path") for word in words)
             words += SHORT + [*small, "--model.num_heads", 8] * is_new
             words += [] if has_data else ["--data", "corpus.jsonl"]
+            if {"sums.jsonl", "sort.jsonl", "sort-pairs.jsonl"} & set(words):
+                # A prompt is never cut, and that with the tools is long.
+                words += flags(max_seq_len=640 if "--tools" in words else 64)
+                words += [] if {"sft", "reward"} & set(words) else flags(max_new_tokens=4)
         if words[0] in ("serve", "ui"):
             with listening(*words, cwd=workspace) as job:
                 path = "/v1/models" if words[0] == "serve" else "/"

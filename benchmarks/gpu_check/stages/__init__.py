@@ -19,6 +19,7 @@ STAGES = tuple(
         ("gradients", 6, "losses, gradients and updates against fp32 on the CPU"),
         ("plan", 2, "the planned memory against the allocator's peak"),
         ("engine", 2, "the inference engine against fp32 on the CPU, and its speed"),
+        ("reinforcement", 2, "GRPO and PPO: the sampler against the trainer, and a resume"),
         ("speed", 5, "tokens per second beside the peers"),
         ("profile", 1, "where one steady step spends its time"),
         ("ranks", 2, "`verify` for each backend, on two ranks unless there is only one card", 2),
