@@ -1,4 +1,4 @@
-# GRPO on one 24 GB card: all weights of a model of up to about 0.6B, or with --lora-rank 16
+# GRPO on one 24 GB card: all weights of a model of up to about 1B, or with --lora-rank 16
 # --quantize-base nf4, one of up to 8B. Add --init-from, --data and --reward.
 objective:
   name: grpo

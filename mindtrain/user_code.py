@@ -4,19 +4,22 @@ import asyncio
 import functools
 import importlib.util
 import inspect
+import itertools
 import signal
 import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from mindtrain.errors import ConfigError, did_you_mean
 from mindtrain.paths import expand_home, suggest_path
 
 Function = Callable[..., Any]
+_POLITE_INTERRUPTS = 5
 
 
 class TimedOut(BaseException):
@@ -79,33 +82,59 @@ def describe_failure(error: BaseException, file: str | Path | None) -> str:
 
 def call_within(seconds: float, function: Function, /, *inputs: Any, **options: Any) -> Any:
     """Calls a plain or an async function. Raises TimedOut if it takes longer."""
+    tasks: list[Future[Any]] = []
 
     def call() -> Any:
-        result = function(*inputs, **options)
-        return asyncio.run(result) if inspect.iscoroutine(result) else result
+        if not inspect.iscoroutine(result := function(*inputs, **options)):
+            return result
+        tasks.append(asyncio.run_coroutine_threadsafe(result, _event_loop()))
+        return tasks[0].result()
 
     # Checkers such as math-verify set alarms, which works only in the main thread.
-    is_main = threading.current_thread() is threading.main_thread()
-    if is_main and hasattr(signal, "SIGURG") and not _is_in_event_loop():
-        return _interrupting(seconds, call)
-    return _in_a_thread(seconds, call)
+    can_signal = threading.current_thread() is threading.main_thread() and hasattr(signal, "SIGURG")
+    try:
+        return (_interrupting if can_signal else _in_a_thread)(seconds, call)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
-def _is_in_event_loop() -> bool:
-    """A notebook's cells are, and cannot start a second one."""
-    return asyncio._get_running_loop() is not None
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """All calls share one, since a client or a lock works only in the loop of its first use."""
+    loop = asyncio.new_event_loop()
+
+    def run() -> None:
+        while True:
+            with suppress(SystemExit):  # The task that raised it has it as its result, too.
+                loop.run_forever()
+
+    threading.Thread(target=run, name="mindtrain-async-code", daemon=True).start()
+    return loop
 
 
 def _interrupting(seconds: float, call: Callable[[], Any]) -> Any:
-    has_ended, main = threading.Event(), threading.get_ident()
+    has_ended, main, tracer = threading.Event(), threading.get_ident(), sys.gettrace()
+    caller, interrupts = sys._getframe(), itertools.count()
 
-    def interrupt(*_: Any) -> None:
-        if not has_ended.is_set():
+    def leave(frame: FrameType, event: str, _: Any) -> Any:
+        if event == "line":
             raise TimedOut
+        return None if event == "call" else leave
+
+    def interrupt(_: int, frame: FrameType | None) -> None:
+        if has_ended.is_set():
+            return
+        if next(interrupts) >= _POLITE_INTERRUPTS:
+            # It retries after a bare `except`. Only an error within that handler ends the loop.
+            while frame and frame is not caller:
+                frame.f_trace, frame = leave, frame.f_back
+            sys.settrace(leave)
+        raise TimedOut
 
     def watch() -> None:
         pause = seconds
-        while not has_ended.wait(pause):  # A bare `except` may have swallowed the last one.
+        while not has_ended.wait(pause):
             signal.pthread_kill(main, signal.SIGURG)
             pause = 0.1
 
@@ -115,6 +144,7 @@ def _interrupting(seconds: float, call: Callable[[], Any]) -> Any:
         return call()
     finally:
         has_ended.set()
+        sys.settrace(tracer)
         signal.signal(signal.SIGURG, before or signal.SIG_DFL)
 
 

@@ -33,7 +33,7 @@ class CheckpointConfig:
         "default: auto, which is 30m, and off with --checkpoint-every 0",
     )
     keep_last: int = setting(2, "checkpoints to keep; 0: all", at_least=0)
-    keep_best: bool = setting(True, "keep the one with the lowest held-out loss in RUN/kept/best")
+    keep_best: bool = setting(True, "keep the one with the best held-out score in RUN/kept/best")
     keep_before_decay: bool = setting(
         True, "also keep the last one at a wsd run's peak rate, from which a longer run goes on"
     )

@@ -129,10 +129,9 @@ def translate(file: Settings, flags: Settings) -> tuple[Settings, Settings, Sett
     if theirs.get("loss_type", "dpo") not in (*_PREFERENCE_LOSSES, *_POLICY_LOSSES):
         raise ConfigError(
             f"mindtrain does not support loss_type {theirs['loss_type']!s:.80}. Use --loss_type dpo"
-            f", or one of {', '.join((*_PREFERENCE_LOSSES[1:], *_POLICY_LOSSES))}."
+            f", or one of {', '.join(_PREFERENCE_LOSSES[1:])}; with GRPO, one of "
+            f"{', '.join(_POLICY_LOSSES)}."
         )
-    if (file | flags).get("compat.adv_norm", "") is None:  # Its value `none` is read as null.
-        theirs["adv_norm"] = "off"
     given, out_dir = file | flags, "checkpoint.out_dir"
     objective = _named_objective(file, flags) or _implied_objective(theirs, given)
     file = _Translator(theirs, given, objective, given.get(out_dir)).in_our_keys(file)
@@ -161,12 +160,12 @@ class _Translator:
         """Keeps the order, so that the later of two names for one setting wins."""
         result: Settings = {}
         for key, value in source.items():
-            if key not in COMPAT_FIELDS:
+            if key == "objective.rewards":  # An earlier flag of theirs may have added to these.
+                result.setdefault(key, value)
+            elif key not in COMPAT_FIELDS:
                 result[key] = value
             elif value is not None:
                 result |= self._meaning(key.removeprefix("compat."), value)
-            elif key == "compat.adv_norm":
-                result |= self._meaning("adv_norm", "off")
             elif key in _CLEARED_BY_NONE:
                 result[_CLEARED_BY_NONE[key]] = None
         if (source.get("compat.max_steps") or 0) > 0:
@@ -177,7 +176,7 @@ class _Translator:
 
     def _meaning(self, name: str, value: Any) -> Settings:
         theirs, given = self.theirs, self.given
-        if (found := compat_rl.meaning(name, value, theirs, self.objective)) is not None:
+        if (found := compat_rl.meaning(name, value, theirs, given, self.objective)) is not None:
             return found
         match name:
             case _ if name in _RENAMED:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from mindtrain.config.parser import Settings
 from mindtrain.errors import ConfigError
 from mindtrain.fields import setting
+from mindtrain.objectives.policy_config import parse_reward
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,7 @@ class ReinforcementFlags:
     vf_coef: float | None = setting(None, "--objective.value_coef", at_least=0)
     vf_clip: float | None = setting(None, "--objective.value_clip", above=0)
     ent_coef: float | None = setting(None, "--objective.entropy_coef", at_least=0)
-    adv_norm: Literal["std", "off"] | None = setting(
-        "std", "--objective.scale_advantages; none is false"
-    )
+    adv_norm: Literal["std", "none"] = setting("std", "--objective.scale_advantages")
     loss_agg: Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum-norm"] | None = (
         setting(None, "--policy-loss dapo, grpo or dr_grpo")
     )
@@ -83,6 +82,7 @@ RENAMED = {
 _NAMES = [field.name for field in fields(ReinforcementFlags)]
 _MINIMINDS = set(_NAMES[: _NAMES.index("prompt_path")])
 _FROM_SCRATCHS = set(_NAMES) - _MINIMINDS - {"vf_coef"}  # Both have that one.
+_ALSO_TRLS = {"num_generations", "epsilon", "epsilon_high"}
 PPO_FLAGS = (
     *("clip_epsilon", "lam", "cliprange_value", "ppo_update_iters", "mini_batch_size"),
     *("early_stop_kl", "critic_learning_rate", "reward_source", "reward_ckpt", "ppo_epochs"),
@@ -115,7 +115,7 @@ _DEFAULTS: dict[tuple[str, str], dict[str, Any]] = {
 
 
 def meaning(
-    name: str, value: Any, theirs: dict[str, Any], objective: str | None
+    name: str, value: Any, theirs: dict[str, Any], given: Settings, objective: str | None
 ) -> Settings | None:
     """Returns None for a flag that is none of these, or that has no counterpart."""
     match name:
@@ -137,7 +137,10 @@ def meaning(
             loss = "gspo" if is_gspo else _LOSS_OF_MEAN[theirs.get("loss_agg", "token-mean")]
             return {"objective.policy_loss": loss}
         case "reward_model_path" | "reward_source" | "reward_ckpt" | "reasoning":
-            return {"objective.rewards": rewards} if (rewards := _rewards(theirs)) else {}
+            own = given.get("objective.rewards") or ()
+            named = {parse_reward(entry)[0] for entry in own}
+            added = [entry for entry in _rewards(theirs) if parse_reward(entry)[0] not in named]
+            return {"objective.rewards": (*own, *added)} if added else {}
     return None
 
 
@@ -157,10 +160,14 @@ def _rewards(theirs: dict[str, Any]) -> tuple[str, ...]:
 def implied_defaults(theirs: dict[str, Any], given: Settings, objective: str) -> Settings:
     """`theirs` shows whose script the command was written for, if anyone's."""
     is_implied = "objective.name" not in given
+    # In MiniMind's script, that setting is a cap above 1. In TRL, it is most often a range below.
+    is_trls = not is_implied or theirs.get("epsilon_high", 1) < 1
+    miniminds = theirs.keys() & (_MINIMINDS - _ALSO_TRLS if is_trls else _MINIMINDS)
     if theirs.keys() & _FROM_SCRATCHS or (is_implied and theirs.keys() & {"sft_ckpt", "out_ckpt"}):
         own = _DEFAULTS["from scratch", objective] | {"rewards": ("gsm8k", "format=0.2")}
-        own["clip"] = own["clip_high"] = given.get("objective.clip") or 0.2
-    elif theirs.keys() & _MINIMINDS or (is_implied and "save_weight" in theirs):
+        if given.get("objective.policy_loss") != "cispo":
+            own["clip"] = own["clip_high"] = given.get("objective.clip") or 0.2
+    elif miniminds or (is_implied and "save_weight" in theirs):
         own = _DEFAULTS["minimind", objective] | {"temperature": 0.8, "rewards": _rewards(theirs)}
     else:
         return {}

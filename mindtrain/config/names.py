@@ -14,7 +14,7 @@ _WITHOUT_SECTION = {
     "packing columns token_dtype chat_template special_tokens dedup raw_prompts",
     "objective": "dpo_beta teacher distill_temperature teacher_weight simpo_beta kto_beta "
     "group_size max_new_tokens top_p tools max_turns call_timeout rollout_batch policy_loss "
-    "kl_coef clip clip_high rollout_epochs minibatch_size gamma gae_lambda",
+    "kl_coef clip clip_high rollout_epochs minibatch_size gamma gae_lambda samples_per_pass",
     "train": "batch_size grad_accum global_batch epochs stop_after time_limit eval_every seed "
     "tasks train_for",
     "optim": "lr min_lr warmup_steps schedule weight_decay grad_clip param_dtype",

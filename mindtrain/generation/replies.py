@@ -107,9 +107,12 @@ class ChatFormat:
         self.markers = {control[tag]: tag for tag in TAGS if tag in control}
         self._has_tagged_calls = CALL in template.source or extras.CALLS in template.unknown_parts
 
-    def parser(self, prompt: Sequence[int], tools: Collection[str]) -> ReplyParser:
+    def opens_reasoning(self, prompt: Sequence[int]) -> bool:
         end = "".join(self.markers.get(t) or self._tokenizer.decode([t]) for t in prompt[-16:])
-        return ReplyParser(end.rstrip().endswith(THINK), tools, not self._has_tagged_calls)
+        return end.rstrip().endswith(THINK)
+
+    def parser(self, prompt: Sequence[int], tools: Collection[str]) -> ReplyParser:
+        return ReplyParser(self.opens_reasoning(prompt), tools, not self._has_tagged_calls)
 
     def message(self, completion: Completion, tools: Collection[str]) -> Message:
         """A reply without calls keeps its text as it is, with any reasoning."""

@@ -19,6 +19,7 @@ class Episode:
     entropy: float = 0.0  # summed over them
     turns: list[dict[str, Any]] = field(default_factory=list)  # as messages
     is_truncated: bool = False
+    began_in_reasoning: bool = False  # The template opened <think> for the last turn.
     parts: dict[str, float | None] = field(default_factory=dict)  # None: it does not apply
     reward: float = 0.0  # the parts' weighted sum
 

@@ -56,6 +56,11 @@ class GRPO(PolicyGradient):
         self._name, variant = config.policy_loss, VARIANTS[config.policy_loss]
         self._mean_over, self._clip = variant.mean_over, config.clip or variant.clip
         self._clip_high = config.clip_high or max(variant.clip_high or 0, self._clip)
+        if self._name == "cispo" and self._clip_high < 1:
+            raise ConfigError(
+                f"With the cispo loss, --clip-high is a cap on the ratio, and {self._clip_high:g} "
+                "would cap every token. Give more than 1, or use --policy-loss dapo."
+            )
         scales = config.scale_advantages
         self._scales = self._name != "dr_grpo" if scales is None else scales
 

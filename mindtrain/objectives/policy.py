@@ -119,7 +119,8 @@ class PolicyGradient(Objective):
             rows += -rows % most
         else:
             length = max((len(sample.episode.tokens) - 1 for sample in own), default=1)
-        return RolloutBatch.of(own, rows, length, names, self.group_size, context.row_form)
+        batch = RolloutBatch.of(own, rows, length, names, self.group_size, context.row_form)
+        return replace(batch, most_rows=self.rollouts.samples_per_pass)
 
     @torch.no_grad()
     def score(
@@ -213,7 +214,8 @@ class PolicyGradient(Objective):
         count = self.rollouts.samples_at_a_time(rows, context.data_size)
         written = min(length, self.rollouts.max_new_tokens)
         ids = batch.input_ids.new_zeros(count, length)
-        is_cut = context.data_size > 1 or bool(self.rollouts.minibatch_size)
+        limits = self.rollouts.minibatch_size, self.rollouts.samples_per_pass
+        is_cut = context.data_size > 1 or any(limits)
         prompts = min(count, math.ceil(count / self.group_size) + is_cut)
         distinct = ids.new_zeros(prompts * (length - written) + count * written)
         names = SAMPLER, OLD, REFERENCE, ADVANTAGES, WEIGHTS, OLD_VALUES, "returns"

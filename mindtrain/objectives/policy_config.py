@@ -47,6 +47,9 @@ class PolicyConfig:
     rollout_batch: int | None = setting(
         None, "samples that a device writes at a time; default: up to 256, or what fits", at_least=1
     )
+    samples_per_pass: int | None = setting(
+        None, "splits a micro-batch further, for groups too large for it; same result", at_least=1
+    )
     policy_loss: Literal["dapo", "grpo", "dr_grpo", "cispo", "gspo"] = setting(
         "dapo", "grpo: the variant of its loss"
     )
@@ -84,4 +87,5 @@ class PolicyConfig:
     def samples_at_a_time(self, prompts: int, ranks: int = 1) -> int:
         """Returns the rows of a micro-batch of so many prompts."""
         rows = prompts * (self.group_size or 1)
-        return min(rows, math.ceil((self.minibatch_size or rows * ranks) / ranks))
+        share = math.ceil((self.minibatch_size or rows * ranks) / ranks)
+        return min(rows, share, self.samples_per_pass or rows)

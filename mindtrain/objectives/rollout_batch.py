@@ -32,6 +32,7 @@ class RolloutBatch(Batch):
     names: tuple[str, ...]
     group_size: int
     form: RowForm
+    most_rows: int | None = None  # in a part that `split` gives
     # `to` finds these two, on the host. On the device it would have to wait for their sizes.
     places: Tensor | None = None  # of the targets, in the flattened rows
     shared: SharedPrompts | None = None
@@ -61,7 +62,8 @@ class RolloutBatch(Batch):
 
     def split(self, rows: int) -> list[Self]:
         """`rows` counts prompts, as the batch size does."""
-        return [part._trimmed() for part in super().split(rows * self.group_size)]
+        rows *= self.group_size
+        return [part._trimmed() for part in super().split(min(rows, self.most_rows or rows))]
 
     def _trimmed(self) -> Self:
         if self.form == "fixed":

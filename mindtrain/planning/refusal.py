@@ -40,9 +40,16 @@ def refusal(
     found = [cure for changes in kinds for cure in mildest(changes)]
     cures = [f"{flags} ({_needs(plan)})" for flags, plan in (*found, *_on_more(asked, budget))]
     cures.append(f"--memory-budget {math.ceil(least / 2**30 * 10) / 10}GiB, if the device has it")
+    unit, advice = "a row", ""
+    if rollouts := asked.task.rollouts:
+        unit = f"{rollouts.samples_at_a_time(1)} sample(s)"
+        advice = (
+            "\nTry a smaller --samples-per-pass first, which leaves the result alone too, or else "
+            "fewer --max-new-tokens."
+        )
     error = NothingFitsError(
-        f"Nothing fits {format_bytes(budget)}: with all that leaves the result alone, a row at a "
-        f"time needs {format_bytes(least)}. These would fit:\n  " + "\n  ".join(cures)
+        f"Nothing fits {format_bytes(budget)}: with all that leaves the result alone, {unit} at a "
+        f"time needs {format_bytes(least)}. These would fit:\n  " + "\n  ".join(cures) + advice
     )
     error.flags = found[0][0] if found else ""
     return error

@@ -5,7 +5,8 @@ import inspect
 import math
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -67,7 +68,8 @@ class Verifier(Reward):
             )
 
     def score(self, group: Group) -> Scores:
-        return [CHECKS[self.name](episode.text, group.note["answer"]) for episode in group.episodes]
+        texts = ("<think>" * one.began_in_reasoning + one.text for one in group.episodes)
+        return [CHECKS[self.name](text, group.note["answer"]) for text in texts]
 
 
 class RewardFunction(Reward):
@@ -101,12 +103,11 @@ class RewardFunction(Reward):
             if p.name.lower() in offered
         }
         takes_all = any(p.kind is p.VAR_KEYWORD for p in self._parameters)
-        random.seed(group.seed)  # A reward that draws then repeats after a resume.
-        np.random.seed(group.seed % 2**32)
         try:
-            found = call_within(
-                self._timeout, self._function, **named, **offered if takes_all else {}
-            )
+            with seeded(group.seed):
+                found = call_within(
+                    self._timeout, self._function, **named, **offered if takes_all else {}
+                )
         except TimedOut:
             raise Failure(f"gave no result within {self._timeout:g} s (--call-timeout).") from None
         except (Exception, SystemExit) as error:
@@ -124,6 +125,16 @@ class RewardFunction(Reward):
             "trainer_state": group.state,
         }
         return copy.deepcopy(own | columns | own)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """A user's function that draws then gives the same on any rank, and after a resume."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 def _as_scores(found: Any, count: int) -> Scores:

@@ -11,6 +11,7 @@ from mindtrain.generation.engine import NOT_FINITE, Engine
 from mindtrain.generation.replies import ChatFormat
 from mindtrain.generation.request import Completion, Request
 from mindtrain.objectives.episodes import Episode
+from mindtrain.rollouts.rewards import seeded
 from mindtrain.seeds import derive_seed
 
 
@@ -68,6 +69,7 @@ class Player:
         episode.logprobs += [draw.logprob for draw in draws]
         episode.entropy += sum(draw.entropy for draw in draws)
         episode.is_truncated = completion.finish == "length"
+        episode.began_in_reasoning = self._chat.opens_reasoning(completion.request.prompt)
         reply: dict[str, Any] = {"role": "assistant", "content": completion.text}
         if self._toolbox and not episode.is_truncated:
             reply = self._chat.message(completion, play.note["tools"])
@@ -77,5 +79,6 @@ class Player:
         if sum(turn["role"] == "assistant" for turn in episode.turns) == self._max_turns:
             episode.is_truncated = True
             return []
-        episode.turns += (results := list(map(self._toolbox.answer, reply["tool_calls"])))
+        with seeded(derive_seed(play.seed, "tools", len(episode.turns))):
+            episode.turns += (results := list(map(self._toolbox.answer, reply["tool_calls"])))
         return self._chat.template.after_calls(reply, results, play.note["think"])

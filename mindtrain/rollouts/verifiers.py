@@ -8,8 +8,16 @@ from typing import Any
 
 _OPEN, _CLOSE = "<answer>", "</answer>"
 # A minus is a sign only where no number stands before it. Commas must group by thousands.
-_NUMBER = re.compile(r"(?:(?<![\d)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?", re.ASCII)
+_NUMBER = re.compile(
+    r"(?:(?<![\d)])-)?\$?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.)])\.\d+)", re.ASCII
+)
+_FRACTION = re.compile(
+    r"\\[dt]?frac\{(-?\d{1,15})\}\{([1-9]\d{0,14})\}"
+    r"|(?<![\d.,/])(\d{1,15})/([1-9]\d{0,14})(?![\d/]|[.,]\d)",
+    re.ASCII,
+)
 _MARKS = (_OPEN, "\\boxed{", "####")
+_HEADING = re.compile(r"(?<!#)#{4,}+(?=[ \t*]*+[^\W\d])")  # Markdown's
 
 
 def exact(reply: str, answer: Any) -> float:
@@ -45,7 +53,12 @@ def well_formed(reply: str, answer: Any) -> float:
 
 def final_number(text: str) -> Decimal | None:
     """Returns the first after <answer>, \\boxed or ####, or else the text's last."""
-    text = _plain(text)
+
+    def as_decimal(fraction: re.Match[str]) -> str:
+        numerator, denominator = (Decimal(part) for part in fraction.groups() if part)
+        return format(numerator / denominator, "f")
+
+    text = _FRACTION.sub(as_decimal, _HEADING.sub("", _plain(text)))
     for mark in _MARKS:
         if mark in text and (numbers := _numbers(text.rpartition(mark)[2].partition(_CLOSE)[0])):
             return numbers[0]
@@ -58,7 +71,8 @@ def _numbers(text: str) -> list[Decimal]:
 
 def _plain(text: str) -> str:
     """Full-width digits become plain ones. A Chinese comma never groups them."""
-    return unicodedata.normalize("NFKC", text.replace("，", " ")).replace("−", "-")
+    text = text.replace("，", " ").replace("{,}", ",").replace("−", "-")
+    return unicodedata.normalize("NFKC", text)
 
 
 def _after_reasoning(reply: str) -> str:

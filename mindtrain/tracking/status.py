@@ -77,7 +77,8 @@ class RunReport:
         self._append(LOG, redact(text) + "\n")
 
     def add_sample(self, step: int, prompt: str, text: str) -> None:
-        self._append(SAMPLES, json_line({"step": step, "prompt": prompt, "text": text}))
+        sample = {"step": step, "prompt": prompt, "text": text}
+        self._append(SAMPLES, json.dumps(sample, ensure_ascii=False) + "\n")  # People read it.
 
     def fail(self, error: Exception) -> None:
         message = redact(str(error) or type(error).__name__)[:4000]

@@ -99,6 +99,15 @@ def write_json(path, **content):
             "--temperature 0.8",
         ),
         (
+            "--objective grpo --num_generations 4 --epsilon 0.2 --epsilon_high 0.28",
+            "--objective grpo --group-size 4 --clip 0.2 --clip-high 0.28",
+        ),
+        (
+            "--reasoning 1 --reward exact --reward a/b=2 --reward_model_path a/b",
+            "--objective grpo --reward exact --reward a/b=2 --reward format --policy-loss cispo "
+            "--group-size 6 --kl-coef 0.1 --temperature 0.8",
+        ),
+        (
             "--save_weight agent --loss_type grpo --epsilon_high 5.0 --max_total_len 2500",
             "--objective grpo --out-dir runs/agent --policy-loss grpo --reward contains "
             "--group-size 6 --kl-coef 0.1 --temperature 0.8",

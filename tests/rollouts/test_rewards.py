@@ -11,7 +11,7 @@ from mindtrain.errors import ConfigError, DataError, RewardError
 from mindtrain.kernels.choice import REFERENCES
 from mindtrain.objectives.episodes import Episode
 from mindtrain.rollouts.reward_models import open_reward_model
-from mindtrain.rollouts.rewards import Group
+from mindtrain.rollouts.rewards import Group, Verifier
 from mindtrain.rollouts.verifiers import CHECKS
 from tests.sorting import QUIET
 from tests.support import (
@@ -43,6 +43,14 @@ SOLUTION = "She has 3 + 4 = <<3+4=7>>7 and then\n#### 1,250"
         ("gsm8k", "<think>1250", SOLUTION, 0),
         ("gsm8k", "答案是１２，５个。", 5, 1),
         ("gsm8k", "10-3", 3, 1),
+        ("gsm8k", r"\boxed{\frac{1}{3}}", r"\boxed{\frac{1}{2}}", 0),
+        ("gsm8k", r"\boxed{-\dfrac{2}{4}}", -0.5, 1),
+        ("gsm8k", "It is 3/4.", "0.75", 1),
+        ("gsm8k", "It is .5", 5, 0),
+        ("gsm8k", "It is .5", 0.5, 1),
+        ("gsm8k", "That is all.5", 5, 1),
+        ("gsm8k", r"\boxed{1{,}250}", SOLUTION, 1),
+        ("gsm8k", "#### Step 1: add\nThe answer is 7", 7, 1),
         ("gsm8k", "it is -3", 3, 0),
         ("gsm8k", "no number", "none either", 0),
         ("gsm8k", "9" * 100_000, 9, 0),
@@ -94,14 +102,43 @@ def test_a_function_gets_what_trl_gives_it(reinforce, tmp_path):
     assert (series(run, "reward/record"), series(run, "reward")) == ([1], [2])
 
 
+SHARING = """
+import asyncio
+limit = asyncio.Semaphore(1)
+async def one():
+    async with limit:
+        await asyncio.sleep(0.001)
+    return 1
+async def f(prompts): return await asyncio.gather(*(one() for _ in prompts))
+async def hangs(prompts): await asyncio.sleep(99)
+async def ends(prompts): exit(3)
+"""
+
+
+def test_async_rewards_share_one_event_loop(reinforce, tmp_path):
+    (file := tmp_path / "r.py").write_text(SHARING)
+    for name, message in (("hangs", "no result within"), ("ends", "SystemExit")):
+        with pytest.raises(RewardError, match=message):
+            reinforce(name, reward=f"{file}:{name}", call_timeout=0.3)
+    assert series(reinforce(reward=f"{file}:f", train_steps=2), "reward") == [1, 1]
+
+
+def test_reasoning_that_the_template_opened_is_no_answer():
+    texts = "maybe 7", "maybe 3</think>7"
+    turns = ([{"role": "assistant", "content": text}] for text in texts)
+    episodes = [Episode(0, [], 0, turns=own, began_in_reasoning=True) for own in turns]
+    assert Verifier("gsm8k").score(Group({"answer": 7}, episodes, None, 0)) == [0, 1]
+
+
 FAILING = """
-import random, time
+import random, time, torch
 def f(prompts, trainer_state):
     if trainer_state.global_step == 2:
         {}
-    return [random.random() for _ in prompts]
+    return torch.rand(len(prompts)) + random.random()
 """
 SWALLOWING = "try: time.sleep(99)\n        except: time.sleep(99)"
+RETRYING = "while True:\n            try: time.sleep(99)\n            except: pass"
 
 
 @pytest.mark.parametrize(
@@ -111,6 +148,7 @@ SWALLOWING = "try: time.sleep(99)\n        except: time.sleep(99)"
         ("exit(3)", "raised SystemExit in line 5: 3."),
         ("while True: pass", "gave no result within 0.5 s"),
         (SWALLOWING, "gave no result within 0.5 s"),
+        (RETRYING, "gave no result within 0.5 s"),
         ("return [0, float('nan'), 0]", "returned nan for the completion '"),
         ("return [1, 2]", "returned 2 number(s) for 3 completion(s)."),
         ("return 1.0", "returned 1.0, and no list"),

@@ -82,7 +82,7 @@ def test_neither_samples_nor_gradients_depend_on_how_they_are_divided(objective,
     whole, parts = Keep(), Keep()
     first = reinforce("whole", [whole], objective=objective, batch_size=5)
     divided = {"batch_size": 2, "global_batch": 5, "rollout_batch": 4, "step_in_backward": True}
-    second = reinforce("parts", [parts], objective=objective, **divided)
+    second = reinforce("parts", [parts], objective=objective, samples_per_pass=2, **divided)
     written = [[[one.tokens for one in step] for step in kept.steps] for kept in (whole, parts)]
     assert written[0] == written[1]
     for key in ("loss", "grad_norm", "entropy"):
@@ -131,12 +131,25 @@ def test_updates_end_once_the_policy_has_moved_too_far(reinforce):
     assert [tensors(run)["optimizer/embedding.step"] for run in runs] == [2, 6]
 
 
+def test_dropout_is_off_and_a_fall_in_reward_is_said(reinforce, tmp_path, capsys):
+    source = "def f(prompts, trainer_state): return [-trainer_state.global_step] * len(prompts)"
+    (file := tmp_path / "r.py").write_text(source)
+    run = reinforce(reward=file, dropout=0.5, kl_coef=0.1, train_steps=1)
+    said = capsys.readouterr().err
+    assert "Dropout is off" in said and series(run, "kl") == [pytest.approx(0, abs=1e-9)]
+    assert "the held-out reward fell, from 0.000 before the first step to -1.000" in said
+
+
+MASKED = {"objective.mask_truncated": True}
+
+
 @pytest.mark.parametrize(
     ("reward", "settings", "cause"),
     [
         ("format", {"max_new_tokens": 2}, "cut off, at up to 2 tokens"),
         ("format", {"max_new_tokens": 30}, "Every reward was 0"),
         ("[1] * len(prompts)", {}, "too easy"),
+        ("[1, 2, 3][: len(prompts)]", {"max_new_tokens": 1, "top_p": 0.1, **MASKED}, "were masked"),
         ("[2] * len(prompts)", {"max_new_tokens": 30}, "does not tell them apart"),
         ("[2] * len(prompts)", {"max_new_tokens": 30, "temperature": 1e-4}, "writes the same"),
     ],

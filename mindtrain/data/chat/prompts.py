@@ -51,6 +51,8 @@ class PromptReader(RecordReader):
         messages, reply = self._context(), None
         if messages and messages[-1]["role"] == "assistant":
             reply = messages.pop()["content"] or None
+        if reply and not self._keys["messages"]:
+            self.remarks.add("A prompt's last turn is the assistant's, and is not continued")
         if not any(m["role"] == "user" and m["content"].strip() for m in messages):
             raise RecordError(EMPTY_TURN, "a user's turn is empty.")
         conversation = self._finish([messages], len(messages))[0]

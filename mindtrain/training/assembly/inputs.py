@@ -87,6 +87,9 @@ class Inputs:
             raise ConfigError("--teacher is for distillation. Add --objective distill.")
         if self.objective.rollouts is None:
             config.refuse_reinforcement_settings()
+        elif config.model.dropout:
+            say("Dropout is off: with it, the model that learns would not be the one that sampled.")
+            self.config = self.config.fixing("model", dropout=0.0)
         if model is not None and (self.objective.rollouts or self.objective.has_score_head):
             raise ConfigError(
                 f"--objective {config.objective.name} is for the built-in GPT, and not for a model "
