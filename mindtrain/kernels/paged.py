@@ -20,7 +20,8 @@ from mindtrain.kernels.bags import BagAttention
 from mindtrain.kernels.choice import REFERENCE, Kernels
 
 BLOCK = 16  # tokens
-_GATHERED_BYTES = 2**27  # of the keys and values that the reference copies together at a time
+GATHERED_BYTES = 2**27  # of the keys and values that the reference copies together at a time
+LONG_SPAN_DIVISOR = 16  # Spans of several tokens take less: each query head gets a copy.
 _MASKED_BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # cuDNN plans for each length
 
 
@@ -73,7 +74,7 @@ class KVCache:
         keys = self.store[:, :, 0].unflatten(-1, (width, BLOCK)).permute(0, 1, 4, 2, 3)
         values = self.store[:, :, 1].unflatten(-1, (BLOCK, width)).transpose(2, 3)
         self.layers = list(zip(self.store, keys, values, strict=True))
-        self.gathered_blocks = max(1, _GATHERED_BYTES // self.store[0, 0].nbytes)
+        self.gathered_blocks = max(1, GATHERED_BYTES // self.store[0, 0].nbytes)
 
     def view(self, spans: Sequence[Span], kernels: Kernels) -> "CacheView":
         """For a pass over these spans. Sorted by size and then by stop, they form few groups."""
@@ -105,13 +106,12 @@ class KVCache:
 
     def _grouped(self, spans: Sequence[Span], kernels: Kernels) -> Iterator[list[Span]]:
         for (size, is_first), alike in itertools.groupby(spans, lambda s: (s.size, _is_first(s))):
-            is_gathered, members = (
-                not is_first and _kernel(size, kernels) == REFERENCE,
-                list[Span](),
-            )
+            is_gathered = not is_first and _kernel(size, kernels) == REFERENCE
+            most = self.gathered_blocks // (1 if size == 1 else LONG_SPAN_DIVISOR)
+            members = list[Span]()
             for span in alike:
                 blocks = (len(members) + 1) * blocks_for(span.stop)
-                if members and is_gathered and blocks > self.gathered_blocks:
+                if members and is_gathered and blocks > most:
                     yield members
                     members = []
                 members.append(span)

@@ -4,7 +4,13 @@ from typing import NamedTuple
 
 import torch
 
-from mindtrain.kernels.paged import BLOCK, blocks_for, usual_pass_tokens
+from mindtrain.kernels.paged import (
+    BLOCK,
+    GATHERED_BYTES,
+    LONG_SPAN_DIVISOR,
+    blocks_for,
+    usual_pass_tokens,
+)
 from mindtrain.model.gpt_spec import GPTSpec, gpt_spec
 from mindtrain.model.spec import ModelSpec
 from mindtrain.transforms.storage import frozen_dtype, with_storage
@@ -69,13 +75,15 @@ def sampling_items(
     tokens = min(max(batch, usual_pass_tokens(device.type)), batch * length)
     layer = 2 * keys * cache_tokens(batch, length) * width
     # A prompt that finds its start in the cache copies those keys and values, for each query head.
-    gathered = min(layer, 2**27) * (1 + queries // keys)
-    items = {
-        "sampler": copied + 3 * adapters * width,
-        "kv_cache": layer * shape.num_layers,
+    prefixes = min(layer, max(layer // batch, GATHERED_BYTES // LONG_SPAN_DIVISOR))
+    gathered = max(prefixes * (1 + queries // keys), min(layer, GATHERED_BYTES))
+    # A pass has freed its activations when the logits come.
+    passing = {
         "activations": tokens * per_token * width + gathered,
         "loss_head": _LOGIT_COPIES * 4 * batch * shape.vocab_size,
     }
+    items = {"sampler": copied + 3 * adapters * width, "kv_cache": layer * shape.num_layers}
+    items |= [max(passing.items(), key=lambda item: item[1])]
     widest = max((reward.width for reward in rewards), default=0)
     scoring = max(length, SCORED_TOKENS) * _REWARD_WIDTHS * widest * width
     return items if sum(items.values()) >= scoring else {"activations": scoring}

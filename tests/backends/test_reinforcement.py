@@ -15,7 +15,7 @@ GRPO = {"kl_coef": 0.05, "global_batch": 3, "batch_size": 1}
 RECIPES = {
     "grpo": GRPO,
     "lone prompt": {"global_batch": 1, "batch_size": 1, "policy_loss": "gspo", "rollout_epochs": 2},
-    "ppo": GRPO | {"objective": "ppo", "minibatch_size": 5},
+    "ppo": GRPO | {"objective": "ppo", "minibatch_size": 5, "samples_per_pass": 2},
     "lora": GRPO | {"objective": "ppo", "lora_rank": 2},
 }
 PAIRS = {

@@ -22,9 +22,12 @@ def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+SAMPLING = "grpo.yaml", "ppo.yaml"
+
+
 @pytest.mark.parametrize("name", CONFIGS)
 def test_every_shipped_config_runs_shrunk(name, corpus, trained, tmp_path, capsys):
-    if name.endswith(("sft.yaml", "lora.yaml", "dpo.yaml")):
+    if name.endswith(("sft.yaml", "lora.yaml", "dpo.yaml", "reward.yaml", *SAMPLING)):
         pairs = [{"prompt": "a", "chosen": "the cat", "rejected": "a dog"}] * 4
         corpus = write_records(tmp_path / "pairs.jsonl", pairs)
     shrunk = flags(
@@ -34,10 +37,11 @@ def test_every_shipped_config_runs_shrunk(name, corpus, trained, tmp_path, capsy
     shrunk += ["--model.num_heads", 8] * ("3b" in name)  # its 24 do not divide this width
     shrunk += ["--model.num_heads", 2] * ("tuned" in name)  # nor do its 3
     shrunk += ["--lr", 1e-2] * ("qlora" in name)  # its own rate is for a trained base
+    shrunk += flags(reward="format", max_new_tokens=4, max_seq_len=64) * name.endswith(SAMPLING)
     status, out, _ = command(capsys, "fit", "--config", name, *shrunk, "--json")
     result = json.loads(out)
     assert (status, result["step"], result["out_dir"]) == (0, 2, f"runs/{name[:-5]}")
-    assert result["val_loss"] < 6
+    assert result["val_reward"] == 0 if name.endswith(SAMPLING) else result["val_loss"] < 6
 
 
 def test_a_run_says_and_records_what_it_does(capsys):

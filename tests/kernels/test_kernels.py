@@ -125,7 +125,7 @@ def test_bounds_features_and_masks_keep_the_same_documents_apart(window, varlen_
 @pytest.mark.parametrize("window", [None, 7])
 def test_sequences_stay_apart_in_a_cache(kernel, window, monkeypatch):
     assert_ragged_decoding(Kernels(paged_attention=kernel), window)
-    monkeypatch.setattr(paged, "_GATHERED_BYTES", 1)  # Each row is then a group.
+    monkeypatch.setattr(paged, "GATHERED_BYTES", 1)  # Each row is then a group.
     assert_ragged_decoding(Kernels(paged_attention=kernel), window)
 
 
