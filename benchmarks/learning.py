@@ -44,11 +44,11 @@ def report(label: str, *arguments, **settings) -> None:
 
 
 def against_a_reward_model(data: Path, pairs: Path, start: Path, folder: Path, seed: int) -> None:
-    recipe = {"objective": "reward", "max_seq_len": 32, "batch_size": 32, "epochs": 4, "seed": seed}
+    recipe = {"objective": "reward", "max_seq_len": 32, "batch_size": 32, "train_steps": 500}
     files = {"data": pairs, "init_from": start, "out_dir": folder / "judge"}
-    result = mindtrain.fit(QUIET | recipe | files | {"data.val_fraction": 0.1})
+    result = mindtrain.fit(QUIET | recipe | files | {"data.val_fraction": 0.1, "seed": seed})
     label = f"a reward model of accuracy {result['val_accuracy']:.3f}, and PPO against it"
-    settings = {"objective": "ppo", "train_steps": 150, "seed": seed}
+    settings = {"objective": "ppo", "train_steps": 300, "seed": seed}
     report(label, data, start, folder / "judged", reward=[folder / "judge", "exact=0"], **settings)
 
 
@@ -66,7 +66,7 @@ def main(seeds: str = "3") -> None:
                 for name, steps in STEPS.items():
                     settings = {"objective": name, "train_steps": steps, "seed": seed}
                     report(f"{task}, seed {seed}, {name}", data, start, folder / name, **settings)
-                if task == "sort" and not seed:
+                if task == "sort":
                     against_a_reward_model(data, pairs, start, folder, seed)
 
 

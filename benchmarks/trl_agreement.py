@@ -174,7 +174,8 @@ def preference(name):
         del inputs["labels"], inputs["KL_labels"]
     else:
         trainer = trl.RewardTrainer(args=trl.RewardConfig(**COMMON), **parts)
-        inputs = columns([(p, r[:-1]) for p, r in sides[::2] + sides[1::2]])  # as our rows end
+        inputs = columns(sides[::2] + sides[1::2])
+        sides = [(p, [*r, 0]) for p, r in sides]  # Our data ends each side with a placeholder.
         inputs = {key: inputs[key] for key in ("input_ids", "attention_mask")}
     move(model.train())
     objective = objective_factory(ObjectiveConfig(name, desirable_weight=1.5))()

@@ -104,7 +104,7 @@ def test_every_command_runs(page, workspace, capsys, monkeypatch, request):
             words += [] if has_data else ["--data", "corpus.jsonl"]
             if {"sums.jsonl", "sort.jsonl", "sort-pairs.jsonl"} & set(words):
                 # A prompt is never cut, and that with the tools is long.
-                words += flags(max_seq_len=640 if "--tools" in words else 64)
+                words += flags(max_seq_len=640) * ("--tools" in words)
                 words += [] if {"sft", "reward"} & set(words) else flags(max_new_tokens=4)
         if words[0] in ("serve", "ui"):
             with listening(*words, cwd=workspace) as job:

@@ -10,16 +10,31 @@ import sys
 from pathlib import Path
 
 
+def spoiled(answer: str, rng: random.Random) -> str:
+    """Most have one wrong digit.
+
+    A policy exploits whatever its reward model has never seen, so the rest are of any length, and
+    some are not numbers.
+    """
+    wrong, is_wild = answer, rng.random() < 0.15
+    while wrong == answer:
+        if is_wild:
+            letters = rng.choice([answer, answer, "0123456789abc="])
+            wrong = "".join(rng.choices(letters, k=rng.randint(1, 7)))
+        else:
+            place = rng.randrange(4)
+            wrong = answer[:place] + rng.choice("0123456789") + answer[place + 1 :]
+    return wrong
+
+
 def write(folder: Path, count: int = 5000) -> None:
     rng = random.Random(0)
     prompts, pairs = [], []
     for number in rng.sample(range(10_000), count):
         digits = f"{number:04d}"
-        wrong = list(answer := "".join(sorted(digits)))
-        place = rng.randrange(4)
-        wrong[place] = rng.choice([digit for digit in "0123456789" if digit != answer[place]])
+        answer = "".join(sorted(digits))
         prompts.append({"prompt": f"{digits}=", "answer": answer})
-        pairs.append({"prompt": f"{digits}=", "chosen": answer, "rejected": "".join(wrong)})
+        pairs.append({"prompt": f"{digits}=", "chosen": answer, "rejected": spoiled(answer, rng)})
     folder.mkdir(parents=True, exist_ok=True)
     for name, records in (("sort", prompts), ("sort-pairs", pairs)):
         lines = (json.dumps(record) + "\n" for record in records)

@@ -111,6 +111,7 @@ class Corpus:
         *,
         hold_out: bool = True,
         tools: Sequence[Any] = (),  # the schemas of those that prompts are offered
+        reads_ends: bool = False,  # The last token of each side of a pair is an input, too.
     ) -> PreparedData:
         """Tokenizes the data into rows. Only plain text can go without a held-out part."""
         config = self.config
@@ -125,7 +126,9 @@ class Corpus:
             return split_text(text, next(iter(others), None), config, tokenizer, hold_out)
         if config.weights:
             raise ConfigError("--data-weights is for plain text. Leave it out for conversations.")
-        read = partial(self._examples, tokenizer=tokenizer, kind=kind, tools=list(tools))
+        read = partial(
+            self._examples, tokenizer=tokenizer, kind=kind, tools=list(tools), reads_ends=reads_ends
+        )
         chats, *more = (Tokenized(read(s.files), p, s) for p, s in named)
         data = split_conversations(chats, next(iter(more), None), config, tokenizer)
         if config.curriculum_paths and config.curriculum_steps:
@@ -241,7 +244,12 @@ class Corpus:
         return stream
 
     def _examples(
-        self, files: list[Path], tokenizer: Tokenizer, kind: examples.ExampleKind, tools: list[Any]
+        self,
+        files: list[Path],
+        tokenizer: Tokenizer,
+        kind: examples.ExampleKind,
+        tools: list[Any],
+        reads_ends: bool,
     ) -> examples.Examples:
         config = self.config
 
@@ -251,12 +259,14 @@ class Corpus:
                 encoder = prompts.PromptEncoder(config, tokenizer, tools)
             elif kind == "labelled":
                 encoder = labelled.LabelledEncoder(config, tokenizer)
+            elif reads_ends:
+                encoder = examples.WholePairEncoder(config, tokenizer, pairs=True)
             examples.write_examples(folder, files, config, tokenizer, encoder)
 
         template, length = ChatTemplate(tokenizer).source, config.max_seq_len
         version = examples.FORMAT_VERSION
         recipe = [version, tokenizer.sha256, tokenizer.settings, template, length, kind == "pairs"]
-        recipe += self._chat_recipe
+        recipe += self._chat_recipe + ["ends"] * reads_ends
         if kind in ("labelled", "prompts"):
             recipe += [kind, tools, config.raw_prompts, config.thinking_share]
         folder = self._cached("conversations", files, recipe, write)

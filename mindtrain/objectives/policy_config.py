@@ -79,6 +79,9 @@ class PolicyConfig:
         False, "grpo: groups whose rewards are all equal count for nothing in the loss's mean"
     )
     mask_truncated: bool = setting(False, "learn nothing from samples that were cut off")
+    normalize_rewards: bool = setting(
+        True, "ppo: centre them for each prompt, and scale a spread above 1 down to 1"
+    )
     gamma: float = setting(1.0, "ppo: the discount for each token", at_least=0, at_most=1)
     gae_lambda: float = setting(0.95, "ppo: GAE's decay for each token", at_least=0, at_most=1)
     value_coef: float = setting(0.1, "ppo: the weight of the value head's loss", at_least=0)

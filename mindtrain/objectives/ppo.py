@@ -41,19 +41,23 @@ class PPO(PolicyGradient):
         self.score(samples, self._context.inference, OLD)
         if self.needs_reference:
             self.score(samples, self._context.reference, REFERENCE)
-        for episode, columns in samples:
+        finals = np.array([sample.episode.reward for sample in samples])
+        if config.normalize_rewards:
+            # Pairs fix neither a reward model's offset for a prompt, nor a scale that suits the
+            # critic. With large rewards, its gradient would take over the layers that it shares.
+            groups = finals.reshape(-1, self.group_size if self.group_size > 1 else len(samples))
+            finals = (groups - groups.mean(axis=1, keepdims=True)).flatten()
+            finals /= max(1.0, finals.std())
+        for (_, columns), final in zip(samples, finals, strict=True):
             old, values = columns[OLD].astype(float), columns[OLD_VALUES].astype(float)
             rewards = self.kl_coef * (columns.get(REFERENCE, old) - old)
-            rewards[-1:] += episode.reward
+            rewards[-1:] += final
             columns[ADVANTAGES] = gae(rewards, values, config.gamma, config.gae_lambda)
             columns["returns"] = columns[ADVANTAGES] + values
         everything = np.concatenate([sample.columns[ADVANTAGES] for sample in samples])
         if len(everything) > 1:
-            scales = config.scale_advantages is not False
-            mean, spread = (
-                everything.mean(),
-                np.sqrt(everything.var(ddof=1) + 1e-8) if scales else 1,
-            )
+            mean, spread = everything.mean(), np.sqrt(everything.var(ddof=1) + 1e-8)
+            spread = 1 if config.scale_advantages is False else spread
             for sample in samples:
                 sample.columns[ADVANTAGES] = (sample.columns[ADVANTAGES] - mean) / spread
 

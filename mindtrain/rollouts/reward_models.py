@@ -52,7 +52,6 @@ class ScoringGPT(Reward):
 
     def __init__(self, source: ModelSource) -> None:
         self.name, self._source = source.name, source
-        is_ours = isinstance(source, Checkpoint)
         is_critic = isinstance(source, Checkpoint) and source.objective != "reward"
         if (weight := source.score_weight()) is None or is_critic:
             raise ConfigError(
@@ -63,7 +62,6 @@ class ScoringGPT(Reward):
         if source.usual_template:
             tokenizer = tokenizer.with_chat_template(source.usual_template)
         self._template = ChatTemplate(tokenizer)
-        self._end = -1 if is_ours else None  # Our rows have no place for a sequence's last token.
         self.size = RewardSize(source.spec.count_parameters(), len(weight))
 
     def load(self, device: torch.device, dtype: torch.dtype, kernels_for: KernelsFor) -> None:
@@ -77,7 +75,7 @@ class ScoringGPT(Reward):
     def score(self, group: Group) -> Scores:
         limit, device = self._source.model_config.max_positions, self._weight.device
         rows = [
-            torch.tensor(_conversation_ids(self._template, group.note, e)[: self._end][-limit:])
+            torch.tensor(_conversation_ids(self._template, group.note, e)[-limit:])
             for e in group.episodes
         ]
         size, found = max(1, SCORED_TOKENS // max(map(len, rows))), []

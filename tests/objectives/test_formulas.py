@@ -179,15 +179,20 @@ def test_samples_that_are_left_out_count_for_nothing(episodes):
 
 
 @pytest.mark.parametrize("method", ["sums", "reference_sums"])
-def test_ppo(episodes, method):
+@pytest.mark.parametrize("normalized", [False, True])
+def test_ppo(episodes, method, normalized):
     model, old, reference = build(scored=True), build(2, 0.03, scored=True), build(1, 0.03)
     settings = {"kl_coef": 0.1, "gamma": 0.9, "gae_lambda": 0.8, "value_coef": 0.7}
-    objective, columns = objective_of("ppo", **settings, value_clip=0.1), []
-    for one in episodes:
+    objective = objective_of("ppo", **settings, value_clip=0.1, normalize_rewards=normalized)
+    finals, columns = torch.tensor(REWARDS).view(3, 3), []
+    if normalized:
+        finals = finals - finals.mean(1, keepdim=True)
+        finals = finals / finals.std(correction=0)
+    for one, final in zip(episodes, finals.flatten(), strict=True):
         places, before = [p - 1 for p in one.sampled], logprobs(old, one).detach()
         values = scores(old, one.tokens)[places].detach()
         rewards = -0.1 * (before - logprobs(reference, one).detach())
-        rewards[-1] += one.reward
+        rewards[-1] += final
         errors = rewards + 0.9 * F.pad(values[1:], (0, 1)) - values
         weights = (0.9 * 0.8) ** torch.arange(len(errors))
         advantages = torch.stack(

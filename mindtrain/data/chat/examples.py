@@ -151,6 +151,14 @@ class Encoder:
         return sequence(*self._template.encode(conversation, dropped))
 
 
+class WholePairEncoder(Encoder):
+    """A sequence's last token is no input, so a placeholder follows the one that must be read."""
+
+    def _encode(self, conversation: Conversation, dropped: Counter[str]) -> Tokens:
+        tokens = super()._encode(conversation, dropped)
+        return np.append(tokens, tokens[-1:] % TARGET_BIT).astype(tokens.dtype)
+
+
 def write_examples(
     folder: Path, files: list[Path], config: DataConfig, tokenizer: Tokenizer, encoder: Encoder
 ) -> None:

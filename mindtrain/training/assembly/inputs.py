@@ -151,7 +151,8 @@ class Inputs:
 
     def _prepare(self) -> PreparedData:
         tools = self.toolbox.schemas if self.toolbox else ()
-        return self.corpus.prepare(self.tokenizer, self.kind, tools=tools)
+        reads_ends = self.objective.has_score_head and self.kind == "pairs"
+        return self.corpus.prepare(self.tokenizer, self.kind, tools=tools, reads_ends=reads_ends)
 
     @cached_property
     def toolbox(self) -> Toolbox | None:
