@@ -44,11 +44,11 @@ def report(label: str, *arguments, **settings) -> None:
 
 
 def against_a_reward_model(data: Path, pairs: Path, start: Path, folder: Path, seed: int) -> None:
-    recipe = {"objective": "reward", "max_seq_len": 32, "batch_size": 32, "train_steps": 500}
+    recipe = {"objective": "reward", "max_seq_len": 32, "batch_size": 32, "train_steps": 1200}
     files = {"data": pairs, "init_from": start, "out_dir": folder / "judge"}
     result = mindtrain.fit(QUIET | recipe | files | {"data.val_fraction": 0.1, "seed": seed})
     label = f"a reward model of accuracy {result['val_accuracy']:.3f}, and PPO against it"
-    settings = {"objective": "ppo", "train_steps": 300, "seed": seed}
+    settings = {"objective": "ppo", "train_steps": 200, "seed": seed}
     report(label, data, start, folder / "judged", reward=[folder / "judge", "exact=0"], **settings)
 
 

@@ -25,7 +25,7 @@ def test_a_weak_model_learns_to_sort(objective, steps, task, tmp_path):
 
 def test_ppo_against_a_learned_reward_raises_the_true_score(task, tmp_path):
     (prompts, pairs, start), judge = task, tmp_path / "judge"
-    recipe = {"objective": "reward", "max_seq_len": 32, "batch_size": 32, "train_steps": 500}
+    recipe = {"objective": "reward", "max_seq_len": 32, "batch_size": 32, "train_steps": 1200}
     files = {"data": pairs, "init_from": start, "out_dir": judge, "data.val_fraction": 0.1}
     assert mindtrain.fit(QUIET | recipe | files)["val_accuracy"] >= 0.9
     settings = {"objective": "ppo", "reward": [judge, "exact=0"], "train_steps": 200}
