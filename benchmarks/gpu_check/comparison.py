@@ -5,7 +5,6 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import fields, replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,7 +12,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.gpu_check.results import Failed, WrongNumbers
 from benchmarks.gpu_check.runs import assembled, refuse_fallbacks
-from mindtrain.backends.base import evaluating
 from mindtrain.backends.world import World
 from mindtrain.data.loading.batch import Batch
 from mindtrain.kernels.choice import REFERENCE, REFERENCES, Kernels
@@ -21,7 +19,7 @@ from mindtrain.model.spec import WeightSource, weight_generator
 from mindtrain.objectives.loss import Loss
 from mindtrain.optim.base import optimizer_spec, parameters_of, set_learning_rate
 from mindtrain.training.metrics import StepResult
-from mindtrain.training.run import Run
+from mindtrain.training.run import Run, Trained
 from mindtrain.training.trainer import accumulate_and_update
 
 Tensors = dict[str, Tensor]
@@ -94,8 +92,8 @@ class _Twin:
         spec, config = run.plan.model, run.plan.optimizer.config
         self._model = spec.load(run.first_weights(), "cpu", REFERENCES)
         self._loss = Loss(run.plan.task.make_objective(), spec)
-        inference, cpu = partial(evaluating, self._model), World(torch.device("cpu"))
-        self._loss.objective.start(run.context(inference, cpu, torch.float32, lambda _: REFERENCES))
+        trained, cpu = Trained.plain(self._model), World(torch.device("cpu"))
+        self._loss.objective.start(run.context(trained, cpu, torch.float32, lambda _: REFERENCES))
         self._trained = {n: p for n, p in self._model.named_parameters() if p.requires_grad}
         optim = optimizer_spec(replace(config, name=config.name.removesuffix("8bit")))
         groups = optim.groups(spec, self._model)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import nn
 
-from mindtrain.backends.base import Backend
+from mindtrain.backends.base import Backend, evaluating
 from mindtrain.backends.devices import describe_device
 from mindtrain.backends.launcher import Launch
 from mindtrain.backends.world import World
@@ -54,6 +54,15 @@ class Trained(NamedTuple):
     model: nn.Module
     inference: Callable[[], AbstractContextManager[Forward]]
     whole_weights: WholeWeights
+
+    @classmethod
+    def plain(cls, model: nn.Module) -> "Trained":
+        """Of a model that no backend has wrapped or sharded."""
+
+        def weight(name: str, dtype: torch.dtype) -> torch.Tensor:
+            return model.get_parameter(name).detach().to(dtype)
+
+        return cls(model, partial(evaluating, model), lambda: weight)
 
 
 @dataclass

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from mindtrain.backends.base import evaluating
 from mindtrain.backends.config import BackendConfig
 from mindtrain.backends.memory import release_cached_memory
 from mindtrain.backends.process_settings import matmul_precision
@@ -139,8 +138,7 @@ def train_plainly(run: Run, rates: list[float], device: torch.device) -> Traject
     for block in spec.blocks_of(model) if run.plan.length > _LONGEST_WITHOUT_RECOMPUTING else ():
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     objective = run.plan.task.make_objective()
-    own = lambda name, dtype: model.get_parameter(name).detach().to(dtype)  # noqa: E731
-    trained, samples = Trained(model, partial(evaluating, model), lambda: own), dict[int, Any]()
+    trained, samples = Trained.plain(model), dict[int, Any]()
     context = run.context(trained, world, torch.float32, lambda _, decodes=False: _PLAIN)
     objective.start(_Replay.within(samples, replace(context, row_form="trimmed")))
     if optim.has_8bit_state:
