@@ -1,9 +1,10 @@
-"""The server beside transformers and llama.cpp's server: python -m benchmarks.serving [OLD]
+"""The server beside transformers and llama.cpp's server: python -m benchmarks.serving
 
-OLD is a checkout whose `generate` is timed on one request too. llama-server is used if it is on
-PATH. All get prompts of the same lengths, and decode greedily: in fp32, or on a card in bf16.
+llama-server is used if it is on PATH. All get prompts of the same lengths, and decode greedily: in
+fp32, or on a card in bf16.
 """
 
+import argparse
 import random
 import shutil
 import subprocess
@@ -13,7 +14,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -23,7 +24,7 @@ import transformers
 from benchmarks.harness import alternating, listening, machine, median_and_spread, ratio_and_spread
 from mindtrain.tokenizer.loading import load_tokenizer
 
-MODEL, ROUNDS = "HuggingFaceTB/SmolLM2-135M", 3
+ROUNDS = 3
 LENGTHS = range(16, 257, 16)  # Each is the length of one prompt, and of one reply.
 ROOT = Path(__file__).parents[1]
 ALONE = [(32, 128)]
@@ -34,16 +35,11 @@ def mixed() -> list[tuple[int, int]]:
     return list(zip(LENGTHS, random.Random(0).sample(LENGTHS, len(LENGTHS)), strict=True))
 
 
-@cache
-def english() -> Iterator[int]:
+def english(model: str) -> Iterator[int]:
     """The licence and the manual. Each token is used once, so that no cache of prefixes helps."""
     files = [ROOT / "LICENSE", *sorted(ROOT.glob("docs/*.md"))]
     text = "\n".join(file.read_text(encoding="utf-8") for file in files)
-    return iter(load_tokenizer(MODEL).encode(text.encode("ascii", "ignore").decode()))
-
-
-def requests_of(lengths: list[tuple[int, int]]) -> list[tuple[list[int], int]]:
-    return [([next(english()) for _ in range(size)], new) for size, new in lengths]
+    return iter(load_tokenizer(model).encode(text.encode("ascii", "ignore").decode()))
 
 
 def over_http(client: httpx.Client, requests: list[tuple[list[int], int]]) -> None:
@@ -66,15 +62,16 @@ def in_one_batch(model, requests: list[tuple[list[int], int]]) -> None:
     assert made.cpu().shape[1] == width + new
 
 
-def tokens_per_second(run, lengths: list[tuple[int, int]]) -> float:
-    requests, began = requests_of(lengths), time.perf_counter()
+def tokens_per_second(run, text: Iterator[int], lengths: list[tuple[int, int]]) -> float:
+    requests = [([next(text) for _ in range(size)], new) for size, new in lengths]
+    began = time.perf_counter()
     run(requests)
     return sum(new for _, new in lengths) / (time.perf_counter() - began)
 
 
-def by_the_command(checkout: str) -> float:
+def by_the_command(model: str, checkout: str) -> float:
     """From its first piece of text to its last, so that loading the model does not count."""
-    words = ["generate", "--checkpoint", MODEL, "--prompt", "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11,"]
+    words = ["generate", "--checkpoint", model, "--prompt", "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11,"]
     words = [sys.executable, "-m", "mindtrain", *words, "--greedy", "--max-new-tokens", "128"]
     with subprocess.Popen(
         words, cwd=checkout, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
@@ -94,18 +91,18 @@ def report(title: str, measure: dict, baseline: str) -> None:
         print(f"  {name:<14}{median_and_spread(values, '.1f')} tokens/s, {ratio} times", flush=True)
 
 
-def main(old: str | None = None) -> None:
-    print(f"{machine()}\n{MODEL}; only the tokens that were asked for count")
+def main(model: str, old: str | None) -> None:
+    print(f"{machine()}\n{model}; only the tokens that were asked for count")
     ours, dtype = (
         [sys.executable, "-m", "mindtrain"],
         torch.bfloat16 if ON_A_CARD else torch.float32,
     )
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
     with ExitStack() as held:
         runs = {
             "transformers": partial(in_one_batch, theirs.to("cuda" if ON_A_CARD else "cpu")),
             "mindtrain": partial(
-                over_http, held.enter_context(listening(*ours, "serve", "--checkpoint", MODEL))
+                over_http, held.enter_context(listening(*ours, "serve", "--checkpoint", model))
             ),
         }
         if shutil.which("llama-server"):
@@ -113,7 +110,7 @@ def main(old: str | None = None) -> None:
             export = [
                 "export",
                 "--checkpoint",
-                MODEL,
+                model,
                 "--out",
                 file,
                 "--dtype",
@@ -139,18 +136,27 @@ def main(old: str | None = None) -> None:
                 *sizes,
             )
             runs["llama.cpp"] = partial(over_http, held.enter_context(server))
+        text = english(model)
         for run in runs.values():
-            tokens_per_second(run, [(16, 8)] * 16)
+            tokens_per_second(run, text, [(16, 8)] * 16)
         for title, lengths in (("16 requests at once", mixed()), ("one request", ALONE)):
-            measure = {name: partial(tokens_per_second, run, lengths) for name, run in runs.items()}
+            measure = {
+                name: partial(tokens_per_second, run, text, lengths) for name, run in runs.items()
+            }
             report(title, measure, "transformers")
     if old:
         report(
             "generate",
-            {"old": partial(by_the_command, old), "new": partial(by_the_command, ".")},
+            {
+                "old": partial(by_the_command, model, old),
+                "new": partial(by_the_command, model, "."),
+            },
             "old",
         )
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("old", nargs="?", help="a checkout whose `generate` is timed too")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    main(**vars(parser.parse_args()))

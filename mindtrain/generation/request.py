@@ -27,6 +27,7 @@ class Request:
     candidates: Sequence[int] = ()  # They are scored too, wherever a new token is.
     score_from: int | None = None  # The prompt's tokens are scored from this index, which is >= 1.
     keeps_draws: bool = False  # for reinforcement learning
+    streams: bool = True  # Otherwise the text may come only at the end, which costs less.
 
 
 class Draw(NamedTuple):
@@ -66,7 +67,9 @@ class Completion:
         self.reused: int | None = None  # So many of the prompt's were there from the start.
         self._longest = min(context, self.prompt_length + sampling.max_new_tokens)
         self._ends = () if sampling.ignore_eos else {*tokenizer.end_ids, *request.ends}
-        self._text = Continuation(tokenizer, request.prompt, sampling.stop, request.markers)
+        self._text = Continuation(
+            tokenizer, request.prompt, sampling.stop, request.markers, request.streams
+        )
 
     @property
     def ids(self) -> list[int]:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mindtrain.console import say
@@ -14,6 +15,7 @@ from mindtrain.kernels.choice import REFERENCE, Kernels
 from mindtrain.kernels.linear import linear
 from mindtrain.kernels.loss import HeadInputs
 from mindtrain.kernels.paged import BLOCK, CacheView, Group, KVCache, blocks_for
+from mindtrain.kernels.upload import upload
 from mindtrain.model.gpt import GPT
 
 _NARROWEST_TABLE = 64  # blocks; fewer widths make fewer graphs
@@ -29,7 +31,7 @@ class Runner:
         if self.uses_graphs and kernels.grouped_mm == REFERENCE:
             say("Not using CUDA graphs: on this card, the experts' kernel waits for the device.")
             self.uses_graphs = False
-        self._graphs: dict[torch.Size, tuple[Tensor, Replay]] = {}  # by the shape of their input
+        self._graphs: dict[tuple[int, int], tuple[Tensor, Replay]] = {}  # by their input's shape
         self._pool: Any = None
 
     def forward(self, work: Sequence[Work]) -> tuple[HeadInputs, Tensor]:
@@ -43,21 +45,23 @@ class Runner:
             is_read_in_place = self._kernels.paged_attention == "triton"
             if is_read_in_place or rows * width <= self.cache.gathered_blocks:
                 self.cache.clear_new_blocks(spans)
+                used = max(blocks_for(span.stop) for span in spans) if is_read_in_place else width
                 table = [
-                    [token, number, s.start, s.blocks[s.start // BLOCK], *s.table(width)]
+                    [token, number, s.start, s.blocks[s.start // BLOCK], *s.table(used)]
                     for token, number, s in zip(ids, numbers, spans, strict=True)
                 ]
                 # The last row is repeated as padding. Its copies write the same keys and values.
-                return self._replay(torch.tensor(table + table[-1:] * (rows - len(work))))
+                table += table[-1:] * (rows - len(work))
+                return self._replay(upload(table, self.cache.store.device), width)
         each = [
             number for number, span in zip(numbers, spans, strict=True) for _ in range(span.size)
         ]
-        tokens, adapters = torch.tensor([ids, each], device=self.cache.store.device)
+        tokens, adapters = upload([ids, each], self.cache.store.device)
         return self._run(tokens, adapters, self.cache.view(spans, self._kernels)), adapters
 
     def logits(self, inputs: HeadInputs, numbers: Tensor, places: Sequence[int]) -> Tensor:
         """Returns those of the tokens at these places of the pass: [places, vocabulary] in fp32."""
-        index = torch.tensor(places, device=numbers.device)
+        index = upload(places, numbers.device)
         hidden = inputs.hidden[0, index]
         logits = linear(hidden, inputs.weight, inputs.bias, inputs.kernels)
         if self._adapters:
@@ -76,12 +80,14 @@ class Runner:
         group = Group(slice(0, len(table)), len(table), table[:, 4:])
         return self._run(ids, numbers, CacheView(self.cache, positions, blocks, [group]))
 
-    def _replay(self, table: Tensor) -> tuple[HeadInputs, Tensor]:
-        if table.shape not in self._graphs:
-            static = table.to(self.cache.store.device)
-            self._graphs[table.shape] = static, self._record(partial(self._decode, static))
-        static, replay = self._graphs[table.shape]
-        static.copy_(table)
+    def _replay(self, table: Tensor, width: int) -> tuple[HeadInputs, Tensor]:
+        """The table may end before `width` blocks, if attention reads no further."""
+        columns, shape = table.shape[1], (len(table), 4 + width)
+        if shape not in self._graphs:
+            static = F.pad(table, (0, shape[1] - columns))
+            self._graphs[shape] = static, self._record(partial(self._decode, static))
+        static, replay = self._graphs[shape]
+        static[:, :columns] = table
         return replay(), static[:, 1]
 
     def _record(self, run: Replay) -> Replay:

@@ -6,6 +6,7 @@ number. So the device needs no generator, and no row's choice depends on another
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from mindtrain.generation.config import SamplingConfig
 from mindtrain.generation.request import Completion, Draw, Score
 from mindtrain.kernels.linear import linear
 from mindtrain.kernels.loss import HeadInputs
+from mindtrain.kernels.upload import upload
 
 # Sorting a whole vocabulary can take longer than the model does, so top-p first tries this many.
 _LIKELIEST = 256
@@ -40,8 +42,8 @@ def penalised(logits: Tensor, completions: Sequence[Completion]) -> Tensor:
             )
     if not places:
         return logits
-    where = tuple(torch.tensor(places, device=logits.device).T)
-    (factor, offset), own = logits.new_tensor(changes).T, logits[where]
+    where = tuple(upload(places, logits.device).T)
+    (factor, offset), own = _floats(changes, logits).T, logits[where]
     changed = torch.where(own < 0, own * factor, own / factor) + offset
     return logits.index_put(where, changed.nan_to_num())
 
@@ -60,7 +62,7 @@ def choose_tokens(
         ]
         if not rows:
             continue
-        chosen, index = [configs[row] for row in rows], torch.tensor(rows, device=logits.device)
+        chosen, index = [configs[row] for row in rows], upload(rows, logits.device)
         settings = [
             (
                 max(c.temperature, _COLDEST),
@@ -70,7 +72,7 @@ def choose_tokens(
             )
             for row, c in zip(rows, chosen, strict=True)
         ]
-        temperature, draw, top_k, top_p = logits.new_tensor(settings).split(1, dim=1)
+        temperature, draw, top_k, top_p = _floats(settings, logits).split(1, dim=1)
         probabilities = logits[index].sub_(largest[index, None]).div_(temperature).softmax(dim=1)
         if is_filtered:
             width = max(_LIKELIEST, *(config.top_k for config in chosen))
@@ -78,6 +80,11 @@ def choose_tokens(
         else:
             tokens[index] = _inverse_cdf(probabilities, draw)[:, 0]
     return tokens
+
+
+def _floats(values: Sequence[object], logits: Tensor) -> Tensor:
+    with np.errstate(over="ignore"):  # A huge setting becomes infinite, as it does in torch.
+        return upload(values, logits.device, np.float32)
 
 
 def _inverse_cdf(weights: Tensor, draw: Tensor) -> Tensor:
@@ -108,7 +115,7 @@ def _from_the_likeliest(
 def describe_draws(logits: Tensor, tokens: Tensor, temperatures: Sequence[float]) -> list[Draw]:
     """A greedy choice is described at a temperature of 1."""
     if any(temperature not in (0, 1) for temperature in temperatures):
-        logits = logits / logits.new_tensor([t or 1 for t in temperatures])[:, None]
+        logits = logits / _floats([t or 1 for t in temperatures], logits)[:, None]
     log_p = logits.log_softmax(dim=1)
     own, entropy = log_p.gather(1, tokens[:, None])[:, 0], -log_p.exp().mul_(log_p).nansum(dim=1)
     return list(map(Draw, tokens.tolist(), *torch.stack((own, entropy)).tolist()))
@@ -119,7 +126,7 @@ def score_tokens(
 ) -> list[Score]:
     """Scores a token in each row, beside its so many likeliest tokens and its candidates."""
     top, most = min(max(likeliest), logits.shape[1]), max(map(len, candidates))
-    given = tokens.new_tensor([[*own, *[0] * (most - len(own))] for own in candidates])
+    given = upload([[*own, *[0] * (most - len(own))] for own in candidates], tokens.device)
     ids = torch.cat((tokens[:, None], logits.topk(top).indices, given), dim=1)
     logprobs = logits.gather(1, ids) - logits.logsumexp(dim=1, keepdim=True)
     rows = zip(ids[:, : 1 + top].tolist(), logprobs.tolist(), likeliest, candidates, strict=True)

@@ -25,11 +25,14 @@ class Continuation:
         prompt: Sequence[int],
         stops: Sequence[str] = (),
         markers: Mapping[int, str] = {},
+        streams: bool = True,
     ) -> None:
+        """Unless it streams or has stop strings, it decodes all tokens at once, at the end."""
         self.stopped = False  # A stop string sets this.
         self._tokenizer, self._markers = tokenizer, markers
         self._stops, self._held = [stop for stop in stops if stop], ""
         self._pieces: list[str] = []
+        self._defers, self._deferred = not (streams or self._stops), list[int]()
         self._start_window(prompt)
 
     @property
@@ -38,7 +41,13 @@ class Continuation:
         return "".join(self._pieces)
 
     def add(self, token: int) -> str:
-        text = self._held + (self._markers.get(token) or self._decode(token))
+        if marker := self._markers.get(token):
+            text = self._held + self._decode() + marker
+        else:
+            self._deferred.append(token)
+            if self._defers:
+                return ""
+            text = self._held + self._decode()
         if places := [text.index(stop) for stop in self._stops if stop in text]:
             self.stopped, self._held = True, ""
             return self._emit(text[: min(places)])
@@ -47,7 +56,7 @@ class Continuation:
         return self._emit(text[:shown])
 
     def finish(self) -> str:
-        rest, self._held = self._held, ""
+        rest, self._held = self._held + self._decode(), ""
         return self._emit(rest)
 
     def _start_window(self, ids: Sequence[int]) -> None:
@@ -60,10 +69,13 @@ class Continuation:
                 break
         self._decoded = len(text)
 
-    def _decode(self, token: int) -> str:
-        self._window.append(token)
+    def _decode(self) -> str:
+        if not self._deferred:
+            return ""
+        # These bytes will never be a character.
+        is_overdue = not self._defers and len(self._window) + 1 >= _LONGEST_WINDOW
+        self._window, self._deferred = self._window + self._deferred, []
         text = self._tokenizer.decode(self._window)
-        is_overdue = len(self._window) >= _LONGEST_WINDOW  # These bytes will never be a character.
         whole = text if is_overdue else text.rstrip(_UNFINISHED_CHARACTER)
         piece, self._decoded = whole[self._decoded :], max(self._decoded, len(whole))
         if whole == text and len(self._window) >= 2 * _KEPT_TOKENS:

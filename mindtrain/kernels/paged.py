@@ -18,6 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from mindtrain.kernels.attention import AttentionContext, attend
 from mindtrain.kernels.bags import BagAttention
 from mindtrain.kernels.choice import REFERENCE, Kernels
+from mindtrain.kernels.upload import upload
 
 BLOCK = 16  # tokens
 GATHERED_BYTES = 2**27  # of the keys and values that the reference copies together at a time
@@ -118,7 +119,7 @@ class KVCache:
             yield members
 
     def _on_device(self, values: Sequence[object]) -> Tensor:
-        return torch.tensor(values, device=self.store.device)
+        return upload(values, self.store.device)
 
 
 def _is_first(span: Span) -> bool:

@@ -42,7 +42,9 @@ class Player:
             seed = derive_seed(play.seed, len(play.episode.turns))
             own = replace(sampling, max_new_tokens=room(play.episode), seed=seed)
             tokens, chat = list(play.episode.tokens), self._chat
-            request = Request(tokens, own, chat.ends, markers=chat.markers, keeps_draws=True)
+            request = Request(
+                tokens, own, chat.ends, markers=chat.markers, keeps_draws=True, streams=False
+            )
             running[engine.submit(request)] = play
 
         running: dict[Completion, Play] = {}

@@ -94,6 +94,19 @@ def test_streaming_never_splits_a_character(trained):
     assert [piece for piece in map(text.add, ids) if piece] == ["龘", "🙂"]
 
 
+def test_text_that_is_not_streamed_is_the_same_and_is_decoded_at_once(trained, monkeypatch):
+    _, tokenizer = mindtrain.load(trained)
+    half = tokenizer.encode(" the cat  龘🙂 看见\n" * 20)
+    ids, decode, calls = [*half, 1, *half, tokenizer.encode("龘")[0]], tokenizer.decode, []
+    monkeypatch.setattr(tokenizer, "decode", lambda ids: calls.append(ids) or decode(ids))
+    for streams in (True, False):
+        calls.clear()
+        text = Continuation(tokenizer, half[:9], markers={1: "<call>"}, streams=streams)
+        pieces = [*map(text.add, ids), text.finish()]
+        assert "".join(pieces) == text.text == "<call>".join([" the cat  龘🙂 看见\n" * 20] * 2)
+    assert len(calls) < 10
+
+
 def test_a_stop_string_is_never_shown_even_in_part(trained):
     _, tokenizer = mindtrain.load(trained)
     text = Continuation(tokenizer, [], ["QXZ"])

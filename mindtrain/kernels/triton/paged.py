@@ -1,14 +1,17 @@
 """One new token's attention over its sequence's blocks, which are read where they lie.
 
-The lengths are read on the device, so one CUDA graph serves sequences of any length.
+The lengths are read on the device, so one CUDA graph serves sequences of any length. A few
+sequences would leave most of the card idle, so their keys are then split among several programs.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 _SMALLEST_PRODUCT = 16  # tl.dot takes no smaller side.
 _TILE_BYTES = 2**14  # of keys, and as much of values. A 3090 has 99 KiB of shared memory.
+_ENOUGH_PROGRAMS, _MOST_PARTS, _SHORTEST_PART = 512, 32, 64  # The last counts keys.
 
 
 def decode(
@@ -18,10 +21,18 @@ def decode(
     (rows, heads, width), kv_heads = q.shape, store.shape[2]
     out, group = q.new_empty(q.shape), heads // kv_heads
     tile_width = max(_SMALLEST_PRODUCT, triton.next_power_of_2(width))
-    _decode[(rows, kv_heads)](
-        *(q, store, table, positions, out, scale, q.stride(0), q.stride(1), table.stride(0)),
+    block = store.shape[3] // width
+    keys = min(table.shape[1] * block, window or table.shape[1] * block)
+    parts = max(1, min(_MOST_PARTS, keys // _SHORTEST_PART, _ENOUGH_PROGRAMS // (rows * kv_heads)))
+    results, log_totals = out, None
+    if parts > 1:
+        results = q.new_empty((rows, heads, parts, width), dtype=torch.float32)
+        log_totals = results.new_empty((rows, heads, parts))
+    _decode[(rows, kv_heads, parts)](
+        *(q, store, table, positions, results, log_totals, scale),
+        *(q.stride(0), q.stride(1), table.stride(0)),
         WINDOW=window or 0,
-        BLOCK=store.shape[3] // width,
+        BLOCK=block,
         KV_HEADS=kv_heads,
         GROUP=group,
         WIDTH=width,
@@ -30,6 +41,10 @@ def decode(
         TILE_WIDTH=tile_width,
         num_stages=2,
     )
+    if parts > 1:
+        _merge[(rows * heads,)](
+            results, log_totals, out, parts, width, TILE_PARTS=_MOST_PARTS, TILE_WIDTH=tile_width
+        )
     return out
 
 
@@ -42,6 +57,7 @@ def _decode(
     table: tl.tensor,
     positions: tl.tensor,
     out: tl.tensor,
+    log_totals: tl.tensor | None,
     scale: tl.tensor,
     row_stride: tl.tensor,
     head_stride: tl.tensor,
@@ -61,6 +77,10 @@ def _decode(
     query = tl.load(q + row * row_stride + head * head_stride + feature, is_query, other=0.0)
     stop = tl.load(positions + row).to(tl.int32) + 1
     start = tl.maximum(stop - WINDOW, 0) if WINDOW else 0
+    part, parts = tl.program_id(2), tl.num_programs(2)
+    share = tl.cdiv(stop - start, parts * TILE_KEYS) * TILE_KEYS
+    start += part * share
+    stop = tl.minimum(stop, start + share)
 
     # The softmax is taken a tile at a time, and earlier tiles are rescaled as its maximum grows.
     largest = tl.full((TILE_HEADS,), float("-inf"), tl.float32)
@@ -82,5 +102,29 @@ def _decode(
         added = tl.dot(weights.to(values.dtype), values, input_precision="ieee")
         result = result * fading[:, None] + added
         largest = now
-    out += (row * KV_HEADS * GROUP + head) * WIDTH + feature
-    tl.store(out, result / total[:, None], is_query)
+    total = tl.maximum(total, 1.0)  # Only a part without keys has less.
+    at = (row * KV_HEADS * GROUP + head) * parts + part
+    tl.store(out + at * WIDTH + feature, result / total[:, None], is_query)
+    if log_totals is not None:
+        tl.store(log_totals + at, (largest + tl.log(total))[:, None], member < GROUP)
+
+
+@triton.jit(do_not_specialize=["parts"])
+def _merge(
+    results: tl.tensor,
+    log_totals: tl.tensor,
+    out: tl.tensor,
+    parts: tl.tensor,
+    WIDTH: tl.constexpr,
+    TILE_PARTS: tl.constexpr,
+    TILE_WIDTH: tl.constexpr,
+) -> None:
+    """Weights the results of one head's parts by their shares of the softmax."""
+    head, part, feature = tl.program_id(0), tl.arange(0, TILE_PARTS), tl.arange(0, TILE_WIDTH)
+    place, is_part, is_feature = head * parts + part, part < parts, feature < WIDTH
+    logs = tl.load(log_totals + place, is_part, other=float("-inf"))
+    weights = tl.exp(logs - tl.max(logs))
+    results += place[:, None] * WIDTH + feature[None, :]
+    values = tl.load(results, is_part[:, None] & is_feature[None, :], other=0.0)
+    merged = tl.sum(values * weights[:, None], axis=0) / tl.sum(weights)
+    tl.store(out + head * WIDTH + feature, merged, is_feature)
