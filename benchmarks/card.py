@@ -33,13 +33,14 @@ CASES = {
 }
 _RECORDS = 4
 _QUIET = {"tracker": "none", "tracking.picture": False, "train.eval_rows": 1}
+_QUIET |= {"keep_best": False, "keep_before_decay": False}
 
 
 def measure(settings: dict, steps: int) -> str:
     forget_earlier_runs()
     settings = settings | _QUIET | {"train_steps": _RECORDS * steps, "log_every": steps}
     with tempfile.TemporaryDirectory() as folder, patch.object(Checkpointer, "_save"):
-        trainer = mindtrain.Trainer(settings | {"out_dir": folder, "keep_best": False})
+        trainer = mindtrain.Trainer(settings | {"out_dir": folder})
         trainer.fit()
         records = [r for r in read_metrics(Path(folder)) if "loss" in r and r["step"] > steps]
     plan, speed = trainer.run.plan, statistics.median(r["tokens_per_s"] for r in records)

@@ -17,6 +17,7 @@ import torch
 
 from benchmarks.harness import (
     alternating,
+    changed,
     in_fresh_process,
     machine,
     median_and_spread,
@@ -68,7 +69,8 @@ def ours(case, folder):
     config |= {"max_new_tokens": case["tokens"], "kl_coef": case["kl"], "lora_rank": case["lora"]}
     config |= {"grad_checkpointing": bool(case["recompute"]), "lr": 1e-6, "weight_decay": 0}
     config |= {"out_dir": folder / "run", "tracker": "none", "tracking.picture": False}
-    config |= {"precision": "bf16" if ON_A_CARD else "fp32"}
+    # TRL saves nothing within the timed steps, so we must not either.
+    config |= {"precision": "bf16" if ON_A_CARD else "fp32", "keep_before_decay": False}
     mindtrain.fit(config | {"device": DEVICE, "seed": case["seed"]}, callbacks=[Clock()])
     return times, lengths
 
@@ -121,12 +123,12 @@ def measure(case):
 
 
 def main(file, *words):
-    given = {key: type(SETTINGS[key])(value) for key, value in (w.split("=") for w in words)}
-    case, results = SETTINGS | given | {"file": file}, {"mindtrain": [], "TRL": []}
+    settings = changed(SETTINGS, words)
+    case, results = settings | {"file": file}, {"mindtrain": [], "TRL": []}
     for who in alternating(results, case["rounds"]):
         own = case | {"who": who, "seed": len(results[who])}
         results[who].append(in_fresh_process("benchmarks.grpo", own))
-    print(f"{machine()}; {SETTINGS | given}")
+    print(f"{machine()}; {settings}")
     for key in ("seconds", "MiB", "length"):
         own, theirs = ([result[key] for result in some] for some in results.values())
         both = (median_and_spread(values, ",.2f") for values in (own, theirs))

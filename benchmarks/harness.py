@@ -33,6 +33,14 @@ def in_fresh_process(
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def changed(settings: dict, words: Iterable[str]) -> dict:
+    """Takes words such as `rounds=1`."""
+    given = dict(word.split("=", 1) for word in words)
+    if unknown := given.keys() - settings.keys():
+        sys.exit(f"There is no {', '.join(unknown)}. The settings are {settings}.")
+    return settings | {key: type(settings[key])(value) for key, value in given.items()}
+
+
 def alternating(contenders: Iterable[str], rounds: int) -> Iterator[str]:
     """Yields every contender once per round.
 

@@ -73,6 +73,7 @@ def fit(case: dict) -> dict:
     ):
         fixed = {"out_dir": folder, "tracker": "none", "train.eval_rows": 1}
         fixed |= {"tracking.picture": False, "force_precision": device == "cpu"}
+        fixed |= {"keep_before_decay": device == "cpu"}
         trainer = mindtrain.Trainer(case | fixed)
         trainer.fit()
         records = [r for r in read_metrics(Path(folder)) if "loss" in r]
