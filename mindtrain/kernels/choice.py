@@ -61,6 +61,7 @@ class Kernels:
     stored: str | None = REFERENCE  # products with a matrix that is stored narrower
     stream_dtype: torch.dtype | None = None  # It is set where the embedding's own will not do.
     sums_lookups: bool = False  # The device's own kernel would sum a bf16 row's gradients in bf16.
+    head_multiple: int = 1  # The loss head pads the vocabulary to a multiple of this.
     tile: int = 2**20  # So many elements of a stored matrix are expanded at a time.
     piece: int = 2**20  # An update or a rounding takes so many elements at a time.
     muon_batch: int = 2**17  # Matrices of one shape go together, up to so many elements.
@@ -139,6 +140,9 @@ def choose_kernels(hardware: Hardware, work: Workload) -> Kernels:
         stored=stored if expands else None,
         stream_dtype=work.dtype if is_narrow else None,
         sums_lookups=cpu and is_narrow,
+        # With GPT-2's 50,257 tokens, its products would take five times as long. Weights that are
+        # stored narrow are left alone, since padding is a copy.
+        head_multiple=64 if cuda and half and not is_narrow else 1,
         tile=2**25 if cuda else 2**20,
         piece=2**17 if cpu else 2**22 if triton and on_device else 2**20,
         muon_batch=2**24 if is_gpu and on_device else 2**17,

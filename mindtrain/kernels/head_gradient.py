@@ -21,19 +21,20 @@ class HeadGradient(Protocol):
 
 
 def head_gradient(
-    weight: Tensor, tokens: int, dtype: torch.dtype, kernels: Kernels
+    weight: Tensor, tokens: int, dtype: torch.dtype, kernels: Kernels, padding: int
 ) -> HeadGradient:
-    """Returns the way that holds the least, for logits in this dtype."""
+    """Returns the way that holds the least, for logits in this dtype and with further columns."""
     is_bf16 = weight.dtype == torch.bfloat16 and kernels.stream_dtype is not None
     is_tiled = is_bf16 and kernels.loss_head == "tiled"
     if is_bf16 and 0 < tokens * dtype.itemsize < weight.shape[1] * (2 if is_tiled else 4):
         return _Deferred(weight, kernels)
-    return _SumInBf16(weight, kernels) if is_tiled else _SumInFp32(weight, kernels)
+    return _SumInBf16(weight, kernels) if is_tiled else _SumInFp32(weight, kernels, padding)
 
 
 class _SumInFp32:
-    def __init__(self, weight: Tensor, kernels: Kernels) -> None:
-        self._total, self._kernels = torch.zeros_like(weight, dtype=torch.float32), kernels
+    def __init__(self, weight: Tensor, kernels: Kernels, padding: int) -> None:
+        (self._rows, width), self._kernels = weight.shape, kernels
+        self._total = weight.new_zeros(self._rows + padding, width, dtype=torch.float32)
 
     def add(self, grad: Tensor, x: Tensor) -> None:
         total = self._total
@@ -47,7 +48,7 @@ class _SumInFp32:
             total.add_(grad.T @ (x / headroom), alpha=headroom)
 
     def finish(self, scale: Tensor) -> Tensor:
-        return self._total.mul_(scale)
+        return self._total.mul_(scale)[: self._rows]
 
 
 class _SumInBf16:

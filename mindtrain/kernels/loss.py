@@ -1,7 +1,7 @@
 """Losses straight from hidden states, without ever holding all the logits."""
 
 from collections.abc import Callable
-from functools import singledispatch
+from functools import partial, singledispatch
 from typing import Any, NamedTuple
 
 import torch
@@ -46,13 +46,15 @@ def cross_entropy_sum(
 ) -> Tensor:
     """The fp32 sum of the targets' losses."""
     if inputs.kernels.loss_head == REFERENCE:
-        return (_plain_losses(inputs, targets) * token_weights).sum()
+        return (_plain_losses(inputs.logits(), targets) * token_weights).sum()
     if not torch.is_grad_enabled():
         return (token_losses(inputs, targets) * token_weights).sum()
     scales, targets = ((targets != IGNORED) * token_weights).flatten(), targets.flatten()
     is_triton = inputs.kernels.cross_entropy == "triton"
     of_chunk = _chunk_in_triton if is_triton else _chunk_cross_entropy
-    return chunked_loss(inputs, lambda logits, rows: of_chunk(logits, targets[rows], scales[rows]))
+    return chunked_loss(
+        inputs, lambda logits, rows: of_chunk(logits, targets[rows], scales[rows]), may_pad=True
+    )
 
 
 def _project(hidden: Tensor, weight: Any, bias: Tensor | None, kernels: Kernels) -> Tensor:
@@ -61,13 +63,36 @@ def _project(hidden: Tensor, weight: Any, bias: Tensor | None, kernels: Kernels)
     return F.linear(hidden, weight, bias)
 
 
-def _for_products(weight: Any, dtype: torch.dtype) -> Any:
-    """A wider weight is cast once for all chunks. A narrower one is expanded by each product."""
-    return weight if weight is None or is_narrower(weight, dtype) else weight.to(dtype)
+def _for_products(inputs: HeadInputs, may_pad: bool) -> tuple[HeadInputs, int]:
+    """A wider weight is cast once for all chunks. A narrower one is expanded by each product.
+
+    Also returns how many rows of zeros have been added to the weight.
+    """
+    dtype, (_, weight, bias, kernels), padding = compute_dtype(inputs.hidden), inputs, 0
+    if weight is not None and not is_narrower(weight, dtype):
+        padding = -len(weight) % kernels.head_multiple if may_pad else 0
+        weight = _padded(weight, padding, dtype)
+    bias = None if bias is None else _padded(bias, padding, dtype)
+    return inputs._replace(weight=weight, bias=bias), padding
 
 
-def _plain_losses(inputs: HeadInputs, targets: Tensor) -> Tensor:
-    logits = inputs.logits().flatten(0, -2).float()
+def _padded(x: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
+    if not rows:
+        return x.to(dtype)
+    result = x.new_zeros(len(x) + rows, *x.shape[1:], dtype=dtype)
+    result[: len(x)] = x
+    return result
+
+
+def _logits(hidden: Tensor, head: HeadInputs, padding: int) -> Tensor:
+    logits = head._replace(hidden=hidden).logits()
+    if padding:
+        logits[:, -padding:] = -torch.inf
+    return logits
+
+
+def _plain_losses(logits: Tensor, targets: Tensor) -> Tensor:
+    logits = logits.flatten(0, -2).float()
     losses = F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORED, reduction="none")
     return losses.view(targets.shape)
 
@@ -77,14 +102,13 @@ def _plain_losses(inputs: HeadInputs, targets: Tensor) -> Tensor:
 def token_losses(inputs: HeadInputs, targets: Tensor) -> Tensor:
     """In fp32 and the targets' shape; zero where one is ignored."""
     hidden, flat = inputs.hidden.flatten(0, -2), targets.flatten()
-    weight = _for_products(inputs.weight, compute_dtype(hidden))
-    losses = flat.float()
-    for rows in chunks(hidden, weight, inputs.kernels.scoring_chunk_logits):
-        chunk, wanted = inputs._replace(hidden=hidden[rows], weight=weight), flat[rows]
+    (head, padding), losses = _for_products(inputs, may_pad=True), flat.float()
+    for rows in chunks(hidden, head.weight, inputs.kernels.scoring_chunk_logits):
+        chunk, wanted = partial(_logits, hidden[rows], head, padding), flat[rows]
         if inputs.kernels.cross_entropy == "triton":
-            losses[rows] = _in_triton(chunk.logits(), wanted, (wanted != IGNORED).float(), False)[0]
+            losses[rows] = _in_triton(chunk(), wanted, (wanted != IGNORED).float(), False)[0]
         else:
-            losses[rows] = _plain_losses(chunk, wanted)
+            losses[rows] = _plain_losses(chunk(), wanted)
     return losses.view(targets.shape)
 
 
@@ -132,8 +156,9 @@ def _result_shapes(
     return losses, logits.new_empty(logits.shape if with_gradient else 0)
 
 
-def chunked_loss(inputs: HeadInputs, of_chunk: ChunkLoss) -> Tensor:
-    return _ChunkedLoss.apply(inputs.hidden.flatten(0, -2), *inputs[1:], of_chunk)
+def chunked_loss(inputs: HeadInputs, of_chunk: ChunkLoss, may_pad: bool = False) -> Tensor:
+    """With `may_pad`, the logits may have further columns, of minus infinity."""
+    return _ChunkedLoss.apply(inputs.hidden.flatten(0, -2), *inputs[1:], of_chunk, may_pad)
 
 
 def chunks(hidden: Tensor, weight: Matrix | None, logits: int) -> list[slice]:
@@ -154,26 +179,28 @@ class _ChunkedLoss(torch.autograd.Function):
         bias: Tensor | None,
         kernels: Kernels,
         of_chunk: ChunkLoss,
+        may_pad: bool,
     ) -> Tensor:
         dtype = compute_dtype(hidden)
+        head, padding = _for_products(HeadInputs(hidden, weight, bias, kernels), may_pad)
         wanted = zip((hidden, bias), ctx.needs_input_grad[::2], strict=False)
         grad_hidden, grad_bias = (
             torch.zeros_like(tensor, dtype=torch.float32) if needed and tensor is not None else None
             for tensor, needed in wanted
         )
-        is_trained = ctx.needs_input_grad[1]
-        grad_weight = head_gradient(weight, len(hidden), dtype, kernels) if is_trained else None
+        grad_weight = None
+        if ctx.needs_input_grad[1]:
+            grad_weight = head_gradient(weight, len(hidden), dtype, kernels, padding)
         ctx.gradients = grad_hidden, grad_weight, grad_bias
-        weight, bias = _for_products(weight, dtype), None if bias is None else bias.to(dtype)
         total = hidden.new_zeros((), dtype=torch.float32)
-        for rows in chunks(hidden, weight, kernels.chunk_logits):
+        for rows in chunks(hidden, head.weight, kernels.chunk_logits):
             x = hidden[rows].to(dtype)
-            loss, grad = of_chunk(_project(x, weight, bias, kernels), rows)
+            loss, grad = of_chunk(_logits(x, head, padding), rows)
             total += loss
             if grad_bias is not None:
-                grad_bias += grad.sum(dim=0, dtype=torch.float32)
+                grad_bias += grad.sum(dim=0, dtype=torch.float32)[: len(grad_bias)]
             if grad_hidden is not None:
-                grad_hidden[rows] = _project_back(grad, weight, kernels)
+                grad_hidden[rows] = _project_back(grad, head.weight, kernels)
             if grad_weight is not None:
                 grad_weight.add(grad, x)
             del grad
@@ -184,7 +211,7 @@ class _ChunkedLoss(torch.autograd.Function):
         hidden, weight, bias = ctx.gradients
         del ctx.gradients  # scaled in place, so good for one backward pass
         hidden, bias = (None if g is None else g.mul_(grad_total) for g in (hidden, bias))
-        return hidden, weight and weight.finish(grad_total), bias, None, None
+        return hidden, weight and weight.finish(grad_total), bias, None, None, None
 
 
 def _project_back(grad: Tensor, weight: Any, kernels: Kernels) -> Tensor:

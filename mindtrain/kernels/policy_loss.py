@@ -65,4 +65,4 @@ def policy_loss(
         grad = grad if distribution.temperature == 1 else grad.div_(distribution.temperature)
         return loss.detach(), grad.to(logits.dtype)
 
-    return chunked_loss(inputs, of_chunk), sampled
+    return chunked_loss(inputs, of_chunk, may_pad=True), sampled

@@ -197,23 +197,27 @@ class LargestTensor(TorchDispatchMode):
         return result
 
 
+@pytest.mark.parametrize(("multiple", "columns"), [(1, 50), (64, 64)])
 @pytest.mark.parametrize("kernel", ["reference", "chunked", "chunked_fp32_out"])
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(None, 1e-5), (torch.bfloat16, 2e-2), (torch.float16, 2e-3)]
 )
-def test_the_loss_head_is_plain_cross_entropy(kernel, dtype, tolerance):
+def test_the_loss_head_is_plain_cross_entropy(kernel, dtype, tolerance, multiple, columns):
     torch.manual_seed(0)
     inputs = [torch.randn(shape).mul(0.5).requires_grad_() for shape in [(900, 8), (50, 8), (50,)]]
     targets = torch.randint(50, (900,)).masked_fill(torch.rand(900) < 0.3, -100)
     expected = F.cross_entropy(F.linear(*inputs), targets, reduction="sum")
-    kernels = replace(Kernels(), loss_head=kernel, chunk_logits=1)
+    kernels = replace(Kernels(), loss_head=kernel, chunk_logits=1, head_multiple=multiple)
 
     with LargestTensor() as largest:
         with torch.autocast("cpu", dtype, enabled=dtype is not None):
             actual = loss.cross_entropy_sum(loss.HeadInputs(*inputs, kernels), targets)
         gradients = torch.autograd.grad(actual / 7, inputs)
 
-    assert largest.elements == (900 if kernel == "reference" else loss.MIN_CHUNK_TOKENS) * 50
+    chunk = loss.MIN_CHUNK_TOKENS * columns
+    assert largest.elements == (900 * 50 if kernel == "reference" else chunk)
+    scored = loss.token_losses(loss.HeadInputs(*inputs, kernels), targets)
+    assert scored.sum().item() == pytest.approx(expected.item(), rel=1e-6)
     assert actual.dtype == torch.float32
     assert actual.item() == pytest.approx(expected.item(), rel=tolerance / 10)
     for ours, theirs in zip(gradients, torch.autograd.grad(expected / 7, inputs), strict=True):

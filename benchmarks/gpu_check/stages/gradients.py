@@ -38,6 +38,7 @@ def settings_by_name() -> Iterator[tuple[str, dict]]:
         yield f"{name}, fp32", family
         yield f"{name}, 16 bits", family | _HALF
     yield "gpt-406m's untied head and ReLU", {"model": "gpt-406m"} | _HALF
+    yield "an odd vocabulary", {"model": "gpt-406m", "vocab_size": 6397} | _HALF
     yield "TF32", LLAMA | {"backend.tf32": True}
     yield "TF32, MoE", MOE | {"backend.tf32": True}
     yield "fp16", LLAMA | {"precision": "fp16"}
