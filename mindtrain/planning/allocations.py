@@ -201,10 +201,10 @@ _WIDEST_FLASH_HEAD = 192  # with packing's features; wider ones run in the effic
 
 
 def cublas_workspace(hardware: Hardware) -> int:
-    """torch keeps one for the forward pass's thread, and one for the backward pass's."""
+    """torch keeps one for each thread, and both passes run in the same."""
     if not hardware.is_cuda:
         return 0
-    return 2 * (32 * MIB if hardware.is_at_least(9) else 8 * MIB + 2**17)
+    return 32 * MIB if hardware.is_at_least(9) else 8 * MIB + 2**17
 
 
 def attention_workspace(

@@ -125,6 +125,7 @@ def _description(run):
 def _process_settings():
     return {
         "matmul": torch.get_float32_matmul_precision(),
+        "backward_threads": torch._C._is_multithreading_enabled(),
         "memory_fraction": torch.cuda.get_per_process_memory_fraction(),
         "deterministic": torch.are_deterministic_algorithms_enabled(),
     }

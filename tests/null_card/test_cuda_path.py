@@ -270,7 +270,8 @@ def test_it_runs_as_planned_with_the_fast_kernels(seen):
     assert seen["graph_breaks"] == []
     assert seen["graphs"] <= 6  # the blocks, the loss head's two sizes, and no more
     assert seen["reserved"] <= seen["allowed"]
-    assert seen["left"] == {"matmul": "highest", "memory_fraction": 1, "deterministic": False}
+    usual = {"matmul": "highest", "memory_fraction": 1, "deterministic": False}
+    assert seen["left"] == usual | {"backward_threads": True}
 
 
 @each(TIMED)
