@@ -1,6 +1,5 @@
-"""The assembled parts of a run, and how they are described to the user."""
+"""The assembled parts of a run."""
 
-import shlex
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -12,8 +11,6 @@ import torch
 from torch import nn
 
 from mindtrain.backends.base import Backend, evaluating
-from mindtrain.backends.devices import describe_device
-from mindtrain.backends.launcher import Launch
 from mindtrain.backends.world import World
 from mindtrain.checkpoint.manifest import Position
 from mindtrain.checkpoint.reading import Checkpoint, ModelSource
@@ -25,16 +22,13 @@ from mindtrain.data.prepared import PreparedData
 from mindtrain.errors import ConfigError
 from mindtrain.evaluation.questions import Question
 from mindtrain.kernels.choice import Kernels, choose_kernels
-from mindtrain.model.family import depth_of
 from mindtrain.model.layout import Piece
 from mindtrain.model.spec import ModelSpec, WeightSource
 from mindtrain.objectives.base import Context
 from mindtrain.objectives.language_model import Forward, LanguageModel
 from mindtrain.objectives.loss import Loss
 from mindtrain.optim.schedule import Schedule
-from mindtrain.planning import report
 from mindtrain.planning.plan import Plan
-from mindtrain.planning.recipe import MOST_REPEATS
 from mindtrain.rollouts.collector import Collector
 from mindtrain.rollouts.sampler import WholeWeights
 from mindtrain.seeds import derive_seed
@@ -44,8 +38,6 @@ from mindtrain.training.reinforcement import Reinforcement
 from mindtrain.transforms.lora import adapters_off, with_new_adapters
 from mindtrain.transforms.score_head import with_score_weight
 from mindtrain.transforms.storage import frozen_dtype, quantizing
-
-_MANY_PASSES = 4.5
 
 
 class Trained(NamedTuple):
@@ -255,81 +247,6 @@ class Run:
         form = {"row_form": self.plan.row_form, "longest_sample": self.plan.length}
         return replace(context, rollouts=self.collector, reference=reference, **form)  # type: ignore[arg-type]
 
-    def summary(self, folder: Path | None = None) -> str:
-        plan, world, train = self.plan, self.world, self.data.train
-        settings, optim, rows = self.backend.config, plan.optimizer.config, plan.global_batch
-        filler_rows = plan.micro_batch * plan.accumulation * world.data_size - rows
-        filler = f" - {filler_rows} filler row(s)" if filler_rows else ""
-        devices = f"devices {world.size}"
-        if world.row_ranks > 1:
-            devices = f"{world.data_size} group(s) of {world.row_ranks} devices"
-        warmup = self.schedule.warmup_steps
-        unreached = ", so it never reaches that rate" if warmup > self.total_steps else ""
-        flags = {
-            "activations offloaded": settings.offload_activations,
-            "TF32": settings.tf32,
-            "compiled": settings.compile,
-            "deterministic": settings.deterministic,
-        }
-        switches = ", ".join(
-            [settings.precision, *(name for name, is_on in flags.items() if is_on)]
-        )
-        layers = settings.recompute_layers
-        lines = {
-            "model": report.describe_model(plan),
-            "data": f"{train.tokens:,} tokens to train on, {self.data.val.tokens:,} held out"
-            + self._describe_objective(),
-            "batch": f"batch {plan.micro_batch} × length {plan.length} × accumulation "
-            f"{plan.accumulation} × {devices}{filler} = "
-            f"{rows * plan.length:,} tokens a step",
-            "schedule": f"{self.total_steps:,} steps ({self._total_rows / len(train):.2f} epochs), "
-            f"{plan.optimizer.name} at {optim.lr:g}, {optim.schedule} after {warmup} warm-up "
-            f"steps{unreached}",
-            "device": f"{describe_device(world.device)}, {switches}, checkpointing "
-            + settings.grad_checkpointing
-            + (f" on the first {layers} block(s)" if layers else ""),
-            "kernels": report.describe_kernels(plan),
-            "backend": report.describe_backend(plan),
-        }
-        if self.reinforcement:
-            lines |= self.reinforcement.summary(plan, self.data, devices)
-        if folder:
-            lines["folder"] = str(folder)
-        if self.resumed:
-            lines["resuming"] = f"after step {self.start.step}, from {self.resumed.folder}"
-        elif self.source:
-            lines["weights"] = f"from {self.source.name}"
-        return "\n".join(f"{label:<9}{text}" for label, text in lines.items())
-
-    def _describe_objective(self) -> str:
-        rows, name = self.data.train, self.components.get("objective")
-        filled = (
-            f", rows {rows.tokens / (len(rows) * rows.length):.0%} full" if rows.is_packed else ""
-        )
-        sources = "".join(f" from {source.name}" for source in self.extra_models.values())
-        is_plain = self.loss.objective.data_kind == "text" and not name
-        return (
-            "" if is_plain else f"{filled}; {name or self.settings['objective']['name']}{sources}"
-        )
-
-    def warn_of_repeats(self) -> None:
-        if self.reinforcement:  # Each visit to a prompt has new samples.
-            return
-        passes = self.data.train.passes(self._total_rows)
-        names = self.settings["data"]["paths"] if len(passes) > 1 else ["its data"]
-        # The tuned family's weight decay follows the repeats.
-        is_tuned = depth_of(self.plan.model.name) and self.settings["data"]["shift_rows"]
-        for name, count in zip(names, passes, strict=True):
-            if count > (MOST_REPEATS + 0.5 if is_tuned else _MANY_PASSES):
-                say(
-                    f"Warning: this run repeats {name} {count:,.0f} times, and the model will "
-                    "memorise it. Add data, or shorten the run."
-                )
-
-    @property
-    def _total_rows(self) -> int:
-        return self.start.cursor + (self.total_steps - self.start.step) * self.plan.global_batch
-
     def earlier_result(self) -> dict[str, Any]:
         latest = {
             key: value for record in read_metrics(self.history) for key, value in record.items()
@@ -339,22 +256,3 @@ class Run:
             **latest,
             "finished": self.start.step >= self.total_steps,
         }
-
-    def closing_message(self, step: int, stop_reason: str, is_finished: bool) -> str:
-        where = shlex.quote(str(self.out_dir))
-        if not is_finished:
-            stopped = f"Stopped after step {step} {stop_reason}".rstrip()
-            if step == self.start.step:  # nothing new was saved
-                if not self.resumed:
-                    return f"{stopped}. To start again, add --resume --out-dir {where}"
-                where = shlex.quote(str(self.resumed.folder))
-            if self.components:
-                return f"{stopped}. To go on, run it again with `resume` set to {where}"
-            return f"{stopped}. To go on: {Launch.detect().program} fit --resume {where}"
-        if "model" in self.components:
-            return f"Done. Open it with mindtrain.load({str(self.out_dir)!r}, model=YOUR_SPEC)"
-        if self.settings["objective"]["name"] == "reward" and "objective" not in self.components:
-            return f"Done. To train against it, give --objective grpo or ppo, and --reward {where}"
-        if self.data.train.is_packed and self.tokenizer.chat_template:
-            return f"Done. Try it: mindtrain chat --checkpoint {where}"
-        return f'Done. Try it: mindtrain generate --checkpoint {where} --prompt "The"'

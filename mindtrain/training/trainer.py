@@ -44,6 +44,7 @@ from mindtrain.training.assembly.inputs import ConfigSource, Inputs
 from mindtrain.training.assembly.runs import open_run
 from mindtrain.training.callbacks.base import Callback, CallbackList
 from mindtrain.training.callbacks.stopping import Abandoned
+from mindtrain.training.description import closing_message
 from mindtrain.training.metrics import Meter, StepResult
 from mindtrain.training.run import Run
 
@@ -138,10 +139,12 @@ class Trainer:
             except RewardError as error:  # it comes between two steps, so the state is whole
                 self.was_abandoned = True
                 self.callbacks.on_end(self)
-                raise RewardError(f"{error}\n{run.closing_message(self.step, '', False)}") from None
+                raise RewardError(
+                    f"{error}\n{closing_message(run, self.step, '', False)}"
+                ) from None
             self.callbacks.on_end(self)
 
-        say(run.closing_message(self.step, self.stop_reason, self.is_finished))
+        say(closing_message(run, self.step, self.stop_reason, self.is_finished))
         if self.interrupted and self._raise_on_interrupt:
             raise KeyboardInterrupt
         earlier = run.earlier_result() if self.has_converged and not self.latest_metrics else {}

@@ -36,6 +36,7 @@ from mindtrain.optim.base import (
 from mindtrain.optim.config import learning_rate
 from mindtrain.training.assembly.inputs import Inputs
 from mindtrain.training.assembly.runs import open_trial_run
+from mindtrain.training.description import describe_run
 from mindtrain.training.metrics import StepResult
 from mindtrain.training.run import Run, Trained
 from mindtrain.training.trainer import accumulate_and_update
@@ -81,7 +82,7 @@ class _Replay:
 def verify(inputs: Inputs, steps: int) -> dict[str, Any]:
     """Returns `ok`, and the largest differences with their limits. It writes nothing."""
     with open_trial_run(inputs) as run:
-        say(run.summary())
+        say(describe_run(run))
         # Early warm-up steps would move the weights by no more than their own rounding.
         optim, total = run.plan.optimizer.config, max(steps, run.total_steps)
         rates = [max(optim.lr / 10, learning_rate(optim, s + 1, total)) for s in range(steps)]

@@ -54,6 +54,7 @@ from mindtrain.training.callbacks.milestones import Milestones, Patience
 from mindtrain.training.callbacks.pacing import Pacer
 from mindtrain.training.callbacks.rollouts import RolloutWatch
 from mindtrain.training.callbacks.stopping import DivergenceGuard, GracefulStop, unhurried
+from mindtrain.training.description import describe_run, warn_of_repeats
 from mindtrain.training.reinforcement import Reinforcement
 from mindtrain.training.restarts import RestartNote
 from mindtrain.training.run import Run
@@ -97,8 +98,8 @@ def open_run(inputs: Inputs, step: Step | None = None) -> Iterator[tuple[Run, li
             yield run, []
             return
         run.plan = replace(run.plan, state_copy=_plan_state_copy(inputs, run))
-        say(run.summary(folder.path))
-        run.warn_of_repeats()
+        say(describe_run(run, folder.path))
+        warn_of_repeats(run)
         if config.memory.report and world.rank == 0:
             say(f"\n{report.itemised(run.plan)}\n\n{report.modes_table(run.plan)}\n")
         callbacks = [

@@ -17,6 +17,7 @@ from mindtrain.tracking.plots import PICTURE, draw
 from mindtrain.tracking.status import RunReport
 from mindtrain.tracking.trackers import Tracker, open_tracker
 from mindtrain.training.callbacks.base import Callback, is_due
+from mindtrain.training.description import describe_run
 from mindtrain.training.metrics import LazyRecord
 from mindtrain.training.run import Run
 
@@ -43,7 +44,7 @@ class Logger(Callback):
             trainer.resources.push(partial(self._close_tracker, trainer))
             self.log_text("config.yaml", run.config_yaml, trainer.step)
             plan = report.itemised(run.plan) if run.plan.is_traceable else ""
-            self.log_text("memory_plan.txt", f"{run.summary()}\n\n{plan}\n", trainer.step)
+            self.log_text("memory_plan.txt", f"{describe_run(run)}\n\n{plan}\n", trainer.step)
         compiling = " The first step also compiles the model." if run.backend.config.compile else ""
         say(f"Training.{compiling}")
         trainer.meter.restart_timer(trainer.position)
@@ -98,7 +99,7 @@ class Logger(Callback):
 
     def _start_report(self, trainer: Trainer) -> None:
         self._report = files = RunReport(trainer.out_dir)
-        files.log(trainer.run.summary())
+        files.log(describe_run(trainer.run))
         files.update(step=trainer.step, total_steps=trainer.total_steps)
 
         def end(kind: Any, error: BaseException | None, traceback: Any) -> None:
