@@ -214,7 +214,7 @@ def test_swiglu(dtype, shape):
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-@pytest.mark.parametrize("window", [None, 7, 70])
+@pytest.mark.parametrize("window", [None, 7, 70, 130])  # The first and last split the keys.
 @pytest.mark.parametrize(("heads", "width"), [((6, 2, 2), 10), ((2, 2, 2), 64), ((17, 1, 1), 256)])
 def test_paged_attention(dtype, window, heads, width):
     kernels = Kernels(paged_attention="triton")
