@@ -42,12 +42,12 @@ class Continuation:
 
     def add(self, token: int) -> str:
         if marker := self._markers.get(token):
-            text = self._held + self._decode() + marker
+            text = self._held + self._decode_deferred() + marker
         else:
             self._deferred.append(token)
             if self._defers:
                 return ""
-            text = self._held + self._decode()
+            text = self._held + self._decode_deferred()
         if places := [text.index(stop) for stop in self._stops if stop in text]:
             self.stopped, self._held = True, ""
             return self._emit(text[: min(places)])
@@ -56,7 +56,7 @@ class Continuation:
         return self._emit(text[:shown])
 
     def finish(self) -> str:
-        rest, self._held = self._held + self._decode(), ""
+        rest, self._held = self._held + self._decode_deferred(), ""
         return self._emit(rest)
 
     def _start_window(self, ids: Sequence[int]) -> None:
@@ -69,13 +69,20 @@ class Continuation:
                 break
         self._decoded = len(text)
 
-    def _decode(self) -> str:
-        if not self._deferred:
-            return ""
-        # These bytes will never be a character.
-        is_overdue = not self._defers and len(self._window) + 1 >= _LONGEST_WINDOW
-        self._window, self._deferred = self._window + self._deferred, []
+    def _decode_deferred(self) -> str:
+        tokens, self._deferred = self._deferred, []
+        text = self._tokenizer.decode(self._window + tokens) if len(tokens) > 1 else None
+        # Some tokenizers garble a whole run of bytes for one bad byte, so those go one at a time.
+        if text is None or _UNFINISHED_CHARACTER in text:
+            return "".join(map(self._decode, tokens))
+        piece = text[self._decoded :]
+        self._start_window(self._window + tokens)
+        return piece
+
+    def _decode(self, token: int) -> str:
+        self._window.append(token)
         text = self._tokenizer.decode(self._window)
+        is_overdue = len(self._window) >= _LONGEST_WINDOW  # These bytes will never be a character.
         whole = text if is_overdue else text.rstrip(_UNFINISHED_CHARACTER)
         piece, self._decoded = whole[self._decoded :], max(self._decoded, len(whole))
         if whole == text and len(self._window) >= 2 * _KEPT_TOKENS:

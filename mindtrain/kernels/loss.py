@@ -1,6 +1,6 @@
 """Losses straight from hidden states, without ever holding all the logits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial, singledispatch
 from typing import Any, NamedTuple
 
@@ -101,15 +101,22 @@ def _plain_losses(logits: Tensor, targets: Tensor) -> Tensor:
 @torch.no_grad()
 def token_losses(inputs: HeadInputs, targets: Tensor) -> Tensor:
     """In fp32 and the targets' shape; zero where one is ignored."""
-    hidden, flat = inputs.hidden.flatten(0, -2), targets.flatten()
-    (head, padding), losses = _for_products(inputs, may_pad=True), flat.float()
-    for rows in chunks(hidden, head.weight, inputs.kernels.scoring_chunk_logits):
-        chunk, wanted = partial(_logits, hidden[rows], head, padding), flat[rows]
+    flat = targets.flatten()
+    losses = flat.float()
+    for rows, logits in scoring_chunks(inputs):
+        wanted = flat[rows]
         if inputs.kernels.cross_entropy == "triton":
-            losses[rows] = _in_triton(chunk(), wanted, (wanted != IGNORED).float(), False)[0]
+            losses[rows] = _in_triton(logits(), wanted, (wanted != IGNORED).float(), False)[0]
         else:
-            losses[rows] = _plain_losses(chunk(), wanted)
+            losses[rows] = _plain_losses(logits(), wanted)
     return losses.view(targets.shape)
+
+
+def scoring_chunks(inputs: HeadInputs) -> Iterator[tuple[slice, Callable[[], Tensor]]]:
+    """Yields a slice of the tokens, and a function for their logits, which may be padded."""
+    hidden, (head, padding) = inputs.hidden.flatten(0, -2), _for_products(inputs, may_pad=True)
+    for rows in chunks(hidden, head.weight, inputs.kernels.scoring_chunk_logits):
+        yield rows, partial(_logits, hidden[rows], head, padding)
 
 
 def cross_entropy_and_gradient(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mindtrain.kernels.loss import HeadInputs, chunked_loss, chunks
+from mindtrain.kernels.loss import HeadInputs, chunked_loss, scoring_chunks
 
 _IMPOSSIBLE = -1e9  # It is finite, since the entropy multiplies it by a probability of zero.
 
@@ -29,8 +29,8 @@ class Distribution(NamedTuple):
 def sampled_log_probs(inputs: HeadInputs, tokens: Tensor, distribution: Distribution) -> Tensor:
     """`inputs.hidden` has a row for each of the tokens."""
     result = tokens.float()
-    for rows in chunks(inputs.hidden, inputs.weight, inputs.kernels.scoring_chunk_logits):
-        log_p = distribution.log_probs(inputs._replace(hidden=inputs.hidden[rows]).logits())
+    for rows, logits in scoring_chunks(inputs):
+        log_p = distribution.log_probs(logits())
         result[rows] = log_p.gather(1, tokens[rows, None])[:, 0]
     return result
 

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import tokenizers
 import torch
 
 import mindtrain
@@ -97,14 +98,27 @@ def test_streaming_never_splits_a_character(trained):
 def test_text_that_is_not_streamed_is_the_same_and_is_decoded_at_once(trained, monkeypatch):
     _, tokenizer = mindtrain.load(trained)
     half = tokenizer.encode(" the cat  龘🙂 看见\n" * 20)
-    ids, decode, calls = [*half, 1, *half, tokenizer.encode("龘")[0]], tokenizer.decode, []
+    ids, decode, calls = [*half, 1, *half], tokenizer.decode, []
     monkeypatch.setattr(tokenizer, "decode", lambda ids: calls.append(ids) or decode(ids))
     for streams in (True, False):
         calls.clear()
-        text = Continuation(tokenizer, half[:9], markers={1: "<call>"}, streams=streams)
+        text = Continuation(tokenizer, half, markers={1: "<call>"}, streams=streams)
         pieces = [*map(text.add, ids), text.finish()]
         assert "".join(pieces) == text.text == "<call>".join([" the cat  龘🙂 看见\n" * 20] * 2)
     assert len(calls) < 10
+
+
+def test_one_bad_byte_does_not_garble_text_that_is_not_streamed(tmp_path):
+    """Llama 2's decoder replaces a whole run of bytes if one of them is wrong."""
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"</s>": 256}
+    own = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    own.decoder = tokenizers.decoders.ByteFallback()
+    own.add_special_tokens(["</s>"])
+    own.save(str(tmp_path / "tokenizer.json"))
+    text = Continuation(load_tokenizer(tmp_path / "tokenizer.json"), [], streams=False)
+    for byte in "看见\n🙂".encode()[:-1]:
+        text.add(byte)
+    assert text.finish() == "看见\n"
 
 
 def test_a_stop_string_is_never_shown_even_in_part(trained):

@@ -1,6 +1,7 @@
 """Each loss and its gradient, against its paper's formula on each sequence alone."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -21,8 +22,9 @@ KNOWN, TEMPERATURE, LONGEST = 37, 0.7, 9  # The model has 40 ids.
 REWARDS = [1.0, 0.0, 0.25, 0.1, 0.1, 0.1, -2.0, 3.0, 0.5]
 
 
-@pytest.fixture(autouse=True)
-def small_chunks(monkeypatch):
+@pytest.fixture(autouse=True, params=[1, 16], ids=["plain head", "padded head"])
+def small_chunks(monkeypatch, request):
+    monkeypatch.setitem(globals(), "KERNELS", replace(KERNELS, head_multiple=request.param))
     monkeypatch.setattr(loss_head, "MIN_CHUNK_TOKENS", 8)
 
 
