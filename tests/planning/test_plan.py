@@ -221,7 +221,7 @@ def test_a_budget_offloads_as_little_as_it_must_and_never_changes_the_recipe():
 
 
 def test_what_cannot_fit_is_refused_with_the_cheapest_command_that_would(capsys):
-    line = "--model llama-1b --num-layers 2 --max-seq-len 256 --card 3090 --memory-budget 2.2GiB"
+    line = "--model llama-1b --num-layers 2 --max-seq-len 256 --card 3090 --memory-budget 2.1GiB"
     plan, said = planned(capsys, line)
     assert plan is None
     (amended,) = re.findall(r"^  mindtrain plan (.*)", said, re.MULTILINE)
