@@ -2,7 +2,7 @@
 
 All train random weights on rows of 512 with fused AdamW, and count the assistant's tokens. TRL
 needs `pip install trl`. It runs packed and compiled, and again padded only to similar lengths.
-Further arguments are settings, as in `model=llama-1b lora=16 rows=16 rounds=1 trl=0`.
+Further arguments are settings, as in `model=llama-1b lora=16 rows=16 rounds=1`, or --no-trl.
 """
 
 import importlib.util
@@ -36,7 +36,7 @@ from mindtrain.tracking.metrics_file import read_metrics
 from mindtrain.training.callbacks.checkpointing import Checkpointer
 
 LENGTH, WARM_UP, BF16 = 512, 2, DEVICE == "cuda"
-SETTINGS = {"model": "minimind2-small", "lora": 0, "rows": 4, "steps": 8, "rounds": 3, "trl": 1}
+SETTINGS = {"model": "minimind2-small", "lora": 0, "rows": 4, "steps": 8, "rounds": 3}
 
 
 def examples(case: dict) -> list[dict]:
@@ -151,9 +151,9 @@ def trl(case: dict) -> dict:
 
 
 def main(file: str, tokenizer: str, *words: str) -> None:
-    settings = changed(SETTINGS, words)
+    settings = changed(SETTINGS, (word for word in words if word != "--no-trl"))
     cases = {"mindtrain": {"side": "ours"}, "transformers, padded": {"side": "padded"}}
-    if importlib.util.find_spec("trl") and settings["trl"]:
+    if importlib.util.find_spec("trl") and "--no-trl" not in words:
         if not BF16:  # On a card, its packing is meant for the flash-attn package.
             cases["TRL, packed"] = {"side": "trl", "packed": True, "compiled": True}
         cases["TRL, grouped by length"] = {"side": "trl", "packed": False, "compiled": False}

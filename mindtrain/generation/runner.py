@@ -40,12 +40,12 @@ class Runner:
         ids = [token for one, span in work for token in one.tokens[span.start : span.stop]]
         numbers = [self.adapter_names.index(one.request.adapter) for one, _ in work]
         if self.uses_graphs and len(ids) == len(work):
-            rows = _power_of_two(len(work))
-            width = _power_of_two(max(_NARROWEST_TABLE, *(blocks_for(s.stop) for s in spans)))
+            rows, longest = _power_of_two(len(work)), blocks_for(max(s.stop for s in spans))
+            width = _power_of_two(max(_NARROWEST_TABLE, longest))
             is_read_in_place = self._kernels.paged_attention == "triton"
             if is_read_in_place or rows * width <= self.cache.gathered_blocks:
                 self.cache.clear_new_blocks(spans)
-                used = max(blocks_for(span.stop) for span in spans) if is_read_in_place else width
+                used = longest if is_read_in_place else width
                 table = [
                     [token, number, s.start, s.blocks[s.start // BLOCK], *s.table(used)]
                     for token, number, s in zip(ids, numbers, spans, strict=True)

@@ -140,7 +140,7 @@ def choose_kernels(hardware: Hardware, work: Workload) -> Kernels:
         stored=stored if expands else None,
         stream_dtype=work.dtype if is_narrow else None,
         sums_lookups=cpu and is_narrow,
-        # With GPT-2's 50,257 tokens, its products would take five times as long. Weights that are
+        # With GPT-2's 50,257 tokens, its products would be several times slower. Weights that are
         # stored narrow are left alone, since padding is a copy.
         head_multiple=64 if cuda and half and not is_narrow else 1,
         tile=2**25 if cuda else 2**20,

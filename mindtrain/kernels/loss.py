@@ -26,7 +26,10 @@ class HeadInputs(NamedTuple):
     kernels: Kernels
 
     def logits(self) -> Tensor:
-        return _project(*self)
+        hidden, weight, bias, kernels = self
+        if weight is None or is_narrower(weight, compute_dtype(hidden)):
+            return linear(hidden, weight, bias, kernels)
+        return F.linear(hidden, weight, bias)
 
 
 # A model runs this in place of its output layer, and returns its named results.
@@ -55,12 +58,6 @@ def cross_entropy_sum(
     return chunked_loss(
         inputs, lambda logits, rows: of_chunk(logits, targets[rows], scales[rows]), may_pad=True
     )
-
-
-def _project(hidden: Tensor, weight: Any, bias: Tensor | None, kernels: Kernels) -> Tensor:
-    if weight is None or is_narrower(weight, compute_dtype(hidden)):
-        return linear(hidden, weight, bias, kernels)
-    return F.linear(hidden, weight, bias)
 
 
 def _for_products(inputs: HeadInputs, may_pad: bool) -> tuple[HeadInputs, int]:
