@@ -15,7 +15,7 @@ from benchmarks.gpu_check.runs import assembled, refuse_fallbacks
 from mindtrain.backends.world import World
 from mindtrain.data.loading.batch import Batch
 from mindtrain.kernels.choice import REFERENCE, REFERENCES, Kernels
-from mindtrain.model.spec import WeightSource, weight_generator
+from mindtrain.model.weights import WeightSource, weight_generator
 from mindtrain.objectives.loss import Loss
 from mindtrain.optim.base import optimizer_spec, parameters_of, set_learning_rate
 from mindtrain.training.metrics import StepResult

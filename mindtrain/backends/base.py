@@ -26,7 +26,8 @@ from mindtrain.checkpoint.tensors import SavedState, weight_key
 from mindtrain.errors import ConfigError, require_extra
 from mindtrain.kernels.choice import FP8_TILE, Kernels, Workload, choose_kernels
 from mindtrain.model.layout import Piece, assemble
-from mindtrain.model.spec import ModelSpec, WeightSource, set_tensor
+from mindtrain.model.spec import ModelSpec
+from mindtrain.model.weights import WeightSource, set_tensor
 from mindtrain.objectives.language_model import Forward
 from mindtrain.optim.base import OptimizerSpec, seed_rounding
 from mindtrain.transforms.compiling import Compiler

@@ -30,7 +30,7 @@ from mindtrain.backends.torch_backend import TorchBackend
 from mindtrain.backends.transfers import Transfers
 from mindtrain.checkpoint.tensors import SavedState
 from mindtrain.errors import ConfigError
-from mindtrain.model.spec import WeightSource, materialize
+from mindtrain.model.weights import WeightSource, materialize
 from mindtrain.objectives.language_model import Forward
 from mindtrain.optim.base import restricted_to, update_unless
 from mindtrain.optim.sharding import WHOLE, Sharding

@@ -31,7 +31,7 @@ from mindtrain.backends.zero3 import WeightViews, checkpoint_segment
 from mindtrain.checkpoint.tensors import SavedState
 from mindtrain.errors import ConfigError, require_extra
 from mindtrain.model.layout import Piece
-from mindtrain.model.spec import WeightSource
+from mindtrain.model.weights import WeightSource
 from mindtrain.objectives.language_model import Forward
 from mindtrain.optim.base import parameters_of, set_learning_rate
 from mindtrain.transforms.recompute import Checkpointer

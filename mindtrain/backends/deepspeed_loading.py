@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from mindtrain.model.layout import Layout
-from mindtrain.model.spec import ModelSpec, WeightSource, materialize
+from mindtrain.model.spec import ModelSpec
+from mindtrain.model.weights import WeightSource, materialize
 from mindtrain.optim.base import Groups
 
 

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from mindtrain.backends.world import World
 from mindtrain.model.layout import Layout
-from mindtrain.model.spec import ModelSpec, WeightSource, load_share
+from mindtrain.model.spec import ModelSpec
+from mindtrain.model.weights import WeightSource, load_share
 from mindtrain.optim.base import Groups, parameters_of, restricted_to
 
 PRIVATE_NAMES = (

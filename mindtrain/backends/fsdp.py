@@ -25,7 +25,8 @@ from mindtrain.backends.process_group import norm_over_ranks, require_process_gr
 from mindtrain.backends.torch_backend import TorchBackend
 from mindtrain.errors import ConfigError
 from mindtrain.model.layout import Layout
-from mindtrain.model.spec import ModelSpec, WeightSource, load_share
+from mindtrain.model.spec import ModelSpec
+from mindtrain.model.weights import WeightSource, load_share
 from mindtrain.objectives.language_model import Forward
 from mindtrain.optim.sharding import Sharding
 from mindtrain.transforms.mesh.axes import split_of

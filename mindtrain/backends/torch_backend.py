@@ -14,7 +14,7 @@ from mindtrain.backends.norm import total_norm
 from mindtrain.backends.state import RankState
 from mindtrain.checkpoint.tensors import SavedState
 from mindtrain.model.layout import Layout, Piece
-from mindtrain.model.spec import WeightSource, materialize
+from mindtrain.model.weights import WeightSource, materialize
 from mindtrain.objectives.language_model import Forward
 from mindtrain.optim.base import Groups, fill_missing_gradients, parameters_of, update_unless
 from mindtrain.optim.sharding import WHOLE, Sharding

@@ -20,7 +20,8 @@ from mindtrain.kernels.quantized import Quantized
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.gpt_spec import gpt_spec
 from mindtrain.model.layout import Box
-from mindtrain.model.spec import ModelSpec, StoredWeights, WeightSource
+from mindtrain.model.spec import ModelSpec
+from mindtrain.model.weights import StoredWeights, WeightSource
 from mindtrain.tokenizer.base import Tokenizer
 from mindtrain.tokenizer.loading import load_tokenizer
 from mindtrain.transforms.config import LoraConfig

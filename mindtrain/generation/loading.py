@@ -15,7 +15,7 @@ from mindtrain.generation.adapters import Adapters
 from mindtrain.kernels.choice import Kernels, choose_kernels
 from mindtrain.kernels.cpu_decoding import for_decoding, in_layout_of
 from mindtrain.model.gpt import GPT
-from mindtrain.model.spec import WeightSource
+from mindtrain.model.weights import WeightSource
 from mindtrain.transforms.lora import Factors
 from mindtrain.transforms.storage import CODES, SCALES, quantizing, with_storage
 

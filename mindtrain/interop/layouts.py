@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.gpt_spec import parameter_shapes
-from mindtrain.model.spec import WeightSource
+from mindtrain.model.weights import WeightSource
 
 
 class Part(NamedTuple):

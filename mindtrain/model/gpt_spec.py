@@ -10,7 +10,8 @@ from mindtrain.kernels.choice import Kernels, Workload
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.gpt import GPT, MLP, Attention, DenseFeedForward, LayerNorm, Linear, RMSNorm
 from mindtrain.model.moe import MixtureOfExperts
-from mindtrain.model.spec import ModelSpec, Role, WeightSource, weight_generator
+from mindtrain.model.spec import ModelSpec, Role
+from mindtrain.model.weights import WeightSource, weight_generator
 
 
 class GPTSpec(ModelSpec):

@@ -30,7 +30,8 @@ from mindtrain.kernels.fusion import Function, fusing
 from mindtrain.kernels.hardware import Hardware
 from mindtrain.kernels.loss import Head
 from mindtrain.kernels.sums import SUMMED_IN_PLACE
-from mindtrain.model.spec import ModelSpec, materialize
+from mindtrain.model.spec import ModelSpec
+from mindtrain.model.weights import materialize
 from mindtrain.objectives.base import Context, Objective, Pretraining, RowForm
 from mindtrain.objectives.language_model import LanguageModel
 from mindtrain.objectives.loss import Loss

@@ -13,7 +13,8 @@ from mindtrain.data.prepared import PreparedData
 from mindtrain.errors import CheckpointError
 from mindtrain.interop.sources import open_source
 from mindtrain.kernels.choice import Kernels
-from mindtrain.model.spec import ModelSpec, WeightSource
+from mindtrain.model.spec import ModelSpec
+from mindtrain.model.weights import WeightSource
 from mindtrain.planning.plan import Plan
 from mindtrain.rollouts.collector import Collector, Weighted
 from mindtrain.rollouts.sampler import Sampler, WholeWeights

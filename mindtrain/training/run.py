@@ -23,7 +23,8 @@ from mindtrain.errors import ConfigError
 from mindtrain.evaluation.questions import Question
 from mindtrain.kernels.choice import Kernels, choose_kernels
 from mindtrain.model.layout import Piece
-from mindtrain.model.spec import ModelSpec, WeightSource
+from mindtrain.model.spec import ModelSpec
+from mindtrain.model.weights import WeightSource
 from mindtrain.objectives.base import Context
 from mindtrain.objectives.language_model import Forward, LanguageModel
 from mindtrain.objectives.loss import Loss

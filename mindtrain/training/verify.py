@@ -22,7 +22,7 @@ from mindtrain.checkpoint.tensors import weight_key
 from mindtrain.console import say
 from mindtrain.data.loading.batch import Batch
 from mindtrain.kernels.choice import REFERENCES
-from mindtrain.model.spec import WeightSource
+from mindtrain.model.weights import WeightSource
 from mindtrain.objectives.base import Context
 from mindtrain.objectives.episodes import Episode, Rollouts
 from mindtrain.objectives.loss import Loss

@@ -15,7 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mindtrain.errors import ConfigError
-from mindtrain.model.spec import ModelSpec, WeightSource, weight_generator
+from mindtrain.model.spec import ModelSpec
+from mindtrain.model.weights import WeightSource, weight_generator
 from mindtrain.transforms.config import LoraConfig
 from mindtrain.transforms.token_rows import add_token_rows
 

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mindtrain.model.spec import ModelSpec, WeightSource
+from mindtrain.model.spec import ModelSpec
+from mindtrain.model.weights import WeightSource
 
 SCORE = "score"
 

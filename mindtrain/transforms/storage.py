@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from mindtrain.errors import ConfigError
 from mindtrain.kernels.quantized import Quantized, quantize
 from mindtrain.model.layout import Box
-from mindtrain.model.spec import ModelSpec, StoredWeights, WeightSource
+from mindtrain.model.spec import ModelSpec
+from mindtrain.model.weights import StoredWeights, WeightSource
 
 CODES, SCALES = "_codes", "_scales"
 _TABLES = ("embedding", "head")

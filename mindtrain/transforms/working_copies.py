@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from mindtrain.model.spec import set_tensor
+from mindtrain.model.weights import set_tensor
 
 
 class WorkingCopies:

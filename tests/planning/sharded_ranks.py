@@ -13,7 +13,7 @@ from mindtrain.backends.registry import make_backend, open_world
 from mindtrain.data.loading.batch import Batch
 from mindtrain.model.gpt_spec import gpt_spec
 from mindtrain.model.presets import from_preset
-from mindtrain.model.spec import StoredWeights
+from mindtrain.model.weights import StoredWeights
 from mindtrain.objectives.base import Pretraining
 from mindtrain.objectives.loss import Loss
 from mindtrain.optim.base import optimizer_spec

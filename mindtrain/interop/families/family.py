@@ -13,7 +13,7 @@ from mindtrain.errors import ConfigError
 from mindtrain.interop.layouts import Layout, NamedTensors, split_into_parts
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.gpt_spec import parameter_shapes
-from mindtrain.model.spec import WeightSource
+from mindtrain.model.weights import WeightSource
 
 Model = tuple[ModelConfig, WeightSource]
 _MOST_LAYERS = 10_000

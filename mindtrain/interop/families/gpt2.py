@@ -18,7 +18,7 @@ from mindtrain.interop.families.family import (
 from mindtrain.interop.layouts import Layout, make_layout
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.gpt_spec import parameter_shapes
-from mindtrain.model.spec import WeightSource
+from mindtrain.model.weights import WeightSource
 
 _ACTIVATIONS = {"gelu_new": "gelu", "gelu_pytorch_tanh": "gelu", "relu": "relu"}
 _BIASES = {"qkv_bias": True, "attention_bias": True, "ffn_bias": True}

@@ -18,7 +18,7 @@ from mindtrain.interop.families.llama import (
 )
 from mindtrain.interop.layouts import Layout, NamedTensors
 from mindtrain.model.config import ModelConfig
-from mindtrain.model.spec import WeightSource
+from mindtrain.model.weights import WeightSource
 
 _SHARED_GATE, _SHARED_DOWN = ".shared_expert_gate.weight", ".shared_expert.down_proj.weight"
 _SHARED_WIDTH = "shared_expert_intermediate_size"

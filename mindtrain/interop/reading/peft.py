@@ -21,7 +21,7 @@ from mindtrain.interop.layouts import Part, pieces_of
 from mindtrain.interop.reading.foreign import Tensors, tokenizer_for, tokenizer_in
 from mindtrain.interop.reading.hugging_face import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
 from mindtrain.model.config import pad_to_tile
-from mindtrain.model.spec import WeightSource
+from mindtrain.model.weights import WeightSource
 from mindtrain.tokenizer.base import Tokenizer
 from mindtrain.transforms.lora import Factors
 

@@ -16,7 +16,7 @@ from mindtrain.interop.reading.foreign import ForeignModel
 from mindtrain.interop.reading.state_files import minimind_config
 from mindtrain.interop.writing.job import ExportJob
 from mindtrain.model.config import ModelConfig
-from mindtrain.model.spec import WeightSource
+from mindtrain.model.weights import WeightSource
 
 _FIXED = {"positions": "rope", "norm": "rms", "activation": "swiglu", "num_heads": 8}
 _FIXED |= dict.fromkeys(("qkv_bias", "attention_bias", "ffn_bias", "head_bias"), False)
