@@ -163,6 +163,18 @@ class ModelConfig:
         return 2 * self.ffn_width if self.is_gated else self.ffn_width
 
     @property
+    def active_ffn_width(self) -> int:
+        """The up and down widths together, over the experts that one token visits."""
+        visited = self.experts_per_token + self.shared_experts if self.use_moe else 1
+        return (self.up_width + self.ffn_width) * visited
+
+    @property
+    def block_parameters(self) -> int:
+        """The weights that one token meets in the blocks' matrices."""
+        attention = 2 * (self.num_heads + self.kv_heads) * self.head_width
+        return self.num_layers * self.hidden_size * (attention + self.active_ffn_width)
+
+    @property
     def score_scale(self) -> float:
         return (self.score_divisor or self.head_width) ** -0.5
 

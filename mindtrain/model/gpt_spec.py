@@ -79,11 +79,8 @@ class GPTSpec(ModelSpec):
     def flops_per_token(self, length: int) -> int:
         """Forward and backward, with causal attention counted by half and nothing recomputed."""
         config = self.config
-        queries, keys = config.num_heads * config.head_width, config.kv_heads * config.head_width
-        visited = config.experts_per_token + config.shared_experts if config.use_moe else 1
-        ffn = (config.up_width + config.ffn_width) * visited
-        block = config.hidden_size * (2 * queries + 2 * keys + ffn)
-        products = config.num_layers * block + config.hidden_size * config.vocab_size
+        queries = config.num_heads * config.head_width
+        products = config.block_parameters + config.hidden_size * config.vocab_size
         passes = 2 if self.names_with_role("adapter") else 3  # frozen: no weight gradient
         windows = (min(length, config.window_of(i) or length) for i in range(config.num_layers))
         spans = sum(2 * window - window**2 // length for window in windows)  # twice the mean keys

@@ -22,20 +22,16 @@ _ROW_LENGTHS = {1: 128, 5: 256, 6: 512, 8: 1024, 16: 2048}  # from each depth on
 
 
 def block_parameters(model: ModelConfig) -> int:
-    """Counts the weights that one token meets in the blocks' matrices."""
-    queries, keys = model.num_heads * model.head_width, model.kv_heads * model.head_width
-    visited = model.experts_per_token + model.shared_experts if model.use_moe else 1
-    ffn = (model.up_width + model.ffn_width) * visited
-    return model.num_layers * model.hidden_size * (2 * queries + 2 * keys + ffn)
+    return model.block_parameters
 
 
 def suited_tokens(model: ModelConfig) -> int:
-    return TOKENS_PER_PARAMETER * block_parameters(model)
+    return TOKENS_PER_PARAMETER * model.block_parameters
 
 
 def best_tokens_per_parameter(model: ModelConfig) -> float:
     """This is for a given time. Where the head takes most of that, larger blocks cost little."""
-    blocks = block_parameters(model)
+    blocks = model.block_parameters
     head = model.vocab_size * model.hidden_size
     return TOKENS_PER_PARAMETER * math.sqrt(blocks / (blocks + head))
 

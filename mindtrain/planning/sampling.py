@@ -70,8 +70,7 @@ def sampling_items(
     adapters = sum(trained.parameters[n].shape.numel() for n in trained.names_with_role("adapter"))
     shape, width = spec.config, dtype.itemsize
     keys, queries = (heads * shape.head_width for heads in (shape.kv_heads, shape.num_heads))
-    experts = shape.experts_per_token + shape.shared_experts if shape.use_moe else 1
-    per_token = 4 * shape.hidden_size + (shape.up_width + shape.ffn_width) * experts
+    per_token = 4 * shape.hidden_size + shape.active_ffn_width
     tokens = min(max(batch, usual_pass_tokens(device.type)), batch * length)
     layer = 2 * keys * cache_tokens(batch, length) * width
     # A prompt that finds its start in the cache copies those keys and values, for each query head.
