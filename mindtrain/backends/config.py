@@ -78,9 +78,14 @@ class BackendConfig:
             raise ConfigError("--recompute-segments needs --grad-checkpointing segments.")
 
     @property
+    def is_unsharded(self) -> bool:
+        """Whether the backend is one in which no library shards the state."""
+        return self.name in ("single", "ddp")
+
+    @property
     def is_blockwise(self) -> bool:
         """Whether mindtrain itself takes the blocks through their backward passes."""
-        return self.name in ("single", "ddp") and (self.step_in_backward or self.offload != "none")
+        return self.is_unsharded and (self.step_in_backward or self.offload != "none")
 
     @property
     def row_ranks(self) -> int:

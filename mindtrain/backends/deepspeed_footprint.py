@@ -48,7 +48,8 @@ class ZeroFootprint:
             late_buffers=max(held.late_buffers, on_device),
             host=held.host + frozen + optimizer * self.offloads + temporaries - on_device,
             runtime=100 * 2**20,
-            sharded=True,
+            cuts_tensors=True,
+            saves_in_fp32=True,
             casts_weights=True,
         )
 

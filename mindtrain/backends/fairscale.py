@@ -44,7 +44,6 @@ class FairscaleBackend(TorchBackend):
             whole,
             gradients=whole.gradients * min(gradients / sizes.trained, 1),
             optimizer=whole.optimizer * max(shares) / sizes.trained,
-            sharded=True,
         )
 
     def _build_optimizer(self, groups: Groups) -> torch.optim.Optimizer:

@@ -37,7 +37,8 @@ class Footprint:
     side_streams: float = 0  # buffers made on other CUDA streams, which then make the gradients too
     host: float = 0  # offloaded, per rank
     runtime: int = 0  # what the library itself takes, where the device is the host
-    sharded: bool = False
+    cuts_tensors: bool = False  # Several ranks each hold a part of every tensor.
+    saves_in_fp32: bool = False  # the weights, whatever the model stores them in
     casts_weights: bool = False  # 16-bit weights and residual stream, in place of autocast
     keeps_copies: bool = False  # of the blocks' matrices in 16 bits, counted in `weights`
     sums_in_place: bool = False  # The head and the embeddings find a `.grad` in bf16 to add to.

@@ -79,6 +79,6 @@ def fsdp_footprint(
         late_buffers=max(ending - unborn, on_device),
         side_streams=on_side_streams * is_cuda,
         host=0 if resident else pinned + optimizer + temporaries - on_device,
-        sharded=True,
+        cuts_tensors=True,
         casts_weights=True,
     )

@@ -28,7 +28,7 @@ def stopping_with_launcher(launch: Launch) -> Iterator[None]:
 
     def watch() -> None:
         with suppress(psutil.NoSuchProcess, ProcessLookupError):
-            launchers = _launchers(launch)
+            launchers = _launchers()
             while all(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in launchers):
                 if has_ended.wait(_SECONDS_BETWEEN_LOOKS):
                     return
@@ -44,7 +44,7 @@ def stopping_with_launcher(launch: Launch) -> Iterator[None]:
         watcher.join()
 
 
-def _launchers(launch: Launch) -> list[psutil.Process]:
+def _launchers() -> list[psutil.Process]:
     """Raises NoSuchProcess if one has gone already."""
     if not FIRST_PARENT:  # the first process of a container
         return []

@@ -102,7 +102,7 @@ def _adapted(asked: Plan, is_pretrained: bool) -> Changes:
 
 def _offloaded(asked: Plan) -> Changes:
     """A budget offloads by itself only the built-in GPT, and only where no library shards."""
-    is_sharded = asked.world.size > 1 or asked.backend.config.name not in ("single", "ddp")
+    is_sharded = asked.world.size > 1 or not asked.backend.config.is_unsharded
     if asked.world.hardware.is_cuda and (is_sharded or not asked.model.has_chained_blocks):
         for what in ("optimizer", "all"):
             flags = f"--backend auto --offload {what}{_undoing(asked, but='offload')}"

@@ -49,9 +49,9 @@ def state_share_bytes(plan: Plan) -> int:
     """The ranks divide it about evenly on every backend. A frozen base needs no copy."""
     spec, optimizer, backend = plan.model, plan.optimizer, plan.backend
     weights = spec.count_bytes(trained_only=bool(spec.frozen_base))
-    if backend.config.name == "deepspeed":  # It holds them in fp32.
+    if plan.footprint.saves_in_fp32:
         weights = 4 * spec.count_parameters(trained_only=bool(spec.frozen_base))
-    is_whole = backend.config.name not in ("fsdp", "deepspeed") or plan.world.size == 1
+    is_whole = not plan.footprint.cuts_tensors or plan.world.size == 1
     if optimizer.has_8bit_state and not (optimizer.rounds and is_whole):
         state = 8 * spec.count_parameters(trained_only=True)
     else:

@@ -93,9 +93,10 @@ def _savings(asked: Plan) -> Iterator[dict[str, Any]]:
     settings, parked = asked.backend.config, {"offload_activations": True}
     yield parked
     # A user's model may turn out not to run a block at a time.
-    if settings.name not in ("single", "ddp") or not asked.model.has_chained_blocks:
+    if not (settings.is_unsharded and asked.model.has_chained_blocks):
         return
-    offloads = _OFFLOADS[_OFFLOADS.index(settings.offload) + 1 :] * asked.world.hardware.is_cuda
+    is_cuda = asked.world.hardware.is_cuda
+    offloads = _OFFLOADS[_OFFLOADS.index(settings.offload) + 1 :] if is_cuda else ()
     changes: list[dict[str, Any]] = [{"offload": what} for what in offloads]
     # Without clipping it would meet a gradient that is not finite in another way.
     if asked.optimizer.config.grad_clip:
