@@ -53,10 +53,6 @@ class Engine:
         self.scheduler = Scheduler(blocks, config.max_batch, pass_tokens)
         self.runner = Runner(model, self._kernels, cache, config.cuda_graphs)
 
-    @property
-    def is_idle(self) -> bool:
-        return not (self.scheduler.running or self.scheduler.waiting)
-
     def reserve_memory(self) -> int:
         """Returns the cache's bytes. A host would otherwise give it its pages only as it fills."""
         return self.runner.cache.store.zero_().nbytes
@@ -117,7 +113,7 @@ class Engine:
                     yield from filter(None, (update.text for update in self.step()))
             finally:
                 self.cancel(completion)
-            _refuse_if_failed(completion)
+            refuse_if_failed(completion)
 
         return completion, pieces()
 
@@ -131,7 +127,7 @@ class Engine:
                 return
             self.step()
             while begun and begun[0].finish:
-                yield _refuse_if_failed(begun.pop(0))
+                yield refuse_if_failed(begun.pop(0))
 
     @torch.inference_mode()
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
@@ -208,7 +204,7 @@ class Engine:
                 completion.prompt_scores.append(score)
 
 
-def _refuse_if_failed(completion: Completion) -> Completion:
+def refuse_if_failed(completion: Completion) -> Completion:
     if completion.finish == "error":
         raise MindtrainError(NOT_FINITE)
     return completion

@@ -15,6 +15,7 @@ from mindtrain.generation.adapters import Adapters
 from mindtrain.kernels.choice import Kernels, choose_kernels
 from mindtrain.kernels.cpu_decoding import for_decoding, in_layout_of
 from mindtrain.model.gpt import GPT
+from mindtrain.model.spec import ModelSpec
 from mindtrain.model.weights import WeightSource
 from mindtrain.transforms.lora import Factors
 from mindtrain.transforms.storage import CODES, SCALES, quantizing, with_storage
@@ -70,16 +71,36 @@ class Loader:
         stored = quantizing(weights, spec, device)
 
         def weight(name: str, shape: torch.Size) -> Tensor:
-            values, role = stored(name, shape), spec.parameters[name].role
-            if name.endswith((CODES, SCALES)) or role == "router":
-                return values  # Rounding would change the router's choice.
-            values = values.to(dtype)
-            return for_decoding(values, role == "hidden") if is_for_a_cpu else values
+            values = stored(name, shape)
+            return values if _stays_as_stored(spec, name) else values.to(dtype)
 
-        model = spec.load(weight, device, kernels).eval().requires_grad_(False)
+        model = load_for_decoding(spec, weight, device, kernels, in_cpu_layout=is_for_a_cpu)
         if named:
             model.adapters = Adapters(model, named, dtype).to(device)
         return model
+
+
+def load_for_decoding(
+    spec: ModelSpec,
+    weights: WeightSource,
+    device: torch.device,
+    kernels: Kernels | None,
+    in_cpu_layout: bool,
+) -> GPT:
+    """Returns a frozen model. The layout that is fastest on a CPU costs a copy of each matrix."""
+
+    def weight(name: str, shape: torch.Size) -> Tensor:
+        values = weights(name, shape)
+        if not in_cpu_layout or _stays_as_stored(spec, name):
+            return values
+        return for_decoding(values, spec.parameters[name].role == "hidden")
+
+    return spec.load(weight, device, kernels).eval().requires_grad_(False)
+
+
+def _stays_as_stored(spec: ModelSpec, name: str) -> bool:
+    """Rounding would change the router's choice."""
+    return name.endswith((CODES, SCALES)) or spec.parameters[name].role == "router"
 
 
 def stream_dtype(model: GPT) -> torch.dtype:

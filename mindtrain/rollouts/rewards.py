@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from mindtrain.errors import ConfigError, DataError
+from mindtrain.generation.replies import THINK
 from mindtrain.kernels.choice import Kernels
 from mindtrain.model.spec import ModelSpec
 from mindtrain.objectives.episodes import Episode
@@ -68,7 +69,7 @@ class Verifier(Reward):
             )
 
     def score(self, group: Group) -> Scores:
-        texts = ("<think>" * one.began_in_reasoning + one.text for one in group.episodes)
+        texts = ((THINK if one.began_in_reasoning else "") + one.text for one in group.episodes)
         return [CHECKS[self.name](text, group.note["answer"]) for text in texts]
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from mindtrain.generation.adapters import Adapters
 from mindtrain.generation.config import EngineConfig
 from mindtrain.generation.engine import Engine
+from mindtrain.generation.loading import load_for_decoding
 from mindtrain.kernels.choice import Kernels
-from mindtrain.kernels.cpu_decoding import for_decoding
 from mindtrain.model.gpt import GPT
 from mindtrain.model.spec import ModelSpec
 from mindtrain.planning.sampling import cache_tokens, sampler_dtype, sampler_spec, takes_cpu_layout
@@ -59,20 +59,12 @@ class Sampler:
         is_laid_out = takes_cpu_layout(self._trained, self._device)
 
         def weight(name: str, shape: torch.Size) -> Tensor:
-            values, role = (
-                whole(name, sampler_dtype(spec, name, self._dtype)),
-                spec.parameters[name].role,
-            )
-            return (
-                for_decoding(values, role == "hidden")
-                if is_laid_out and role != "router"
-                else values
-            )
+            return whole(name, sampler_dtype(spec, name, self._dtype))
 
         def adapter(name: str) -> Tensor | None:
             return whole(name, torch.float32) if name in self._trained.parameters else None
 
-        model = spec.load(weight, self._device, self._kernels).eval().requires_grad_(False)
+        model = load_for_decoding(spec, weight, self._device, self._kernels, is_laid_out)
         if self._adapted:  # Merged, a small change would be lost in the base's rounding.
             factors = factors_by_matrix(self._adapted, self._lora, adapter, spec.vocab_size)
             model.adapters = Adapters(model, {None: factors}, self._dtype).to(self._device)

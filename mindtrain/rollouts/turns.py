@@ -5,9 +5,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from mindtrain.data.chat.tools import Toolbox
-from mindtrain.errors import MindtrainError
 from mindtrain.generation.config import SamplingConfig
-from mindtrain.generation.engine import NOT_FINITE, Engine
+from mindtrain.generation.engine import Engine, refuse_if_failed
 from mindtrain.generation.replies import ChatFormat
 from mindtrain.generation.request import Completion, Request
 from mindtrain.objectives.episodes import Episode
@@ -63,8 +62,7 @@ class Player:
 
     def _end_turn(self, play: Play, completion: Completion) -> list[int]:
         """Returns the tokens that lead to the model's next turn, if it has one."""
-        if completion.finish == "error":
-            raise MindtrainError(NOT_FINITE)
+        refuse_if_failed(completion)
         episode, draws = play.episode, completion.draws
         episode.sampled += range(len(episode.tokens), len(episode.tokens) + len(draws))
         episode.tokens += [draw.token for draw in draws]

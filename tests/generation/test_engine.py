@@ -63,7 +63,7 @@ def assert_scored_as(model, made, tolerance=1e-4):
 
 
 def finish(engine):
-    while not engine.is_idle:
+    while engine.scheduler.running or engine.scheduler.waiting:
         engine.step()
 
 
