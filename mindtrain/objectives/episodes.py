@@ -4,7 +4,9 @@ import itertools
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -34,8 +36,8 @@ class Rollouts(Protocol):
         """Returns a group of samples for each prompt in turn. Every rank gets them all."""
 
 
-def in_groups(episodes: Sequence[Episode], size: int) -> list[Sequence[Episode]]:
-    return [episodes[start : start + size] for start in range(0, len(episodes), size)]
+def in_groups(items: Sequence[T], size: int) -> list[Sequence[T]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 def is_flat(group: Sequence[Episode]) -> bool:

@@ -1,6 +1,6 @@
 """Group relative policy optimisation: a sample's advantage is its reward against its group's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any, ClassVar, NamedTuple
 
@@ -22,7 +22,7 @@ from mindtrain.objectives.policy import (
     kl_estimate,
 )
 from mindtrain.objectives.policy_config import PolicyConfig
-from mindtrain.objectives.rollout_batch import RolloutBatch, Sample
+from mindtrain.objectives.rollout_batch import RolloutBatch, Sample, count_sampled
 
 _SAMPLE_RATIO = "sample_log_ratio"
 
@@ -80,7 +80,7 @@ class GRPO(PolicyGradient):
         if self.needs_reference:
             self.score(samples, self._context.reference, REFERENCE)
 
-    def needed(self, samples: list[Sample]) -> list[Sample]:
+    def needed(self, samples: Sequence[Sample]) -> Sequence[Sample]:
         """A flat group has no gradient, unless it is from the KL term or the entropy."""
         config = self.rollouts
         if not config.skip_flat_groups and (self.needs_reference or config.entropy_coef):
@@ -92,9 +92,8 @@ class GRPO(PolicyGradient):
                 sample.columns[ADVANTAGES] *= share
         return kept
 
-    def _denominator(self, samples: list[Sample]) -> int:
-        tokens = sum(len(sample.episode.sampled) for sample in samples)
-        return tokens if self._mean_over == "tokens" else len(samples)
+    def _denominator(self, samples: Sequence[Sample]) -> int:
+        return count_sampled(samples) if self._mean_over == "tokens" else len(samples)
 
     def counts(self, batch: Batch) -> dict[str, int]:
         if self._mean_over == "tokens":

@@ -21,21 +21,16 @@ from mindtrain.kernels.policy_loss import Distribution, policy_loss, sampled_log
 from mindtrain.kernels.shared_prompts import SharedPrompts
 from mindtrain.objectives.base import Context, Objective
 from mindtrain.objectives.config import ObjectiveConfig
-from mindtrain.objectives.episodes import Episode, summarise
+from mindtrain.objectives.episodes import Episode, in_groups, summarise
 from mindtrain.objectives.language_model import LanguageModel, Sums
 from mindtrain.objectives.policy_config import PolicyConfig
-from mindtrain.objectives.rollout_batch import RolloutBatch, Sample
+from mindtrain.objectives.rollout_batch import RolloutBatch, Sample, count_sampled
 from mindtrain.transforms.score_head import SCORE, scores
 
 # The columns of a sample. `weights` is a token's share of the loss, and 0 where there is none.
-SAMPLER, OLD, REFERENCE, ADVANTAGES, WEIGHTS = (
-    "sampler",
-    "old",
-    "reference",
-    "advantages",
-    "weights",
-)
-OLD_VALUES = "old_values"
+SAMPLER, OLD, REFERENCE = "sampler", "old", "reference"
+ADVANTAGES, WEIGHTS = "advantages", "weights"
+OLD_VALUES, RETURNS = "old_values", "returns"
 _PER_TOKEN = ("kl", "clip_share", "logprob_gap", "value_loss")
 Named = Mapping[str, Tensor]
 
@@ -75,8 +70,7 @@ class PolicyGradient(Objective):
         self.episodes = context.rollouts.collect(self._prompts_of_all_ranks(batches), step)
         samples = [self._sample(episode) for episode in self.episodes]
         self.prepare(samples)
-        size = config.minibatch_size or len(samples)
-        parts = [self.needed(samples[at : at + size]) for at in range(0, len(samples), size)]
+        parts = [self.needed(part) for part in self._minibatches(samples)]
         passes = parts * (config.rollout_epochs or 1)
         if len(passes) > 1 and OLD not in samples[0].columns:
             self.score([sample for part in parts for sample in part], context.inference, OLD)
@@ -90,7 +84,7 @@ class PolicyGradient(Objective):
         """Adds the columns that the loss needs."""
         raise NotImplementedError
 
-    def needed(self, samples: list[Sample]) -> list[Sample]:
+    def needed(self, samples: Sequence[Sample]) -> Sequence[Sample]:
         """Returns those of an update's samples that it must compute: at least one."""
         return samples
 
@@ -109,6 +103,9 @@ class PolicyGradient(Objective):
             episode = replace(episode, sampled=[], logprobs=[])
         ones = np.ones(len(episode.sampled))
         return Sample(episode, {SAMPLER: np.array(episode.logprobs), WEIGHTS: ones})
+
+    def _minibatches(self, samples: Sequence[Sample]) -> list[Sequence[Sample]]:
+        return in_groups(samples, self.rollouts.minibatch_size or len(samples))
 
     def _own_rows(self, samples: Sequence[Sample], names: tuple[str, ...]) -> RolloutBatch:
         """Every rank gets as many rows, so that they make as many micro-batches."""
@@ -130,7 +127,7 @@ class PolicyGradient(Objective):
         name: str,
     ) -> None:
         """Adds a column of a model's log-probabilities, and with the policy's, of any values."""
-        context, size = self._context, self.rollouts.minibatch_size or len(samples)
+        context = self._context
         names = [name, OLD_VALUES] if name == OLD and self.has_score_head else [name]
 
         def scored(model: LanguageModel, batch: RolloutBatch) -> Tensor:
@@ -140,7 +137,7 @@ class PolicyGradient(Objective):
             return torch.stack((results["logprobs"], *values))[:, :count]
 
         with open_model() as model:  # No micro-batch is larger than one of an update.
-            parts = [samples[start : start + size] for start in range(0, len(samples), size)]
+            parts = self._minibatches(samples)
             batches = [self._own_rows(part, ()).split(self._prompts_at_a_time) for part in parts]
             own = [torch.cat([scored(model, batch) for batch in some], dim=1) for some in batches]
         in_turn = zip(*context.gather([found.cpu().numpy() for found in own]), strict=True)
@@ -153,10 +150,9 @@ class PolicyGradient(Objective):
         logprobs = sampled_log_probs(inputs, batch.tokens, self._distribution)
         return {"logprobs": logprobs, "hidden": inputs.hidden}
 
-    def _has_drifted(self, samples: list[Sample]) -> bool:
+    def _has_drifted(self, samples: Sequence[Sample]) -> bool:
         total = self._context.sum_over_ranks(torch.stack(self._drift).sum().cpu())
-        tokens = sum(len(sample.episode.sampled) for sample in samples)
-        return total.item() / max(tokens, 1) > (self.rollouts.target_kl or math.inf)
+        return total.item() / max(count_sampled(samples), 1) > (self.rollouts.target_kl or math.inf)
 
     def sums(self, model: LanguageModel, batch: Batch) -> Sums:
         assert isinstance(batch, RolloutBatch)
@@ -218,7 +214,7 @@ class PolicyGradient(Objective):
         is_cut = context.data_size > 1 or any(limits)
         prompts = min(count, math.ceil(count / self.group_size) + is_cut)
         distinct = ids.new_zeros(prompts * (length - written) + count * written)
-        names = SAMPLER, OLD, REFERENCE, ADVANTAGES, WEIGHTS, OLD_VALUES, "returns"
+        names = SAMPLER, OLD, REFERENCE, ADVANTAGES, WEIGHTS, OLD_VALUES, RETURNS
         return RolloutBatch(
             input_ids=ids,
             targets=ids.clone(),

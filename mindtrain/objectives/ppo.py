@@ -13,6 +13,7 @@ from mindtrain.objectives.policy import (
     OLD,
     OLD_VALUES,
     REFERENCE,
+    RETURNS,
     WEIGHTS,
     Named,
     PolicyGradient,
@@ -53,7 +54,7 @@ class PPO(PolicyGradient):
             rewards = self.kl_coef * (columns.get(REFERENCE, old) - old)
             rewards[-1:] += final
             columns[ADVANTAGES] = gae(rewards, values, config.gamma, config.gae_lambda)
-            columns["returns"] = columns[ADVANTAGES] + values
+            columns[RETURNS] = columns[ADVANTAGES] + values
         everything = np.concatenate([sample.columns[ADVANTAGES] for sample in samples])
         if len(everything) > 1:
             mean, spread = everything.mean(), np.sqrt(everything.var(ddof=1) + 1e-8)
@@ -72,7 +73,7 @@ class PPO(PolicyGradient):
         values, old = scores(results["hidden"], results[SCORE]), columns[OLD_VALUES]
         reach = self.rollouts.value_clip
         errors = [
-            (v - columns["returns"]) ** 2 for v in (values, values.clamp(old - reach, old + reach))
+            (v - columns[RETURNS]) ** 2 for v in (values, values.clamp(old - reach, old + reach))
         ]
         return {"value_loss": (torch.max(*errors) * columns[WEIGHTS]).sum() / 2}
 

@@ -25,6 +25,11 @@ class Sample(NamedTuple):
     columns: Columns  # Each has a number for every token that the model wrote.
 
 
+def count_sampled(samples: Sequence[Sample]) -> int:
+    """Counts the tokens that the model wrote."""
+    return sum(len(sample.episode.sampled) for sample in samples)
+
+
 @dataclass(frozen=True, kw_only=True)
 class RolloutBatch(Batch):
     prompt_lengths: Tensor  # [rows]
