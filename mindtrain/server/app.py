@@ -55,10 +55,7 @@ def make_app(service: Service, api_key: str | None) -> FastAPI:
 
     @guarded.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {
-            "object": "list",
-            "data": list(map(described, dict.fromkeys(service.models.values()))),
-        }
+        return {"object": "list", "data": list(map(described, service.listed))}
 
     @guarded.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:

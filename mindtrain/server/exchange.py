@@ -47,13 +47,18 @@ class Service:
     max_sequences: int  # in the batch and the queue together
     sequences: int = 0
 
+    @property
+    def listed(self) -> list[ServedModel]:
+        """Each model once, however many names it answers to."""
+        return list(dict.fromkeys(self.models.values()))
+
     def give_up(self) -> None:
         say("Ending the replies that are still under way. --drain-seconds would give them longer.")
         self.worker.abort(ApiError(503, "The server is shutting down. Try again."))
 
     def model(self, name: str | None) -> ServedModel:
         if name is not None and name not in self.models:
-            names = ", ".join(dict.fromkeys(model.name for model in self.models.values()))
+            names = ", ".join(model.name for model in self.listed)
             message = f"There is no model {name[:200]}. This server has {names}."
             raise ApiError(404, message, "model", "model_not_found")
         return self.models[name] if name else next(iter(self.models.values()))
@@ -152,13 +157,9 @@ class Exchange(Response):
             return Job(requests)
         requests = await asyncio.to_thread(model.text_requests, asked)
         for prompt in asked.prompt:
-            echo = (
-                None
-                if not asked.echo
-                else prompt
-                if isinstance(prompt, str)
-                else tokenizer.decode(prompt)
-            )
+            echo = None
+            if asked.echo:
+                echo = prompt if isinstance(prompt, str) else tokenizer.decode(prompt)
             options = asked.logprobs is not None, asked.max_tokens == 0
             self._choices += [TextChoice(tokenizer, echo, *options) for _ in range(asked.n)]
         return Job(requests)
@@ -177,11 +178,8 @@ class Exchange(Response):
             choice = self._choices[index]
             # A prompt's scores come all at once, and describing them would hold up every stream.
             is_slow = update.completion.prompt_scores and not choice.tokens
-            if (
-                chunk := await asyncio.to_thread(choice.add, update)
-                if is_slow
-                else choice.add(update)
-            ):
+            chunk = await asyncio.to_thread(choice.add, update) if is_slow else choice.add(update)
+            if chunk:
                 yield {"index": index} | chunk
         metrics.duration.observe(time.monotonic() - self._began)
         prompt, cached = _prompt_tokens(job, asked)

@@ -50,7 +50,7 @@ def following(
 
     def watch(seen: Version) -> None:
         while not has_ended.wait(_SECONDS_BETWEEN_LOOKS):
-            if (version := newest(run)) in (None, seen) or version is None:
+            if (version := newest(run)) is None or version == seen:
                 continue
             seen = version
             try:

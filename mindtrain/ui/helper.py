@@ -19,10 +19,8 @@ class Helper:
     def __init__(self, **variables: str) -> None:
         self._environment = os.environ | ENVIRONMENT | variables
         self._process: asyncio.subprocess.Process | None = None
-        self._turn, self._folder = (
-            asyncio.Lock(),
-            tempfile.TemporaryDirectory(ignore_cleanup_errors=True),
-        )
+        self._turn = asyncio.Lock()
+        self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self.folder = Path(self._folder.name)
 
     @property

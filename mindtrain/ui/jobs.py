@@ -13,17 +13,18 @@ from mindtrain.errors import ConfigError
 from mindtrain.tracking.status import describe_process, find_process, read_status, write_status
 
 JOBS = ".ui"
+_TAIL_BYTES = 2**15
 PYTHON = sys.executable, "-P", "-m"  # Without -P, a .py file among the data could be imported.
 # The page's secrets are not a command's business, and its output is read as UTF-8.
 ENVIRONMENT = {"MINDTRAIN_UI_PASSWORD": "", "PYTHONIOENCODING": "utf-8", "PYTHONUNBUFFERED": "1"}
 
 
-def tail(file: Path, size: int = 2**15) -> str:
+def tail(file: Path) -> str:
     """Returns its last lines. A link is not followed, since it might lead out of the folders."""
     try:
         with file.open("rb") as stream:
-            start = stream.seek(max(0, stream.seek(0, os.SEEK_END) - size))
-            text = "" if file.is_symlink() else stream.read(size).decode(errors="replace")
+            start = stream.seek(max(0, stream.seek(0, os.SEEK_END) - _TAIL_BYTES))
+            text = "" if file.is_symlink() else stream.read(_TAIL_BYTES).decode(errors="replace")
     except OSError:
         return ""
     return text.partition("\n")[2] if start else text
@@ -38,11 +39,9 @@ def error_in(log: str) -> str:
 
 class Job:
     def __init__(self, run: Path, command: str) -> None:
-        self._command, files = (
-            command,
-            (run / JOBS / f"{command}.{end}" for end in ("json", "log", "out")),
-        )
-        self.file, self._log, self._result = files
+        self._command = command
+        self.file = run / JOBS / f"{command}.json"
+        self._log, self._result = self.file.with_suffix(".log"), self.file.with_suffix(".out")
 
     @property
     def process(self) -> psutil.Process | None:

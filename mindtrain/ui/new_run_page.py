@@ -30,11 +30,8 @@ async def show(folders: Folders) -> None:
 
 class NewRun:
     def __init__(self, folders: Folders, data: dict[str, str], models: dict[str, str]) -> None:
-        self._folders, self._planner, self._reader = (
-            folders,
-            widgets.page_helper(),
-            widgets.page_helper(),
-        )
+        self._folders = folders
+        self._planner, self._reader = widgets.page_helper(), widgets.page_helper()
         self._wanted = self._planned = self._previewed = list[str]()
         self._is_starting, self._command_text = False, ""
         widgets.heading(tr("New run"))
@@ -77,12 +74,8 @@ class NewRun:
                     ui.label(part)
         except (MindtrainError, OSError) as error:
             problem = explained(error)
-        self._problem.text, self._problem.visible, self._command.visible = (
-            problem,
-            bool(problem),
-            not problem,
-        )
-        self._start_button.enabled = not problem
+        self._problem.text, self._problem.visible = problem, bool(problem)
+        self._command.visible = self._start_button.enabled = not problem
         self._plan.classes(**{"remove" if self._wanted == self._planned else "add": "stale"})
 
     async def _follow_the_form(self) -> None:

@@ -99,9 +99,9 @@ def notifying() -> Iterator[None]:
         ui.notify(explained(error), type="negative", multi_line=True)
 
 
-def page_helper(**variables: str) -> Helper:
+def page_helper() -> Helper:
     """Its process ends when the page is closed."""
-    helper = Helper(**variables)
+    helper = Helper()
     ui.context.client.on_delete(helper.stop)
     return helper
 
