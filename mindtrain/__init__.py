@@ -6,7 +6,7 @@ The names in `__all__` are the public interface. All else in the package may cha
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from mindtrain.api import fit, load, plan, verify
+from mindtrain.api import chat, fit, generate, load, plan, verify
 from mindtrain.errors import MindtrainError
 from mindtrain.objectives.base import Objective
 from mindtrain.training.callbacks.base import Callback
@@ -23,7 +23,9 @@ __all__ = [
     "ModelSpec",
     "Objective",
     "Trainer",
+    "chat",
     "fit",
+    "generate",
     "load",
     "plan",
     "verify",

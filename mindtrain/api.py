@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from mindtrain.backends.launcher import expandable_segments
 from mindtrain.backends.schedulers import adopt_scheduler_variables
-from mindtrain.errors import ConfigError
+from mindtrain.errors import ConfigError, did_you_mean
+from mindtrain.generation.config import SamplingConfig
 
 if TYPE_CHECKING:
     from torch import nn
@@ -19,6 +22,8 @@ if TYPE_CHECKING:
 
 def fit(config: ConfigSource, **arguments: Any) -> dict[str, Any]:
     """Trains, and returns `out_dir`, `finished` and the latest value of each metric.
+
+    A run whose loss has blown up returns too, with `diverged` set, so that a sweep can go on.
 
     `config` is a YAML file, the name of a shipped one, or a mapping with the same keys. In a
     mapping, the key `config` names a file whose settings the others override. The arguments are
@@ -76,3 +81,49 @@ def load(
     if model is not None:
         source.use_spec(model)
     return source.model(), source.tokenizer(os.fspath(tokenizer) if tokenizer else None)
+
+
+def generate(
+    model: nn.Module, tokenizer: Tokenizer, prompt: str | Iterable[str], **sampling: Any
+) -> str | list[str]:
+    """Returns what a loaded model writes after the prompt, or a list for several prompts.
+
+    `sampling` takes the command's flags, such as `max_new_tokens`, `temperature` and `seed`.
+    """
+    from mindtrain.generation.answers import answer, text_requests
+
+    prompts = [prompt] if isinstance(prompt, str) else prompt
+    texts = answer(model, tokenizer, text_requests(tokenizer, prompts, _sampling(sampling)))
+    return texts[0] if isinstance(prompt, str) else texts
+
+
+def chat(
+    model: nn.Module,
+    tokenizer: Tokenizer,
+    messages: str | Iterable[Mapping[str, Any]],
+    *,
+    think: bool | None = None,
+    **sampling: Any,
+) -> str:
+    """Returns a loaded model's reply to a question, or to messages of `role` and `content`."""
+    from mindtrain.generation.answers import answer, chat_requests
+
+    turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else [*messages]
+    if not turns or not all(
+        isinstance(m, Mapping) and {"role", "content"} <= m.keys() for m in turns
+    ):
+        raise ConfigError("chat takes a question, or a list of messages with `role` and `content`.")
+    config = _sampling({"max_new_tokens": 512} | sampling)
+    return answer(
+        model, tokenizer, chat_requests(tokenizer, [list(map(dict, turns))], config, think)
+    )[0]
+
+
+def _sampling(settings: dict[str, Any]) -> SamplingConfig:
+    known = [field.name for field in dataclasses.fields(SamplingConfig)]
+    for name in settings.keys() - known:
+        hint = did_you_mean(name, known) or f" They are {', '.join(known)}."
+        raise ConfigError(f"There is no sampling setting {name}.{hint}")
+    stop = settings.get("stop") or ()
+    settings["stop"] = (stop,) if isinstance(stop, str) else tuple(stop)
+    return SamplingConfig(**settings)

@@ -1,29 +1,25 @@
 """Messages and progress for the user: on standard error, and from the first rank alone."""
 
-import codecs
-import errno
 import functools
-import io
 import os
-import re
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from mindtrain.errors import DataError
 from mindtrain.redaction import redact
+from mindtrain.streams import discard, printable
 
 if TYPE_CHECKING:
     from rich.console import Console
+    from rich.progress import Progress
 
-_SECONDS_BETWEEN_PLAIN_LINES = 30
-_OUR_SYMBOLS_IN_ASCII = str.maketrans({"×": "x", "…": "..."})
+_SECONDS_OF_SILENCE = 30
 _is_quiet = ContextVar("is_quiet", default=False)
 _listeners: list[Callable[[str], None]] = []
+_last_said = 0.0
 
 
 class Report(Protocol):
@@ -38,71 +34,10 @@ def _console() -> "Console":
         def on_broken_pipe(self) -> None:
             """Ctrl-C ends `tee` too, and the run has yet to save."""
             self.quiet = True
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+            discard(sys.stderr)
 
     # File names and users' text must never be read as markup.
     return Surviving(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-
-
-class _SurvivingStream:
-    """Discards what it is given once its terminal or pipe has closed."""
-
-    def __init__(self, stream: Any) -> None:
-        self._stream = stream
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-    def write(self, text: str) -> int:
-        self._try(self._stream.write, text)
-        return len(text)
-
-    def flush(self) -> None:
-        self._try(self._stream.flush)
-
-    def _try(self, action: Any, *arguments: str) -> None:
-        try:
-            action(*arguments)
-        except OSError as error:
-            if error.errno not in (errno.EIO, errno.EPIPE):
-                raise
-            with Path(os.devnull).open("w") as nowhere:
-                os.dup2(nowhere.fileno(), self._stream.fileno())
-
-
-@contextmanager
-def surviving_lost_output() -> Iterator[None]:
-    """No print, be it a library's or a user's, may end a run that has yet to save."""
-    out, err = (stream and _SurvivingStream(stream) for stream in (sys.stdout, sys.stderr))
-    with redirect_stdout(out), redirect_stderr(err):
-        yield
-
-
-def _in_ascii(error: Any) -> tuple[str, int]:
-    text = error.object[error.start : error.end].translate(_OUR_SYMBOLS_IN_ASCII)
-    return text.encode("ascii", "backslashreplace").decode(), error.end
-
-
-def tolerate_any_encoding() -> None:
-    """Output escapes what the console cannot show. Input keeps bad bytes, for `typed_text`."""
-    codecs.register_error("mindtrain", _in_ascii)
-    handlers = (sys.stdin, "surrogateescape"), (sys.stdout, "mindtrain"), (sys.stderr, "mindtrain")
-    for stream, errors in handlers:
-        if isinstance(stream, io.TextIOWrapper):
-            with suppress(io.UnsupportedOperation):  # Our caller has already read from it.
-                stream.reconfigure(errors=errors)
-
-
-def typed_text(text: str, encoding: str) -> str:
-    """Text with bytes that the console's encoding lacks is taken as UTF-8, or refused."""
-    if not re.search("[\udc80-\udcff]", text):
-        return text
-    try:
-        return text.encode(encoding, "surrogateescape").decode()
-    except UnicodeError:
-        raise DataError(
-            f"The input {text!a:.60} is not valid {encoding}. Give it in UTF-8."
-        ) from None
 
 
 @contextmanager
@@ -120,7 +55,9 @@ def _is_first_rank() -> bool:
 
 
 def say(text: str) -> None:
+    global _last_said
     if _is_first_rank() and not _is_quiet.get():
+        text, _last_said = printable(text), time.monotonic()
         with suppress(OSError):  # a terminal that has gone, or a log on a full disk
             _console().print(redact(text))
         for listener in _listeners:
@@ -138,34 +75,47 @@ def listening(listener: Callable[[str], None]) -> Iterator[None]:
 
 
 @contextmanager
-def progress(label: str, total: float, start: int = 0) -> Iterator[Report]:
-    """A bar on a terminal; elsewhere a plain line now and then, so that long work shows life."""
-    if not (_is_first_rank() and sys.stderr.isatty()):
-        yield _plain_report(label, total)
+def progress(label: str, total: float, start: int = 0, percent: bool = True) -> Iterator[Report]:
+    """A bar on a terminal. Elsewhere a plain line ends a long silence, so that work shows life."""
+
+    def caption(done: float, note: str) -> str:
+        return f"{min(1, done / max(total, 1)):.0%} {note}".rstrip() if percent else note
+
+    if not (_is_first_rank() and sys.stderr and sys.stderr.isatty()):
+        began = time.monotonic()
+
+        def report(done: float, note: str = "") -> None:
+            if time.monotonic() - max(began, _last_said) >= _SECONDS_OF_SILENCE:
+                say(f"{label} {caption(done, note)}")
+
+        yield report
         return
-    from rich import progress as bars
+    bars = _bars()
+    outer = bars.task_ids[-1:]  # An inner task takes its place, so there is only ever one line.
+    for task in outer:
+        bars.update(task, visible=False)
+    own = bars.add_task(label, total=total, completed=start, note=caption(start, ""))
+    bars.start()
+    try:
+        yield lambda done, note="": bars.update(own, completed=done, note=caption(done, note))
+    finally:
+        bars.remove_task(own)
+        for task in set(outer) & set(bars.task_ids):
+            bars.update(task, visible=True)
+        if not bars.task_ids:
+            bars.stop()
 
-    columns = (
-        bars.TextColumn("{task.description}", markup=False),
-        bars.BarColumn(bar_width=20),
-        bars.TaskProgressColumn(),
-        bars.TextColumn("{task.fields[note]}", markup=False),
+
+@functools.cache
+def _bars() -> "Progress":
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    label, note = (
+        TextColumn(f"{{task.{f}}}", markup=False) for f in ("description", "fields[note]")
     )
-    with bars.Progress(*columns, console=_console(), transient=True, refresh_per_second=2) as bar:
-        task = bar.add_task(label, total=total, completed=start, note="")
-        yield lambda done, note="": bar.update(task, completed=done, note=note)
-
-
-def _plain_report(label: str, total: float) -> Report:
-    last_line = time.monotonic()
-
-    def report(done: float, note: str = "") -> None:
-        nonlocal last_line
-        if time.monotonic() - last_line >= _SECONDS_BETWEEN_PLAIN_LINES:
-            last_line = time.monotonic()
-            say(f"{label} {done / max(total, 1):.0%} {note}".rstrip())
-
-    return report
+    return Progress(
+        label, BarColumn(20), note, console=_console(), transient=True, refresh_per_second=2
+    )
 
 
 def format_bytes(count: float) -> str:
@@ -183,3 +133,11 @@ def format_duration(seconds: float) -> str:
     if seconds < 6000:
         return f"{seconds / 60:.0f} min"
     return f"{seconds / 3600:.1f} h" if seconds < 72 * 3600 else f"{seconds / 86400:.0f} days"
+
+
+def format_perplexity(value: float) -> str:
+    return f"{value:,.1f}" if value < 1e6 else f"{value:.1e}"
+
+
+def format_quantity(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,9 +1,12 @@
 """Errors that the user can put right. The command line prints them without a traceback."""
 
 import difflib
+import errno
 import importlib.util
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from mindtrain.redaction import redact
 
@@ -43,6 +46,27 @@ class RewardError(MindtrainError):
 
 class PeerError(MindtrainError):
     """Another rank has failed."""
+
+
+@contextmanager
+def naming_role(role: str, flag: str) -> Iterator[None]:
+    """A path that a run has saved does not tell the user what it was needed for."""
+    try:
+        yield
+    except CheckpointError as error:
+        raise CheckpointError(f"Cannot open the {role} ({flag}): {error}") from None
+
+
+def why_disk_is_full(error: BaseException | None) -> str | None:
+    """Libraries wrap the system's error in their own, or only quote it."""
+    reasons = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+    while error:
+        if reason := next((reason for reason in reasons if reason in str(error)), None):
+            return reason
+        if isinstance(error, OSError) and re.search(r"\d requested and \d+ written", str(error)):
+            return reasons[0]  # NumPy's words for it
+        error = error.__cause__ or error.__context__
+    return None
 
 
 def require_extra(module: str, purpose: str, extra: str | None = None) -> None:

@@ -25,6 +25,7 @@ KEPT = "kept"  # the folder of the checkpoints that are named for what they are
 BEST, BEFORE_DECAY = f"{KEPT}/best", f"{KEPT}/before-decay"
 CONFIG = "config.yaml"
 LOCK = ".mindtrain-run"
+SCORES = "reference-scores.safetensors"  # of a run that has no checkpoint yet
 NATIVE_OPTIONS = "native_options.json"
 SAVED_CONFIG_HEADER = (
     "# Written by mindtrain. `mindtrain fit --config THIS_FILE` repeats the run.\n"
@@ -85,6 +86,11 @@ def choose_run_folder(config: CheckpointConfig, default_name: str) -> Path:
 
 def has_saved_config(run: Path) -> bool:
     return is_saved_config(run / CONFIG)
+
+
+def is_only_scored(run: Path) -> bool:
+    """Whether it stopped after some of its reference's scores, and before any checkpoint."""
+    return (run / SCORES).is_file() and has_saved_config(run) and not saved_steps(run)
 
 
 def is_in_use(run: Path) -> bool:

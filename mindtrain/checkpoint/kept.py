@@ -1,4 +1,4 @@
-"""The two checkpoints that a run keeps by name: its best, and the last before its decay."""
+"""The checkpoints that a run keeps by name, such as its best and the last before its decay."""
 
 import itertools
 import json
@@ -28,11 +28,17 @@ def put(complete: Path, target: Path, score: dict[str, Any] | None = None) -> No
     shutil.rmtree(_replaced(target), ignore_errors=True)
 
 
-def link(source: Path, run: Path, target: Path, score: dict[str, Any] | None = None) -> None:
+def link(
+    source: Path,
+    run: Path,
+    target: Path,
+    score: dict[str, Any] | None = None,
+    weights_only: bool = False,
+) -> None:
     """Makes `target` a second checkpoint with the same files, which takes no more disk."""
     folder = run / CHECKPOINTS / f".step-{target.name}.{uuid.uuid4().hex[:12]}.partial"
     try:
-        ignored = shutil.ignore_patterns(_SCORE)
+        ignored = shutil.ignore_patterns(_SCORE, *(["optimizer.*"] if weights_only else []))
         shutil.copytree(source, folder, ignore=ignored, copy_function=_link_or_copy)
         put(folder, target, score)
     finally:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 class Command:
     summary: ClassVar[str]
     keys: ClassVar[tuple[str, ...]] = ()  # It also takes the settings whose keys start with these.
+    writes_text: ClassVar[bool] = False  # Its output is a model's, which a pipe must get as it is.
     json: bool = setting(False, "print the result as one JSON object")
 
     def run(self, settings: Settings) -> dict[str, Any]:

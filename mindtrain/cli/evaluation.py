@@ -1,12 +1,13 @@
 """The command that scores a saved model."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
+from mindtrain.cli.command import WithTemplate
 from mindtrain.cli.inference import RunningModel
 from mindtrain.config.parser import Settings
 from mindtrain.config.resolve import section, with_absolute_paths
-from mindtrain.config.schema import Config, ModelSection
 from mindtrain.console import say
 from mindtrain.data.config import DataConfig
 from mindtrain.errors import ConfigError
@@ -14,77 +15,70 @@ from mindtrain.evaluation.config import TASKS
 from mindtrain.fields import setting
 from mindtrain.generation.config import EngineConfig, SamplingConfig
 
-_LONGEST_DEFAULT_ROW, _SPARE_TOKENS = 8192, 16
+_SPARE_TOKENS = 16
 _READING = (
     "paths text_field token_dtype encoding skip_bad_records parse_control_tokens max_seq_len "
-    "add_bos cache_dir"
+    "add_bos cache_dir columns raw_prompts"
 )
-_FOR_GSM8K = ("samples", "temperature", "max_new_tokens", "seed", "chat")
+_OF_DATA = ("objective.name", "objective.rewards", "objective.tools")
+_FOR_GSM8K = ("samples", "chat")
+_FOR_ANSWERS = ("temperature", "max_new_tokens", "seed")
 
 
 @dataclass(frozen=True)
-class Eval(RunningModel):
-    summary = "Score a model on a text, on a multiple-choice exam, or on GSM8K."
-    keys = tuple(f"data.{name}" for name in _READING.split())
+class Eval(WithTemplate, RunningModel):
+    summary = "Score a model on any data that fit takes, on a multiple-choice exam, or on GSM8K."
+    keys = (*(f"data.{name}" for name in _READING.split()), *_OF_DATA)
     task: Literal[("text", *TASKS, "gsm8k")] = setting(  # type: ignore[valid-type]
-        "text", "a multiple-choice exam or GSM8K, in place of the loss on a text"
+        "text", "a multiple-choice exam or GSM8K, in place of the score on the data"
     )
     shots: int = setting(0, "solved questions to show before each one", at_least=0)
     batch_size: int = setting(8, "rows at a time", at_least=1)
     limit: int | None = setting(
-        None, "score the first N rows or questions; default: all", at_least=1
+        None, "score the first N rows of a text, examples or questions; default: all", at_least=1
     )
     samples: int = setting(1, "gsm8k: answers to each question, for pass@k", at_least=1)
     temperature: float | None = setting(
-        None, "gsm8k: default: 0, or with several samples, 0.8", at_least=0
+        None, "gsm8k and --reward: default: 0, or with several samples, 0.8", at_least=0
     )
-    max_new_tokens: int = setting(256, "gsm8k: the most tokens in an answer", at_least=1)
-    seed: int = setting(0, "gsm8k: for the samples")
+    max_new_tokens: int = setting(
+        256, "gsm8k and --reward: the most tokens in an answer", at_least=1
+    )
+    seed: int = setting(0, "gsm8k and --reward: for the samples")
     chat: bool = setting(False, "gsm8k: ask in the model's chat template, as grpo and ppo do")
+    reference: str | None = setting(
+        None, "dpo, kto: the model that is compared with; default: the run's first", path=True
+    )
 
     def run(self, settings: Settings) -> dict[str, Any]:
-        given = section({key: with_absolute_paths(key, v) for key, v in settings.items()}, "data")
-        if not given.get("paths"):
-            raise ConfigError("Name the text or the exam to score: --data FILE.")
+        settings = {key: with_absolute_paths(key, value) for key, value in settings.items()}
+        if not (given := section(settings, "data")).get("paths"):
+            raise ConfigError("Name the data or the exam to score: --data FILE.")
         if self.task == "text" and self.shots:
             raise ConfigError("--shots is for an exam. Add --task.")
+        if self.task != "text" and (self.reference or settings.keys() & _OF_DATA):
+            raise ConfigError(
+                "An exam has its own scoring. Leave out --task, or else --objective, --reward, "
+                "--tools and --reference."
+            )
         if self.task == "gsm8k":
             return self._score_gsm8k(given)
-        if name := next((n for n in _FOR_GSM8K if getattr(self, n) != getattr(Eval, n)), None):
+        others = _FOR_GSM8K if self.task == "text" else (*_FOR_GSM8K, *_FOR_ANSWERS)
+        if name := next(iter(self._changed(others)), None):
             raise ConfigError(f"--{name.replace('_', '-')} is for --task gsm8k. Leave it out.")
-        return self._score_text(given) if self.task == "text" else self._score_task(given)
+        return self._score_data(settings) if self.task == "text" else self._score_task(given)
 
-    def _score_text(self, given: dict[str, Any]) -> dict[str, Any]:
+    def _changed(self, names: tuple[str, ...]) -> dict[str, Any]:
+        return {n: getattr(self, n) for n in names if getattr(self, n) != getattr(Eval, n)}
+
+    def _score_data(self, settings: Settings) -> dict[str, Any]:
         source, tokenizer = self.open()
-        import torch
+        from mindtrain.cli.data_scores import score_data
+        from mindtrain.training.scoring import Scorer
 
-        from mindtrain.backends.world import World
-        from mindtrain.checkpoint.reading import Checkpoint
-        from mindtrain.data.prepare import Corpus
-        from mindtrain.evaluation.held_out import held_out_scores
-        from mindtrain.generation.loading import Loader
-        from mindtrain.model.gpt_spec import gpt_spec
-        from mindtrain.objectives.base import Pretraining
-        from mindtrain.objectives.loss import Loss
-
-        if isinstance(source, Checkpoint):  # The score is then comparable with the run's own.
-            given.setdefault("add_bos", source.manifest.settings["data"].get("add_bos", False))
-        model = Loader(self.device, "fp32").load(source)
-        length = model.config.trained_length or model.config.max_positions
-        given.setdefault("max_seq_len", min(length, _LONGEST_DEFAULT_ROW))
-        config = Config(ModelSection(**vars(model.config)), DataConfig(**given))
-        rows = Corpus(config.data).prepare(tokenizer, hold_out=False).train
-        world, loss = World(model.embedding.device), Loss(Pretraining(), gpt_spec(model.config))
-        with torch.no_grad():
-            scores = held_out_scores(
-                model, loss, rows, tokenizer, world, self.batch_size, self.limit
-            )
-        print(
-            f"loss {scores['loss']:.4f}  perplexity {scores['perplexity']:,.1f}  "
-            f"{scores['bpb']:.3f} bits per byte  on {scores['tokens']:,} tokens, "
-            f"in rows of {rows.length:,}"
-        )
-        return scores
+        sizes = {"device": self.device, "batch_size": self.batch_size, "limit": self.limit}
+        scorer = partial(Scorer, source, tokenizer, **sizes)  # type: ignore[arg-type]
+        return score_data(source, settings, scorer, self.reference, self._changed(_FOR_ANSWERS))
 
     def _score_task(self, given: dict[str, Any]) -> dict[str, Any]:
         from mindtrain.evaluation.exams import read_exam

@@ -1,7 +1,6 @@
 """Chooses the command, prints its result, and turns errors into messages."""
 
 import argparse
-import errno
 import io
 import json
 import os
@@ -19,24 +18,35 @@ from jsonargparse import ArgumentParser
 from mindtrain import __version__
 from mindtrain.backends.launcher import Launch, prefer_expandable_segments
 from mindtrain.backends.schedulers import adopt_scheduler_variables
+from mindtrain.cli.chat import Chat
 from mindtrain.cli.command import Command
 from mindtrain.cli.evaluation import Eval
-from mindtrain.cli.inference import Chat, Generate
+from mindtrain.cli.inference import Generate
+from mindtrain.cli.overview import short_help
 from mindtrain.cli.results import Export, Report
 from mindtrain.cli.serving import Serve, Ui
 from mindtrain.cli.training import Fit, Plan, Prepare, Tokenizer, Verify
 from mindtrain.config import tuned
 from mindtrain.config.schema import CONFIG_FIELDS, Config
-from mindtrain.console import say, surviving_lost_output, tolerate_any_encoding
+from mindtrain.console import say
 from mindtrain.errors import (
     ConfigError,
     MindtrainError,
     NothingFitsError,
     did_you_mean,
     require_extra,
+    why_disk_is_full,
 )
 from mindtrain.fields import choices
 from mindtrain.redaction import redact
+from mindtrain.streams import (
+    PrintableStream,
+    discard,
+    printable,
+    reopen_closed_streams,
+    surviving_lost_output,
+    tolerate_any_encoding,
+)
 from mindtrain.tracking.metrics_file import json_line
 
 COMMANDS: dict[str, type[Command]] = {
@@ -51,6 +61,7 @@ _LOCAL_RANK = re.compile(r"--local[-_]rank=\d+")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    reopen_closed_streams()
     tolerate_any_encoding()
     # DeepSpeed's launcher adds this flag. The same number is in the environment.
     words = [w for w in (sys.argv[1:] if argv is None else argv) if not _LOCAL_RANK.fullmatch(w)]
@@ -60,9 +71,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     with suppress(ConfigError):  # The run tries again, and reports it.
         adopt_scheduler_variables()
     with surviving_lost_output():
-        status = _run(words, Launch.detect())
-        print(end="", flush=True)  # At the exit, a closed terminal would change the status.
-    return status
+        return _run(words, Launch.detect())
 
 
 def _run(words: list[str], launch: Launch) -> int:
@@ -83,7 +92,10 @@ def _run(words: list[str], launch: Launch) -> int:
 
 def _reporting_errors(words: list[str], launch: Launch) -> int:
     try:
-        return _dispatch(words, launch)
+        try:
+            return _dispatch(words, launch)
+        finally:
+            _flush_output()
     except MindtrainError as error:
         # The ranks of a node have the same settings, and so the same mistakes in them.
         repeated = launch.local_rank > 0 and isinstance(error, ConfigError)
@@ -92,16 +104,29 @@ def _reporting_errors(words: list[str], launch: Launch) -> int:
         return 2 if isinstance(error, ConfigError) else 1
     except BrokenPipeError:
         return 141
-    except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        if error.filename is None and not full:
+    except Exception as error:
+        path = getattr(error, "filename", None) if isinstance(error, OSError) else None
+        if reason := why_disk_is_full(error):
+            cure = "Make room, then run it again"
+            cure += " with --resume: its checkpoints are intact." if words[:1] == ["fit"] else "."
+            _print_error(f"error: Cannot write {path or 'the output'}: {reason}. {cure}", launch)
+        elif isinstance(error, OSError) and path:
+            _print_error(f"error: {path}: {error.strerror}.", launch)
+        else:
             raise
-        cure = " Checkpoints are intact: make room, then run again with --resume." if full else ""
-        _print_error(f"error: {error.filename or 'writing'}: {error.strerror}.{cure}", launch)
         return 1
     except KeyboardInterrupt:
         _print_error("Interrupted.", launch)
         return 130
+
+
+def _flush_output() -> None:
+    """At the exit, Python would report a failure in its own words, and change the status."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        discard(sys.stdout)
+        raise
 
 
 def _amended_command(error: MindtrainError, words: list[str], launch: Launch) -> str:
@@ -111,8 +136,11 @@ def _amended_command(error: MindtrainError, words: list[str], launch: Launch) ->
 
 
 def _print_error(text: str, launch: Launch) -> None:
-    sys.stderr.write((f"rank {launch.rank}: " if launch.size > 1 else "") + redact(text) + "\n")
-    sys.stderr.flush()
+    rank = f"rank {launch.rank}: " if launch.size > 1 else ""
+    try:
+        print(rank + printable(redact(text)) + "\n", end="", file=sys.stderr, flush=True)
+    except OSError:
+        discard(sys.stderr)
 
 
 def _dispatch(words: list[str], launch: Launch) -> int:
@@ -128,8 +156,14 @@ def _dispatch(words: list[str], launch: Launch) -> int:
             f"There is no command {name}.{did_you_mean(name, COMMANDS)} "
             f"The commands are {', '.join(COMMANDS)}."
         )
+    if COMMANDS[name].parser().asks_for_help(words[1:]):
+        short = "--help-all" not in words and short_help(name, COMMANDS[name].summary)
+        print(short or COMMANDS[name].parser().format_help().rstrip())
+        return 0
     command, settings = COMMANDS[name].parse(words[1:])
-    text_output = io.StringIO() if launch.rank else sys.stderr if command.json else sys.stdout
+    text_output: Any = io.StringIO() if launch.rank else sys.stderr if command.json else sys.stdout
+    if text_output.isatty() or not command.writes_text:
+        text_output = PrintableStream(text_output)
     with redirect_stdout(text_output):
         if getattr(command, "print_config", False):
             result = _print_config(command.resolve(settings), command.json)
@@ -137,7 +171,7 @@ def _dispatch(words: list[str], launch: Launch) -> int:
             result = command.run(settings)
     if command.json and launch.rank == 0:
         sys.stdout.write(json_line(result))
-    return 0 if result.get("ok", True) else 1
+    return 0 if result.get("ok", True) and not result.get("diverged") else 1
 
 
 def _print_config(config: Config, as_json: bool) -> Any:

@@ -14,7 +14,7 @@ from mindtrain.errors import CheckpointError, ConfigError
 from mindtrain.fields import setting
 from mindtrain.interop.writing.export import FORMATS, export, format_for
 from mindtrain.paths import suggest_path
-from mindtrain.tracking.comparison import History, as_text, compare, table
+from mindtrain.tracking.comparison import History, as_text, compare, fitted_table
 from mindtrain.tracking.metrics_file import METRICS
 from mindtrain.tracking.plots import PICTURE, draw
 
@@ -28,17 +28,19 @@ class Export(WithTemplate):
         "auto", "peft: a LoRA run's adapters, which the others merge; default: by --out, else hf"
     )
     out: str = setting("", "a new folder, or a .gguf or .pth file", path=True)
-    dtype: Literal["auto", "fp32", "bf16", "fp16"] = setting(
-        "auto", "of the stored weights; default: fp32, or fp16 for minimind"
+    dtype: Literal["auto", "fp32", "bf16", "fp16", "q8_0", "q4_0"] = setting(
+        "auto", "of the weights, where gguf also has 8 and 4 bits; default: fp32, minimind fp16"
     )
 
     def run(self, settings: Settings) -> dict[str, Any]:
         if not self.out:
             raise ConfigError("Say where to write it: --out PATH.")
-        source, tokenizer = self.open()
         precision = None if self.dtype == "auto" else self.dtype
         out = Path(self.out)
         form = format_for(out) if self.format == "auto" else self.format
+        if self.dtype.startswith("q") and form != "gguf":
+            raise ConfigError(f"Only GGUF has {self.dtype}. Use --format gguf, or --dtype bf16.")
+        source, tokenizer = self.open()
         result = export(source, tokenizer, form, out, precision)
         if source.score_weight() is not None:
             print("The export is a language model: it has no reward or value head.")
@@ -76,7 +78,7 @@ class Report(Command):
         out.parent.mkdir(parents=True, exist_ok=True)
         draw(runs, out)
         comparison = compare(runs)
-        print(f"{as_text(table(comparison))}\n\nWrote {out}")
+        print(f"{as_text(fitted_table(comparison))}\n\nWrote {out}")
         return comparison | {"picture": str(out)}
 
 

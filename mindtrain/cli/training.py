@@ -63,7 +63,12 @@ class Prepare(FromConfig):
         inputs = _inputs(self.resolve(settings))
         inputs.check_data()
         inputs.fit_vocabulary_to_text()
+        from mindtrain.training.assembly import little_data
+
+        if little_data.may_need_it(inputs):
+            little_data.suit_to_data(inputs, devices=1)
         data, tokenizer = inputs.data, inputs.tokenizer
+        inputs.report_unused("prepare")
         shown_rows = []
         for index in range(min(self.show, len(data.train))):
             sequences = _sequences(data.train, index, tokenizer)
@@ -123,6 +128,7 @@ class Tokenizer(FromConfig):
         inputs.fit_vocabulary_to_text()
         folder.mkdir(parents=True, exist_ok=True)
         tokenizer = inputs.tokenizer
+        inputs.report_unused("tokenizer")
         path = tokenizer.save(folder)[0]
         print(f"{path}: {tokenizer.vocab_size:,} tokens. Train with it by --tokenizer {folder}")
         return {"vocab_size": tokenizer.vocab_size, "path": str(path), "sha256": tokenizer.sha256}

@@ -183,8 +183,9 @@ class _Translator:
                 return {_RENAMED[name]: value}
             case _ if name in _BY_OBJECTIVE:
                 keys = _BY_OBJECTIVE[name]
-                if self.objective not in keys:
+                if self.objective and self.objective not in keys:
                     say(f"{name} is not needed: it is for --objective {' or '.join(keys)}.")
+                    return {}
                 key = keys.get(self.objective or "") or next(iter(keys.values()))
                 return {f"objective.{key}": 1 - value if name == "alpha" else value}
             case "loss_type":

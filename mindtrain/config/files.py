@@ -17,12 +17,20 @@ _UNTYPED = re.compile(r"(?i)deepspeed.config|(init.args)")
 _LOOK_ALIKE_AFTER_KEY = re.compile(r"(?m)^(\ufeff? *[A-Za-z0-9_.-]+)(?::[\xa0\u3000]|：)")
 
 
+def shipped_configs() -> dict[str, Path]:
+    package = Path(__file__).resolve().parents[1]
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {file.name: file for file in sorted(folder.glob("*.yaml"))}
+
+
+def is_shipped(path: Path) -> bool:
+    return path.resolve() in shipped_configs().values()
+
+
 def find_config(name: str | Path) -> Path:
-    path, package = expand_home(name), Path(__file__).resolve().parents[1]
+    path, shipped = expand_home(name), shipped_configs()
     if path.is_file():
         return path
-    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    shipped = sorted(file.name for file in folder.glob("*.yaml"))
     spellings = (path.name, f"{path.name}.yaml") if path.parent in (Path(), Path("configs")) else ()
     match = next((spelling for spelling in spellings if spelling in shipped), None)
     if (of_run := path / "config.yaml").is_file():
@@ -31,7 +39,7 @@ def find_config(name: str | Path) -> Path:
             raise ConfigError(f"{name} can mean two configs. Give {match}, or {of_run}.")
         return of_run
     if match:
-        return folder / match
+        return shipped[match]
     # The recipe for one card suits another, so the card's number does not count.
     guess = re.sub(r"(?i)^rtx\d+", "rtx3090", path.stem)
     hint = suggest_path(path) or did_you_mean(f"{guess}.yaml", shipped)

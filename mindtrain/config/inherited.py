@@ -6,13 +6,15 @@ from pathlib import Path
 
 from mindtrain.backends.config import MESH_SWITCHES
 from mindtrain.backends.launcher import Launch
-from mindtrain.checkpoint.folders import CHECKPOINTS, candidates
+from mindtrain.checkpoint.folders import CHECKPOINTS, candidates, run_of
 from mindtrain.checkpoint.manifest import DamagedCheckpointError, Manifest, refuse_unknown_settings
 from mindtrain.config import schema, timed
+from mindtrain.config.automatic import LENGTH_KEYS
 from mindtrain.config.merging import merge_sources, without, without_other_model
 from mindtrain.config.parser import Settings
-from mindtrain.config.schema import LENGTH_KEYS, flatten
+from mindtrain.config.schema import flatten
 from mindtrain.console import say
+from mindtrain.objectives.policy_config import parse_reward
 
 
 def saved_settings(path: Path) -> Settings:
@@ -51,7 +53,26 @@ def with_resumed(
         flags = flags | {"data.paths": paths}
         if paths != saved.get("data.paths"):  # These were meant for the old data.
             saved = without(saved, (*LENGTH_KEYS, "data.weights"))
+    kept |= _same_models(saved, given)
     return merge_sources(saved, without_other_model(file, flags), flags, kept)
+
+
+def _same_models(saved: Settings, given: Settings) -> Settings:
+    """A run folder still means the checkpoint that it meant at the start, though it has newer."""
+    earlier = [saved.get("objective.teacher"), *saved.get("objective.rewards", ())]
+    names = [parse_reward(entry)[0] for entry in earlier if entry]
+    by_run = {run_of(Path(name)): name for name in names}
+
+    def as_before(entry: str) -> str:
+        name = parse_reward(entry)[0]
+        return by_run.get(Path(name).resolve(), name) + entry[len(name) :]
+
+    same: Settings = {}
+    if teacher := given.get("objective.teacher"):
+        same["objective.teacher"] = as_before(teacher)
+    if rewards := given.get("objective.rewards"):
+        same["objective.rewards"] = tuple(map(as_before, rewards))
+    return same
 
 
 def _with_usable_sharding(saved: Settings, given: Settings, ranks: int) -> Settings:

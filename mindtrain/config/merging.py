@@ -3,8 +3,8 @@
 from collections.abc import Container
 
 from mindtrain.backends.config import SHARDING_SWITCHES
+from mindtrain.config.automatic import LENGTH_KEYS
 from mindtrain.config.parser import Settings
-from mindtrain.config.schema import LENGTH_KEYS
 from mindtrain.model.config import FREE_SETTINGS
 from mindtrain.transforms.config import LoraConfig
 

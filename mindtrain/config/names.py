@@ -62,6 +62,7 @@ _OTHER_NAMES = {
     "checkpoint": "ckpt model_path",
     "prompt": "input_text",
     "think": "open_thinking",
+    "dtype": "quantize",
 }
 # What other trainers call our settings. These names are only suggested, not accepted.
 _NAMES_ELSEWHERE = {
@@ -107,6 +108,12 @@ def aliases(key: str) -> list[str]:
     has_own = section == "compat" or name in _WITHOUT_SECTION.get(section, "").split()
     own = [name] if has_own else []
     return own + _OTHER_NAMES.get(key, "").split()
+
+
+def flag_of(key: str) -> str:
+    """Returns the flag by which the manual knows this setting."""
+    name = next(iter(aliases(key)), key)
+    return "--" + (name if "." in name else name.replace("_", "-"))
 
 
 def normalise(name: str) -> str:

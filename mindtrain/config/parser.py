@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import json
 import re
 import sys
@@ -14,9 +15,9 @@ from jsonargparse import ArgumentParser, Namespace, set_dumper
 from mindtrain.config.files import MAX_DEPTH
 from mindtrain.config.names import aliases, intended_name, normalise
 from mindtrain.config.values import PARSER_MODE, SWITCHES, argument_type
-from mindtrain.console import typed_text
 from mindtrain.errors import ConfigError
 from mindtrain.fields import Field, describe_problem, help_text, is_list, is_optional, item_type
+from mindtrain.streams import typed_text
 
 Settings = dict[str, Any]  # It holds the typed values of one source, by dotted key.
 Pairs = Iterable[tuple[str, Any]]
@@ -85,6 +86,14 @@ class SettingsParser(ArgumentParser):
     def parse_flags(self, words: Sequence[str]) -> Settings:
         return _as_settings(self.parse_args(self._normalise_argv(words), env=False, defaults=False))
 
+    def asks_for_help(self, words: Sequence[str]) -> bool:
+        """After --prompt and its like, such a word is text."""
+        texts = {normalise(flag) for flag in _VERBATIM}
+        return any(
+            word in ("-h", "--help", "--help-all") and self.keys.get(normalise(before)) not in texts
+            for before, word in itertools.pairwise(("", *words))
+        )
+
     def parse_pairs(self, pairs: Pairs, places: Mapping[str, str] = {}) -> Settings:
         """Parses a mapping's items, with aliases renamed. For a file, `places` has their lines."""
         renamed: dict[str, Any] = {}
@@ -92,7 +101,7 @@ class SettingsParser(ArgumentParser):
             name, value = _nest_argument(written, raw)
             source, key = places.get(written, "") + written, self.keys.get(normalise(name))
             if key is None:
-                hint = self._hint(name, str) or " `mindtrain fit --help` lists them."
+                hint = self._hint(name, str) or " `mindtrain fit --help-all` lists them."
                 if f"{normalise(name).partition('.')[0]}.class_path" in renamed:
                     hint = " The arguments of a class go under init_args."
                 raise ConfigError(f"{source} is not a setting.{hint}")
@@ -160,7 +169,7 @@ class SettingsParser(ArgumentParser):
             return str(self.arguments[key].option_strings[0])
         if flag.startswith("--callbacks."):
             raise ConfigError("Give --callbacks a JSON object with class_path and init_args.")
-        hint = self._hint(flag, _as_flag) or f" See `{self.prog} --help`."
+        hint = self._hint(flag, _as_flag) or f" See `{self.prog} --help-all`."
         raise ConfigError(f"{self.prog} has no flag {flag}.{hint}")
 
 

@@ -5,6 +5,7 @@ import functools
 import math
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,15 @@ from mindtrain.checkpoint.folders import (
     CONFIG,
     choose_run_folder,
     has_saved_config,
+    is_only_scored,
     is_saved_config,
     resumable_runs,
     saved_steps,
 )
-from mindtrain.config import schema, timed, tuned
+from mindtrain.config import automatic, schema, timed, tuned
 from mindtrain.config.compat import COMPAT_FIELDS, STAGES, translate
 from mindtrain.config.components import Component, Components
-from mindtrain.config.files import find_config, load_yaml, read_bytes
+from mindtrain.config.files import find_config, is_shipped, load_yaml, read_bytes
 from mindtrain.config.inherited import saved_settings, with_resumed
 from mindtrain.config.merging import architecture_of, merge_sources, without
 from mindtrain.config.named_code import CODE_KEYS, check_named_code, with_absolute_file
@@ -30,7 +32,7 @@ from mindtrain.config.parser import Settings, SettingsParser
 from mindtrain.config.schema import COMPONENT_KEYS, FIELDS, SECTIONS, Config, ModelSection, flatten
 from mindtrain.console import say
 from mindtrain.data.config import DataConfig
-from mindtrain.errors import ConfigError
+from mindtrain.errors import ConfigError, naming_role
 from mindtrain.model.config import CONTEXT_SETTINGS, ModelConfig
 from mindtrain.model.family import preset_name
 from mindtrain.model.presets import preset_settings
@@ -165,9 +167,8 @@ def _merge_arguments(lower: dict[str, Any], higher: dict[str, Any]) -> dict[str,
 def resolve(config_file: str | Path | None, flags: Settings, ranks: int | None = None) -> Config:
     """`ranks` are those that the run will have: by default, this launcher's."""
     file: Settings = {}
-    flags = _resolve_paths_and_aliases(flags)
-    if config_file:
-        path = find_config(config_file)
+    flags, path = _resolve_paths_and_aliases(flags), config_file and find_config(config_file)
+    if path:
         name = {} if path.stem == "config" else {"checkpoint.run_name": path.stem}
         file = name | _read_with_base(path, flags)
     implied, file, flags = translate(file, flags)
@@ -177,23 +178,47 @@ def resolve(config_file: str | Path | None, flags: Settings, ranks: int | None =
     implied = timed.implied_settings(merge_sources(implied, file, flags)) | implied
     ranks = ranks or Launch.detect().size
     given = merge_sources(implied, file, flags)
-    resumed = _resumed_settings(given)
-    if resumed:
+    is_ours = bool(path and is_shipped(path))
+    suggested = file.keys() & automatic.SUITED_TO_DATA if is_ours else set()
+    named = set() if is_ours else _changed_by(file)
+    if resumed := _resumed_settings(given):
+        if automatic.was_suited_to_data(resumed.get(automatic.KEY, ())):
+            file = without(file, suggested)
         settings = with_resumed(resumed, implied, file, flags, ranks)
+        own = [key for key, value in (file | flags).items() if value != resumed.get(key)]
+        settings, suggested = automatic.without_entries(settings, own), set()
     else:
+        if path and (automatic.KEY in file or is_saved_config(path)):
+            file, suggested = automatic.derive_again(file, flags, ranks)
         settings = _with_first_weights(implied, file, flags, config_file)
+        settings = automatic.without_entries(settings, flags)
     check_named_code(settings, given)
     if used := [
         _as_flag(key, value) for key, value in implied.items() if settings.get(key) == value
     ]:
         say(f"The settings given imply {', '.join(used)}.")
-    config = _build(settings, components)
+    typed = frozenset(key for key, value in flags.items() if value is not None)
+    config = dataclasses.replace(
+        _build(settings, components),
+        suggested=frozenset(suggested - flags.keys()),
+        typed=typed,
+        named=typed | (named & settings.keys()),
+    )
     if config.checkpoint.new_paths:  # The saved length was given for the old data.
-        inherited = set(schema.LENGTH_KEYS) - given.keys()
+        inherited = set(automatic.LENGTH_KEYS) - given.keys()
         config = dataclasses.replace(config, given=config.given - inherited)
     if tuned.follows_rules(config) and not (resumed or config.has_open_depth):
         return tuned.by_rules(config, None, math.inf, ranks)  # until the text has been counted
     return config
+
+
+def _changed_by(file: Settings) -> set[str]:
+    """A saved config lists every key, so only those count that differ from what is usual."""
+    usual = {key: field.default for key, field in schema.CONFIG_FIELDS.items()}
+    with suppress(ConfigError):  # A flag may name another preset.
+        usual |= flatten({"model": preset_settings(file.get("model.preset", ModelConfig.preset))})
+    chosen = {"checkpoint.run_name", *automatic.parse_entries(file.get(automatic.KEY, ()))}
+    return {key for key, value in file.items() if value not in (None, usual.get(key))} - chosen
 
 
 def _as_flag(key: str, value: Any) -> str:
@@ -228,7 +253,8 @@ def _with_first_weights(
     if source := given.get("checkpoint.init_from"):
         from mindtrain.interop.sources import open_source
 
-        model = dataclasses.asdict(open_source(source).model_config)
+        with naming_role("first weights", "--init-from"):
+            model = dataclasses.asdict(open_source(source).model_config)
         architecture = architecture_of(flatten({"model": model}))
         if file.get("model.rope_scaling"):  # A file can extend the context, as the flags can.
             context = {f"model.{name}" for name in CONTEXT_SETTINGS}
@@ -242,6 +268,9 @@ def _with_first_weights(
 
 def _resumed_settings(given: Settings) -> Settings:
     checkpoint = CheckpointConfig(**section(given, "checkpoint"))
+    if checkpoint.resume and is_only_scored(Path(checkpoint.resume)):
+        in_place = {"checkpoint.out_dir": checkpoint.resume}
+        return without(read_config(Path(checkpoint.resume, CONFIG)), COMPONENT_KEYS) | in_place
     if checkpoint.resume != LATEST:
         return saved_settings(Path(checkpoint.resume)) if checkpoint.resume else {}
     run = choose_run_folder(

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from mindtrain.checkpoint.folders import CONFIG, has_saved_config
 from mindtrain.checkpoint.reading import Checkpoint, ModelSource
+from mindtrain.config.automatic import LENGTH_KEYS
 from mindtrain.config.resolve import read_config
-from mindtrain.config.schema import COMPONENT_SECTIONS, LENGTH_KEYS, Config, flatten
+from mindtrain.config.schema import COMPONENT_SECTIONS, Config, flatten
 from mindtrain.console import say
 from mindtrain.errors import ConfigError
 from mindtrain.model.config import CONTEXT_SETTINGS, FREE_SETTINGS

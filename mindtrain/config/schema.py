@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 import re
 import time
 from collections.abc import Iterable
@@ -13,19 +14,19 @@ from jsonargparse import Namespace
 from mindtrain.backends.config import BackendConfig
 from mindtrain.checkpoint.config import CheckpointConfig, duration_seconds
 from mindtrain.checkpoint.folders import SAVED_CONFIG_HEADER
+from mindtrain.config import automatic
+from mindtrain.config.automatic import DEFAULT_BATCH_SIZE, LENGTH_KEYS, parse_entries
 from mindtrain.config.components import Component, Components
-from mindtrain.config.names import aliases
 from mindtrain.config.parser import SettingsParser
 from mindtrain.data.config import DataConfig
 from mindtrain.errors import ConfigError
 from mindtrain.evaluation.config import parse_task
 from mindtrain.fields import check_fields, setting
 from mindtrain.model.config import ModelConfig
-from mindtrain.model.family import DEPTHS
+from mindtrain.model.family import DEPTHS, depth_of
 from mindtrain.objectives.base import Objective
 from mindtrain.objectives.config import ObjectiveConfig, objective_class
-from mindtrain.objectives.policy_config import PolicyConfig
-from mindtrain.optim.config import OptimConfig
+from mindtrain.optim.config import OptimConfig, pretraining_lr
 from mindtrain.planning.config import MemoryConfig
 from mindtrain.redaction import redact_address
 from mindtrain.tracking.config import TrackingConfig
@@ -44,8 +45,6 @@ _NOT_SAVED = (
     *("checkpoint.out_dir", "checkpoint.resume", "checkpoint.new_paths"),
     *("train.stop_after", "train.time_limit"),
 )
-DEFAULT_BATCH_SIZE = 8
-LENGTH_KEYS = ("train.steps", "train.epochs")
 _MAX_EARLIER_LENGTHS = 200
 _MAX_TRAIN_FOR = 366 * 86400
 
@@ -82,6 +81,9 @@ class TrainConfig:
     earlier_lengths: tuple[str, ...] = setting(
         (), "written by a run whose length has changed: up to each STEP:LENGTH, it had that one"
     )
+    automatic: tuple[str, ...] = setting(
+        (), "written by a run: the values that it chose, which follow flags given over its config"
+    )
     patience: int | None = setting(
         None, "end after so many evaluations without a lower held-out loss", at_least=1
     )
@@ -104,6 +106,7 @@ class TrainConfig:
         for task in self.tasks:
             parse_task(task)
         parse_lengths(self.earlier_lengths)
+        parse_entries(self.automatic)
         if self.patience and not self.eval_every:
             raise ConfigError("--early-stopping counts evaluations. Add --eval-every STEPS.")
         if self.steps and self.epochs:
@@ -175,6 +178,10 @@ class Config:
     # The keys that the user has set. The tuned family's rules may decide the others.
     given: frozenset[str] = field(default=frozenset(), compare=False)
     turned_off: frozenset[str] = field(default=frozenset(), compare=False)  # They were given null.
+    suggested: frozenset[str] = field(default=frozenset(), compare=False)  # not by the user
+    # These were typed as flags this time, and those are with the ones that the user's file changes.
+    typed: frozenset[str] = field(default=frozenset(), compare=False)
+    named: frozenset[str] = field(default=frozenset(), compare=False)
     resolved_at: float = field(default_factory=lambda: time.monotonic(), compare=False)
 
     def __post_init__(self) -> None:
@@ -197,9 +204,31 @@ class Config:
         given = self.given | {f"{section}.{name}" for name in values}
         return dataclasses.replace(self.changed(section, **values), given=given)
 
+    def value_of(self, key: str) -> Any:
+        return operator.attrgetter(key)(self)
+
+    def is_open(self, *keys: str) -> bool:
+        """Whether the user has left all of them to mindtrain."""
+        return all(key in self.suggested or key not in self.given | self.turned_off for key in keys)
+
+    def suited(self, settings: dict[str, Any]) -> "Config":
+        """Changes settings for too little data, and notes what they had been."""
+        config, entries = self, parse_entries(self.train.automatic)
+        for key, value in settings.items():
+            section, _, name = key.partition(".")
+            entries[key] = automatic.entry_of(value, earlier=self.value_of(key))
+            config = config.changed(section, **{name: value})
+        return config.changed("train", automatic=automatic.format_entries(entries))
+
     @property
     def has_open_depth(self) -> bool:
         return bool(self.train.train_for) and "model.preset" not in self.given
+
+    @property
+    def has_chosen_epochs(self) -> bool:
+        """Whether they were raised because the data is little."""
+        entry = parse_entries(self.train.automatic).get("train.epochs")
+        return bool(entry and entry.earlier)
 
     @property
     def has_given_length(self) -> bool:
@@ -215,32 +244,37 @@ class Config:
         lr = lr or (objective.lora_lr if has_lora else objective.fine_tuning_lr)
         return self.changed("optim", lr=max(lr, self.optim.min_lr or 0))
 
-    def refuse_reinforcement_settings(self) -> None:
-        """For a run that has another objective."""
-        keys = [f"objective.{field.name}" for field in dataclasses.fields(PolicyConfig)]
-        settings = flatten(self.saved_settings())
-        for key in (*keys, "data.raw_prompts", "data.thinking_share", "data.curriculum_paths"):
-            if settings[key] not in (CONFIG_FIELDS[key].default, []):
-                flag = next(iter(aliases(key)), None)
-                raise ConfigError(
-                    f"--{flag.replace('_', '-') if flag else key} is for PPO or GRPO, and this "
-                    f"run's objective is {self.objective.name}. Add --objective grpo, or leave it "
-                    "out."
-                )
+    def usual_lr(self, own: Objective | None = None) -> float:
+        """The rate that it would have without --lr."""
+        lr = pretraining_lr(self.optim.name, self.model.hidden_size)
+        plain = dataclasses.replace(self.changed("optim", lr=lr, min_lr=None), has_default_lr=True)
+        return plain.with_default_lr(own).optim.lr
 
     def saved_settings(self, omit: tuple[str, ...] = _NOT_SAVED) -> dict[str, dict[str, Any]]:
         """Returns the settings by section, in JSON's types.
 
         The components are left out, so that a checkpoint never names code for us to import.
         """
+        config = self.changed("train", automatic=self._automatic_values(omit))
         return {
             section: {
                 name: _redacted(value)
-                for name, value in dataclasses.asdict(getattr(self, section)).items()
+                for name, value in dataclasses.asdict(getattr(config, section)).items()
                 if f"{section}.{name}" not in omit
             }
             for section in SECTIONS
         }
+
+    def _automatic_values(self, omit: tuple[str, ...]) -> tuple[str, ...]:
+        entries = parse_entries(self.train.automatic)
+        is_tuned = bool(depth_of(self.model.preset)) and not self.checkpoint.init_from
+        for key in automatic.derivable_keys(is_tuned):
+            value, earlier = self.value_of(key), entries[key].earlier if key in entries else None
+            if key in omit or value is None or (key == "train.steps" and self.train.train_for):
+                entries.pop(key, None)
+            elif key in entries or (self.is_open(key) and value is not False):
+                entries[key] = automatic.entry_of(value)._replace(earlier=earlier)
+        return automatic.format_entries(entries)
 
     def saved_init_args(self) -> dict[str, dict[str, Any]]:
         """Returns the arguments of the recipe's classes, by section. Data has its fingerprint."""
@@ -289,7 +323,7 @@ class _InputOnly:
 SECTIONS: dict[str, Any] = {
     part.name: part.type
     for part in dataclasses.fields(Config)
-    if part.name not in ("components", "has_default_lr", "given", "turned_off", "resolved_at")
+    if dataclasses.is_dataclass(part.type) and part.name != "components"
 }
 COMPONENT_PARTS = ("class_path", "init_args")
 COMPONENT_KEYS = (*(f"{s}.{p}" for s in COMPONENT_SECTIONS for p in COMPONENT_PARTS), "callbacks")

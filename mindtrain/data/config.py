@@ -55,7 +55,7 @@ class DataConfig:
     )
     tokenizer: str | None = setting(
         None,
-        "a SentencePiece model, a tokenizer.json, a folder with either, or a hub name; "
+        "a SentencePiece model, a tokenizer.json, a folder with either, a run, or a hub name; "
         "default: train one",
         path=True,
     )

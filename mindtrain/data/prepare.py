@@ -10,13 +10,13 @@ from typing import Any, Literal
 
 from mindtrain import console
 from mindtrain.data.chat import conversations, examples, labelled, prompts, untemplated
-from mindtrain.data.chat.columns import Columns
+from mindtrain.data.chat.columns import Columns, ExampleKind
 from mindtrain.data.chat.template import ChatTemplate
 from mindtrain.data.config import DataConfig
 from mindtrain.data.findings import report_conversations, report_findings
 from mindtrain.data.formats import hdf5, readers
 from mindtrain.data.formats.decoding import format_ending
-from mindtrain.data.formats.document import Document, Record
+from mindtrain.data.formats.document import Document, Record, RecordError
 from mindtrain.data.prepared import PreparedData
 from mindtrain.data.sources.files import Sources, find_sources, format_examples
 from mindtrain.data.sources.sample import DESCRIPTIONS, sample_files
@@ -29,7 +29,7 @@ from mindtrain.tokenizer import training as tokenizer_training
 from mindtrain.tokenizer.base import CHAT_TOKENS, END_OF_TEXT, Tokenizer
 from mindtrain.tokenizer.loading import load_tokenizer, local_tokenizer_file
 
-Kind = Literal["text"] | examples.ExampleKind
+Kind = Literal["text"] | ExampleKind
 _CONTROL_TOKEN = re.compile("|".join(map(re.escape, (END_OF_TEXT, *CHAT_TOKENS))))
 
 
@@ -61,6 +61,28 @@ class Corpus:
                 first = next(readers.read_records(file, config, Columns({}).header_names), None)
                 return isinstance(first, Record) and conversations.is_conversation(first.fields)
         return False
+
+    @property
+    def endings(self) -> set[str]:
+        held_out = self._val_sources.files if self.config.val_paths else []
+        return set(map(format_ending, (*self._files, *held_out)))
+
+    def likely_kind(self) -> Kind:
+        """What the first record is, for data that no objective has been named for."""
+        config, file = self.config, self._files[0]
+        columns, is_chat = Columns(config.named_columns()), self.holds_conversations()
+        if not readers.holds_records(file) or config.text_field:
+            return "conversations" if is_chat else "text"
+        with suppress(DataError, RecordError):
+            first = next(readers.read_records(file, config, columns.header_names), None)
+            if isinstance(first, Record):
+                if not config.columns and isinstance(first.fields.get("text"), str):
+                    return "text"
+                kind = columns.kind_of(first.fields)
+                # A lone `article` or `context` is a text, and no prompt.
+                if is_chat or kind == "pairs" or first.fields.keys() >= {"prompt"}:
+                    return kind or "conversations"
+        return "conversations" if is_chat else "text"
 
     def tokenizer(self, vocab_size: int, kind: Kind = "text") -> Tokenizer:
         """Loads the tokenizer that the config names, or else trains one on the data."""
@@ -113,15 +135,10 @@ class Corpus:
         tools: Sequence[Any] = (),  # the schemas of those that prompts are offered
         reads_ends: bool = False,  # The last token of each side of a pair is an input, too.
     ) -> PreparedData:
-        """Tokenizes the data into rows. Only plain text can go without a held-out part."""
         config = self.config
         named = [(config.paths, self._sources)]
         named += [(config.val_paths, self._val_sources)] if hold_out and config.val_paths else []
         if kind == "text":
-            if config.columns:
-                console.say(
-                    "--columns is for chats, and is not used. --text-field names a text column."
-                )
             text, *others = (Tokenized(self._shards(s.files, tokenizer), p, s) for p, s in named)
             return split_text(text, next(iter(others), None), config, tokenizer, hold_out)
         if config.weights:
@@ -130,7 +147,7 @@ class Corpus:
             self._examples, tokenizer=tokenizer, kind=kind, tools=list(tools), reads_ends=reads_ends
         )
         chats, *more = (Tokenized(read(s.files), p, s) for p, s in named)
-        data = split_conversations(chats, next(iter(more), None), config, tokenizer)
+        data = split_conversations(chats, next(iter(more), None), config, tokenizer, hold_out)
         if config.curriculum_paths and config.curriculum_steps:
             return with_curriculum(data, read(self._find(config.curriculum_paths).files), config)
         return data
@@ -138,10 +155,7 @@ class Corpus:
     @cached_property
     def _sources(self) -> Sources:
         if self.config.paths:
-            sources = self._find(self.config.paths)
-            if self.config.token_dtype and ".bin" not in map(format_ending, sources.files):
-                console.say("--token-dtype is not used for --data, which has no .bin file.")
-            return sources
+            return self._find(self.config.paths)
         name = self.config.sample
         console.say(f"No --data given: using the built-in sample, {DESCRIPTIONS[name]}.")
         return Sources(sample_files(name, self._cache))
@@ -157,8 +171,6 @@ class Corpus:
     @cached_property
     def _val_sources(self) -> Sources:
         sources = self._find(self.config.val_paths, held_out=True)
-        if self.config.val_fraction is not None:
-            console.say("data.val_fraction is not used, because --val-data is given.")
         trained_on = {file.resolve() for file in self._files}
         if both := [file for file in sources.files if file.resolve() in trained_on]:
             console.say(
@@ -211,7 +223,7 @@ class Corpus:
         if not done:
             raise _no_text_error(self._files)
 
-    def _chat_texts(self, kind: examples.ExampleKind) -> Generator[str, None, None]:
+    def _chat_texts(self, kind: ExampleKind) -> Generator[str, None, None]:
         for file in self._files:
             for messages, tools, _ in self._conversations(file, kind):
                 yield json.dumps(tools, ensure_ascii=False) if tools else ""
@@ -219,9 +231,7 @@ class Corpus:
                     yield f"{message['role']}\n{message['content']}"
                     yield message.get("reasoning_content", "")
 
-    def _conversations(
-        self, file: Path, kind: examples.ExampleKind
-    ) -> Iterator[conversations.Conversation]:
+    def _conversations(self, file: Path, kind: ExampleKind) -> Iterator[conversations.Conversation]:
         config, stats = self.config, SourceRecord()
         if kind in ("labelled", "prompts"):
             read: Any = prompts.read_prompts if kind == "prompts" else labelled.read_labelled
@@ -247,7 +257,7 @@ class Corpus:
         self,
         files: list[Path],
         tokenizer: Tokenizer,
-        kind: examples.ExampleKind,
+        kind: ExampleKind,
         tools: list[Any],
         reads_ends: bool,
     ) -> examples.Examples:

@@ -78,6 +78,8 @@ def split_text(
         for name, own in (others or data).files_by_source.items()
     }
     train = rows(stream, spans, shifts=config.shift_rows)
+    for stored in (stream, val_stream):
+        stored.keep_open()
     shares = [count / sum(trained) for count in trained]
     if len(config.weights) > 1:
         by_path, shares = _weighted(config, data.found, _by_file(spans, file_spans))
@@ -101,9 +103,10 @@ def split_conversations(
     others: Tokenized[Examples] | None,
     config: DataConfig,
     tokenizer: Tokenizer,
+    hold_out: bool,
 ) -> PreparedData:
     stored, noun = data.stored, data.stored.noun
-    is_wanted = config.find_duplicates or config.dedup
+    is_wanted = (hold_out and config.find_duplicates) or config.dedup
     duplicates = _find_duplicates(data, others, config, noun) if is_wanted else None
     used = duplicates.originals() if duplicates and config.dedup else np.arange(len(stored))
     if not len(used):
@@ -114,6 +117,8 @@ def split_conversations(
     if others:
         val_stored, first, held_out = others.stored, sequences, np.arange(len(others.stored))
         sequences += val_stored.group_size * len(val_stored)
+    elif not hold_out:
+        held_out = _NONE
     else:
         usual = min(0.1, _HELD_OUT_PROMPTS / len(used)) if stored.kind == "prompts" else None
         places = _evenly_spaced_share(stored.sizes[used], config.val_fraction or usual, noun)
@@ -142,7 +147,7 @@ def split_conversations(
         files_by_source=data.files_by_source,
         trained_tokens=trained.astype(int).tolist(),
         shares=(trained / trained.sum()).tolist(),
-        val_by_source=_if_several(val_parts),
+        val_by_source=_if_several(val_parts) if hold_out else {},
         duplicates=duplicates.counts if duplicates else None,
         leaks=leaks,
         sequences=sequences,

@@ -43,6 +43,8 @@ class Context:
     reference: Callable[[], AbstractContextManager[Any]] = nullcontext  # the first weights
     row_form: RowForm = "fixed"
     longest_sample: int = 0
+    # As `all_batches`, but it keeps the tensor of their scores, so that a stop loses none.
+    batches_to_score: Callable[[Tensor], Iterable[Batch]] | None = None
 
 
 class Objective:
@@ -135,3 +137,4 @@ class SupervisedFineTuning(Objective):
     """It differs from pretraining only in its data, where just the answers are targets."""
 
     data_kind = "conversations"
+    needs_trained_model = True

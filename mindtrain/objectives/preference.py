@@ -90,8 +90,9 @@ class AgainstFirstWeights(FromLikelihoods):
     def start(self, context: Context) -> None:
         if not len(self._reference):
             scores = torch.zeros(context.num_sequences + 1)  # empty slots, numbered -1, go last
+            resumable = context.batches_to_score
             with context.inference() as model:
-                for batch in context.all_batches():
+                for batch in resumable(scores) if resumable else context.all_batches():
                     assert batch.sequences is not None
                     scores[batch.sequences.cpu()] = log_likelihoods(model, batch).cpu()
             self._reference = context.sum_over_ranks(scores)

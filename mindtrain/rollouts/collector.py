@@ -10,7 +10,7 @@ from mindtrain.backends.watchdog import keeping_up
 from mindtrain.backends.world import World
 from mindtrain.data.chat.tools import Toolbox
 from mindtrain.data.prepared import PreparedData
-from mindtrain.errors import RewardError
+from mindtrain.errors import RewardError, naming_role
 from mindtrain.generation.config import SamplingConfig
 from mindtrain.generation.replies import ChatFormat
 from mindtrain.objectives.episodes import Episode, in_groups
@@ -36,8 +36,8 @@ class Weighted(NamedTuple):
     weight: float
 
 
-def open_rewards(config: PolicyConfig) -> dict[str, Weighted]:
-    """Returns them by their labels. No model is loaded yet."""
+def open_rewards(config: PolicyConfig, locate: Callable[[str], str] = str) -> dict[str, Weighted]:
+    """Returns them by their labels. No model is loaded yet. `locate` says where one is kept."""
     rewards: dict[str, Weighted] = {}
     for name, weight in map(parse_reward, config.rewards):
         reward: Reward
@@ -46,7 +46,9 @@ def open_rewards(config: PolicyConfig) -> dict[str, Weighted]:
         elif split_name(name):
             reward = RewardFunction(name, config.call_timeout)
         else:
-            reward = open_reward_model(name)
+            with naming_role("reward model", "--reward"):
+                reward = open_reward_model(place := locate(name))
+            reward.name = reward.name if place == name else name
         label = f"{reward.label}_{len(rewards) + 1}" if reward.label in rewards else reward.label
         rewards[label] = Weighted(reward, weight)
     return rewards

@@ -19,7 +19,7 @@ TOKENIZER_FILES = (*_PREFERENCE, CONFIG_FILE, _TEMPLATE_FILE, *_MODEL_CONFIGS)
 
 
 def load_tokenizer(source: str | Path) -> Tokenizer:
-    """Loads a SentencePiece model, a tokenizer.json, a folder with either, or a hub name."""
+    """Loads a SentencePiece model, a tokenizer.json, a folder with either, a run or a hub name."""
     path = local_tokenizer_file(source)
     path = path or _file_in(download_snapshot(str(source), TOKENIZER_FILES, DataError), source)
     config_path = path.with_name(CONFIG_FILE)
@@ -64,8 +64,10 @@ def local_tokenizer_file(source: str | Path) -> Path | None:
     path = expand_home(source)
     if path.is_file():
         return path
-    if path.is_dir():
-        return _file_in(path, f"The folder {path}")
+    if path.is_dir():  # All of a run's checkpoints have the same tokenizer.
+        newest = max(path.glob("checkpoints/step-*"), default=path)
+        has_own = any((path / name).is_file() for name in _PREFERENCE)
+        return _file_in(path if has_own else newest, f"The folder {path}")
     if isinstance(source, str) and is_hub_name(source):
         return None
     raise DataError(f"The tokenizer {path} does not exist.{suggest_path(path)}")

@@ -1,6 +1,7 @@
 """Runs side by side: what differs in their settings, and what that cost or saved."""
 
 import statistics
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import itemgetter
@@ -9,23 +10,28 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from mindtrain.console import format_bytes
+from mindtrain.console import format_bytes, format_quantity
+from mindtrain.tracking.health import Health
 from mindtrain.tracking.metrics_file import Record, read_metrics
 
 _LABELS = {
     "step": "steps",
-    "loss": "last loss",
+    "mean_loss": "loss, last tenth",
     "val_loss": "held-out loss",
     "val_bpb": "bits per byte",
-    "reward": "last reward",
+    "mean_reward": "reward, last tenth",
     "val_reward": "held-out reward",
-    "tokens_per_s": "tokens/s, median",
+    "tokens_per_s": "target tokens/s",
     "peak_memory_bytes": "peak memory",
 }
 # The other metrics are summed up by their last value.
 _SUMMARIES: dict[str, Any] = {"tokens_per_s": statistics.median, "peak_memory_bytes": max}
-_IF_ANY = ("val_loss", "val_bpb", "reward", "val_reward")
-_NOT_COMPARED = ("checkpoint.run_name",)
+_IF_ANY = ("val_loss", "val_bpb", "mean_reward", "val_reward")
+_NOT_COMPARED = ("checkpoint.run_name", "train.automatic", "train.rationale")
+_OF_THE_BATCHES = ("data.paths", "data.weights", "data.shift_rows", "train.seed", "objective.name")
+_ENOUGH_BATCHES = 5  # for a mean to be compared with that of other batches
+MOST_COLUMNS = 4  # More runs get a row each.
+GAP, DIVERGED = "largest gap in loss", "diverged"
 
 
 @dataclass(frozen=True)
@@ -47,12 +53,27 @@ class History:
             del values[min(values)]  # The first step also compiles and warms up.
         return values
 
-    def results(self) -> dict[str, float | None]:
-        series = {key: list(self.series(key).values()) for key in _LABELS}
-        return {
+    def latest(self, key: str) -> list[float]:
+        """Returns a metric's values in the last tenth of the steps, as one batch's is noisy."""
+        values = self.series(key)
+        start = 0.9 * max(values, default=0)
+        return [value for step, value in values.items() if step >= start]
+
+    @property
+    def has_diverged(self) -> bool:
+        has_scale = not (self.series("reward") or self.settings.get("objective.class_path"))
+        size = self.settings.get("model.vocab_size") if has_scale else None
+        return not Health(size, self.records).is_sound
+
+    def results(self) -> dict[str, Any]:
+        series = {key: list(self.series(key).values()) for key in (*_LABELS, "loss", "reward")}
+        results = {
             key: _SUMMARIES.get(key, itemgetter(-1))(values) if values else None
             for key, values in series.items()
         }
+        for key in ("loss", "reward"):
+            results[f"mean_{key}"] = statistics.fmean(self.latest(key)) if series[key] else None
+        return results | {"records_in_mean": len(self.latest("loss")), DIVERGED: self.has_diverged}
 
 
 def compare(runs: Sequence[History]) -> dict[str, Any]:
@@ -63,10 +84,7 @@ def compare(runs: Sequence[History]) -> dict[str, Any]:
     }
     asked = [values for key, values in differing.items() if not key.startswith("in_effect.")]
     return {
-        "runs": [
-            {"name": run.name, **run.results(), "largest_loss_gap": _largest_gap(runs[0], run)}
-            for run in runs
-        ],
+        "runs": [{"name": run.name, **run.results(), **_largest_gap(runs[0], run)} for run in runs],
         # A value in effect is left out where it only repeats a setting.
         "differences": {
             key: values
@@ -76,22 +94,68 @@ def compare(runs: Sequence[History]) -> dict[str, Any]:
     }
 
 
-def _largest_gap(first: History, other: History) -> float | None:
+def _largest_gap(first: History, other: History) -> dict[str, Any]:
+    """It means something only on the same batches, and after the weights have changed."""
     ours, theirs = first.series("loss"), other.series("loss")
-    return max((abs(ours[step] - theirs[step]) for step in ours.keys() & theirs), default=None)
+    steps = (ours.keys() & theirs.keys()) - {1}
+    own_tokens, other_tokens = first.series("tokens"), other.series("tokens")
+    is_same = all(first.settings.get(key) == other.settings.get(key) for key in _OF_THE_BATCHES)
+    if not (is_same and all(own_tokens.get(step) == other_tokens.get(step) for step in steps)):
+        return {"largest_loss_gap": None, "compared_steps": 0, "same_batches": False}
+    gap = max((abs(ours[step] - theirs[step]) for step in steps), default=None)
+    return {"largest_loss_gap": gap, "compared_steps": len(steps), "same_batches": True}
 
 
 def table(comparison: dict[str, Any]) -> list[list[str]]:
+    """Has a column for each run."""
     runs = comparison["runs"]
     rows = [["", *(run["name"] for run in runs)]]
     rows += [[key, *map(_setting, values)] for key, values in comparison["differences"].items()]
-    for key, label in _LABELS.items():
-        if key not in _IF_ANY or any(run.get(key) is not None for run in runs):
-            rows.append([label, *(_result(key, run, runs[0]) for run in runs)])
-    if len(runs) > 1:
-        gaps = (run["largest_loss_gap"] for run in runs[1:])
-        rows.append(["largest gap in loss", "", *("-" if g is None else f"{g:.1e}" for g in gaps)])
+    return rows + _result_rows(runs, with_changes=True)
+
+
+def fitted_table(comparison: dict[str, Any]) -> list[list[str]]:
+    """With many runs it has a row for each, which ends with the settings that set it apart."""
+    runs = comparison["runs"]
+    if len(runs) <= MOST_COLUMNS:
+        return table(comparison)
+    apart: list[list[str]] = [[] for _ in runs]
+    for key, values in comparison["differences"].items():
+        shown = list(map(_setting, values))
+        usual, count = Counter(shown).most_common(1)[0]
+        for settings, value in zip(apart, shown, strict=True):
+            if value != usual or 2 * count <= len(runs):
+                settings.append(f"{key}={value}")
+    columns = [
+        ["", *(run["name"] for run in runs)],
+        *_result_rows(runs, with_changes=False),
+        ["unlike most", *(_first_few(settings) for settings in apart)],
+    ]
+    return [list(row) for row in zip(*columns, strict=True)]
+
+
+def _first_few(settings: list[str]) -> str:
+    return " ".join(settings[:2]) + (f" and {len(settings) - 2} more" if settings[2:] else "")
+
+
+def _result_rows(runs: list[dict[str, Any]], with_changes: bool) -> list[list[str]]:
+    rows = [
+        [label, *(_result(key, run, runs[0] if with_changes else run) for run in runs)]
+        for key, label in _LABELS.items()
+        if key not in _IF_ANY or any(run.get(key) is not None for run in runs)
+    ]
+    if len(runs) > 1 and (with_changes or any(run["compared_steps"] for run in runs[1:])):
+        rows.append([GAP, "", *map(_gap, runs[1:])])
     return rows
+
+
+def _gap(run: dict[str, Any]) -> str:
+    if not run["same_batches"]:
+        return "other batches"
+    steps = format_quantity(run["compared_steps"], "step")
+    return (
+        f"{run['largest_loss_gap']:.1e} in {steps}" if run["compared_steps"] else "no shared step"
+    )
 
 
 def _setting(value: Any) -> str:
@@ -102,9 +166,23 @@ def _setting(value: Any) -> str:
 def _result(key: str, run: dict[str, Any], first: dict[str, Any]) -> str:
     if (value := run[key]) is None:
         return "-"
-    text = f"{value:,.0f}" if key in ("step", "tokens_per_s") else f"{value:.4f}"
+    if key == "step":
+        return f"{value:,}, {DIVERGED}" if run[DIVERGED] else f"{value:,}"
+    text = (
+        f"{value:,.0f}"
+        if key == "tokens_per_s"
+        else f"{value:.4f}"
+        if abs(value) < 100
+        else f"{value:.3g}"
+    )
     text = format_bytes(value) if key == "peak_memory_bytes" else text
-    is_compared = run is not first and first[key] and key != "step"
+    is_compared = run is not first and first[key] and not (run[DIVERGED] or first[DIVERGED])
+    if key.startswith("mean_"):
+        is_steady = min(run["records_in_mean"], first["records_in_mean"]) >= _ENOUGH_BATCHES
+        is_alike = run["compared_steps"] and all(
+            run[k] == first[k] for k in ("step", "records_in_mean")
+        )
+        is_compared = is_compared and (is_steady or is_alike)
     return f"{text} ({(value - first[key]) / abs(first[key]):+.1%})" if is_compared else text
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import psutil
 
 from mindtrain.redaction import redact
+from mindtrain.streams import printable
 from mindtrain.tracking.metrics_file import json_line
 
 STATUS, LOG, SAMPLES = "status.json", "log.txt", "samples.jsonl"
@@ -80,8 +81,8 @@ class RunReport:
         sample = {"step": step, "prompt": prompt, "text": text}
         self._append(SAMPLES, json.dumps(sample, ensure_ascii=False) + "\n")  # People read it.
 
-    def fail(self, error: Exception) -> None:
-        message = redact(str(error) or type(error).__name__)[:4000]
+    def fail(self, cause: str) -> None:
+        message = printable(redact(cause))[:4000]
         self.log(f"error: {message}")
         self.update(state="failed", error=message)
 

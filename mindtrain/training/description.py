@@ -1,17 +1,15 @@
-"""What a run says of itself, at its start and at its end."""
+"""What a run says of itself, at its start."""
 
-import shlex
 from pathlib import Path
 
 from mindtrain.backends.devices import describe_device
-from mindtrain.backends.launcher import Launch
-from mindtrain.console import say
+from mindtrain.console import format_quantity, say
+from mindtrain.data.chat.packing import PackedRows
 from mindtrain.model.family import depth_of
 from mindtrain.planning import report
+from mindtrain.planning.length import MANY_PASSES, length_warnings, memorising
 from mindtrain.planning.recipe import MOST_REPEATS
 from mindtrain.training.run import Run
-
-_MANY_PASSES = 4.5
 
 
 def describe_run(run: Run, folder: Path | None = None) -> str:
@@ -23,7 +21,6 @@ def describe_run(run: Run, folder: Path | None = None) -> str:
     if world.row_ranks > 1:
         devices = f"{world.data_size} group(s) of {world.row_ranks} devices"
     warmup = run.schedule.warmup_steps
-    unreached = ", so it never reaches that rate" if warmup > run.total_steps else ""
     flags = {
         "activations offloaded": settings.offload_activations,
         "TF32": settings.tf32,
@@ -34,14 +31,13 @@ def describe_run(run: Run, folder: Path | None = None) -> str:
     layers = settings.recompute_layers
     lines = {
         "model": report.describe_model(plan),
-        "data": f"{train.tokens:,} tokens to train on, {run.data.val.tokens:,} held out"
-        + _describe_objective(run),
+        "data": _describe_data(run) + _describe_objective(run),
         "batch": f"batch {plan.micro_batch} × length {plan.length} × accumulation "
         f"{plan.accumulation} × {devices}{filler} = "
         f"{rows * plan.length:,} tokens a step",
         "schedule": f"{run.total_steps:,} steps ({_total_rows(run) / len(train):.2f} epochs), "
         f"{plan.optimizer.name} at {optim.lr:g}, {optim.schedule} after {warmup} warm-up "
-        f"steps{unreached}",
+        "steps",
         "device": f"{describe_device(world.device)}, {switches}, checkpointing "
         + settings.grad_checkpointing
         + (f" on the first {layers} block(s)" if layers else ""),
@@ -59,6 +55,16 @@ def describe_run(run: Run, folder: Path | None = None) -> str:
     return "\n".join(f"{label:<9}{text}" for label, text in lines.items())
 
 
+def _describe_data(run: Run) -> str:
+    train, val = run.data.train, run.data.val
+    if not (isinstance(train, PackedRows) and isinstance(val, PackedRows)):
+        return f"{train.tokens:,} tokens to train on, {val.tokens:,} held out"
+    return (
+        f"{train.tokens:,} tokens to train on, {val.tokens:,} held out "
+        f"({train.count:,} and {format_quantity(val.count, val.noun)})"
+    )
+
+
 def _describe_objective(run: Run) -> str:
     rows, name = run.data.train, run.components.get("objective")
     filled = f", rows {rows.tokens / (len(rows) * rows.length):.0%} full" if rows.is_packed else ""
@@ -67,40 +73,23 @@ def _describe_objective(run: Run) -> str:
     return "" if is_plain else f"{filled}; {name or run.settings['objective']['name']}{sources}"
 
 
-def warn_of_repeats(run: Run) -> None:
-    if run.reinforcement:  # Each visit to a prompt has new samples.
+def warn_of_length(run: Run, has_chosen_epochs: bool) -> None:
+    rows, is_new = run.data.train, not (run.source or "model" in run.components)
+    for warning in (
+        () if run.resumed else length_warnings(run.plan, run.total_steps, len(rows), is_new)
+    ):
+        say(f"Warning: {warning}")
+    # In reinforcement learning, each visit to a prompt has new samples.
+    if run.reinforcement or has_chosen_epochs:
         return
-    passes = run.data.train.passes(_total_rows(run))
+    passes = rows.passes(_total_rows(run))
     names = run.settings["data"]["paths"] if len(passes) > 1 else ["its data"]
     # The tuned family's weight decay follows the repeats.
     is_tuned = depth_of(run.plan.model.name) and run.settings["data"]["shift_rows"]
     for name, count in zip(names, passes, strict=True):
-        if count > (MOST_REPEATS + 0.5 if is_tuned else _MANY_PASSES):
-            say(
-                f"Warning: this run repeats {name} {count:,.0f} times, and the model will "
-                "memorise it. Add data, or shorten the run."
-            )
+        if count > (MOST_REPEATS + 0.5 if is_tuned else MANY_PASSES):
+            say(f"Warning: {memorising(name, count)}")
 
 
 def _total_rows(run: Run) -> int:
     return run.start.cursor + (run.total_steps - run.start.step) * run.plan.global_batch
-
-
-def closing_message(run: Run, step: int, stop_reason: str, is_finished: bool) -> str:
-    where = shlex.quote(str(run.out_dir))
-    if not is_finished:
-        stopped = f"Stopped after step {step} {stop_reason}".rstrip()
-        if step == run.start.step:  # nothing new was saved
-            if not run.resumed:
-                return f"{stopped}. To start again, add --resume --out-dir {where}"
-            where = shlex.quote(str(run.resumed.folder))
-        if run.components:
-            return f"{stopped}. To go on, run it again with `resume` set to {where}"
-        return f"{stopped}. To go on: {Launch.detect().program} fit --resume {where}"
-    if "model" in run.components:
-        return f"Done. Open it with mindtrain.load({str(run.out_dir)!r}, model=YOUR_SPEC)"
-    if run.settings["objective"]["name"] == "reward" and "objective" not in run.components:
-        return f"Done. To train against it, give --objective grpo or ppo, and --reward {where}"
-    if run.data.train.is_packed and run.tokenizer.chat_template:
-        return f"Done. Try it: mindtrain chat --checkpoint {where}"
-    return f'Done. Try it: mindtrain generate --checkpoint {where} --prompt "The"'

@@ -66,7 +66,7 @@ class Meter:
 
     def __init__(self, run: Run) -> None:
         self._run, self._world = run, run.world
-        self.progress_note = ""
+        self.time_left = ""  # as of the latest record
         self.skipped_steps = torch.tensor(run.start.skipped_steps, device=run.world.device)
         self.skipped_in_a_row = torch.tensor(0, device=run.world.device)
         self.restart_timer(run.start)

@@ -41,6 +41,10 @@ from mindtrain.transforms.score_head import with_score_weight
 from mindtrain.transforms.storage import frozen_dtype, quantizing
 
 
+class ScoringStopped(Exception):
+    """The run has stopped before its first step. Its arguments say how, and whether by a signal."""
+
+
 class Trained(NamedTuple):
     """The model that is being trained, as an objective's context needs it."""
 
@@ -86,6 +90,7 @@ class Run:
     out_dir: Path = Path()
     history: Path = Path()  # the run folder whose records this run continues
     start_evaluation: Record | None = None  # the one that was due at the step resumed from
+    scoring_stopped: ScoringStopped | None = None
     owes_evaluation: bool = False  # the run had stopped between that step's save and evaluation
 
     def __post_init__(self) -> None:
@@ -124,6 +129,20 @@ class Run:
             world_size=world.data_size,
             pin_memory=world.device.type == "cuda",
         )
+
+    def all_batches(self, world: World, start: int = 0) -> Iterator[tuple[Batch, int]]:
+        """Yields this rank's share of all rows from `start` on, and how many are then done."""
+        say("Scoring the data, once.")
+        size, parts, first = self.plan.micro_batch, (self.data.train, self.data.val), 0
+        ranks = {"rank": world.data_rank, "world_size": world.data_size}
+        with progress("scoring", sum(map(len, parts)), start) as show:
+            for rows in parts:
+                done = max(0, start - first)
+                for batch in evaluation_batches(rows, micro_batch=size, start=done, **ranks):
+                    done = min(len(rows), done + size * world.data_size)
+                    yield batch.to(world.device), first + done
+                    show(first + done)
+                first += len(rows)
 
     def first_weights(self) -> WeightSource:
         """Do not keep the result: for a user's model it holds a whole copy on the host."""
@@ -198,16 +217,7 @@ class Run:
                 yield LanguageModel(forward)
 
         def all_batches() -> Iterator[Batch]:
-            say("Scoring the data, once.")
-            size = self.plan.micro_batch
-            for rows in (self.data.train, self.data.val):
-                batches = evaluation_batches(
-                    rows, micro_batch=size, rank=world.data_rank, world_size=world.data_size
-                )
-                with progress("scoring", len(rows)) as show:
-                    for done, batch in enumerate(batches, 1):
-                        yield batch.to(world.device)
-                        show(done * size * world.data_size)
+            return (batch for batch, _ in self.all_batches(world))
 
         def frozen(name: str, spec: ModelSpec) -> LanguageModel:
             if self.reinforcement:

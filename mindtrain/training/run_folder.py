@@ -21,6 +21,7 @@ from mindtrain.checkpoint.folders import (
     candidates,
     choose_run_folder,
     has_saved_config,
+    is_only_scored,
     newest_valid,
     run_of,
     saved_steps,
@@ -135,7 +136,9 @@ def _refuse_foreign_files(path: Path) -> None:
 def _examine(path: Path, resume: str | None, is_ours: bool) -> RunFolder:
     for name in (BEST, BEFORE_DECAY):
         kept.recover(path / name)
-    choices = []
+    choices: list[Path] = []
+    if resume and is_only_scored(path) and resume in (LATEST, str(path), f"{path}/"):
+        return RunFolder(path, choices)
     if resume == LATEST and not saved_steps(path):
         say(f"There is no checkpoint in {path} to resume: starting from the beginning.")
     elif resume:

@@ -8,7 +8,7 @@ several micro-batches. Three parts do the work:
   `Loss` adds the model's own terms to it, such as the experts' balance loss.
 - The backend owns the model and the optimizer, on one device or sharded (`backends/base.py`).
 - Callbacks do all else in `on_step`: they log, save, evaluate, and stop the run on a signal or
-  after several skipped updates in a row (`callbacks/`). After an error other than a reward's,
+  when it diverges (`callbacks/`). After an error other than a reward's,
   nothing more is saved.
 
 `assembly/` builds these parts from the config, and `Run` holds them. Every rank runs this file.
@@ -31,7 +31,7 @@ from mindtrain.backends.base import Backend
 from mindtrain.backends.memory import is_out_of_memory, release_cached_memory
 from mindtrain.backends.schedulers import adopt_scheduler_variables
 from mindtrain.backends.watchdog import keeping_up
-from mindtrain.console import progress, say, surviving_lost_output
+from mindtrain.console import progress, say
 from mindtrain.data.loading.batch import Batch
 from mindtrain.errors import ConfigError, RewardError
 from mindtrain.model.spec import ModelSpec
@@ -40,11 +40,12 @@ from mindtrain.objectives.language_model import Forward
 from mindtrain.objectives.loss import Loss
 from mindtrain.optim.custom import OptimizerFactory
 from mindtrain.seeds import derive_seed
+from mindtrain.streams import surviving_lost_output
 from mindtrain.training.assembly.inputs import ConfigSource, Inputs
 from mindtrain.training.assembly.runs import open_run
 from mindtrain.training.callbacks.base import Callback, CallbackList
 from mindtrain.training.callbacks.stopping import Abandoned
-from mindtrain.training.description import closing_message
+from mindtrain.training.ending import finished_message, stopped_message
 from mindtrain.training.metrics import Meter, StepResult
 from mindtrain.training.run import Run
 
@@ -130,6 +131,11 @@ class Trainer:
         ):
             if run.is_already_done:
                 return run.earlier_result()
+            if run.scoring_stopped:
+                say(stopped_message(run, 0, ""))
+                return self._result(
+                    run, {"step": 0, "finished": False}, run.scoring_stopped.args[1]
+                )
             self._set_up(run, callbacks)
 
             try:
@@ -139,17 +145,21 @@ class Trainer:
             except RewardError as error:  # it comes between two steps, so the state is whole
                 self.was_abandoned = True
                 self.callbacks.on_end(self)
-                raise RewardError(
-                    f"{error}\n{closing_message(run, self.step, '', False)}"
-                ) from None
+                raise RewardError(f"{error}\n{stopped_message(run, self.step, '')}") from None
             self.callbacks.on_end(self)
 
-        say(closing_message(run, self.step, self.stop_reason, self.is_finished))
-        if self.interrupted and self._raise_on_interrupt:
-            raise KeyboardInterrupt
+        if self.is_finished:
+            say(finished_message(run, self.step))
+        else:
+            say(self.divergence or stopped_message(run, self.step, self.stop_reason))
         earlier = run.earlier_result() if self.has_converged and not self.latest_metrics else {}
-        metrics = earlier | self.latest_metrics
-        return {**metrics, "out_dir": str(self.out_dir), "finished": self.is_finished}
+        outcome = {"finished": self.is_finished} | ({"diverged": True} if self.divergence else {})
+        return self._result(run, earlier | self.latest_metrics | outcome, self.interrupted)
+
+    def _result(self, run: Run, values: dict[str, Any], interrupted: bool) -> dict[str, Any]:
+        if interrupted and self._raise_on_interrupt:
+            raise KeyboardInterrupt
+        return values | {"out_dir": str(run.out_dir)}
 
     @keeping_up()  # here, a rank that keeps the others waiting for long is taken to hang
     def _take_steps(self) -> None:
@@ -176,8 +186,8 @@ class Trainer:
         def show_progress(fraction: float) -> None:
             if earlier_updates:  # the weights have changed, so the step cannot be abandoned
                 return
-            done = (self.step + fraction) * self._first_length / run.stop_at_step
-            self._progress(done, self.meter.progress_note)
+            done = (self.step + fraction) * self._first_length / run.total_steps
+            self._progress(done, f"step {self.step}/{self.total_steps}  {self.meter.time_left}")
             if fraction < 1:
                 self.between_micro_batches()
 
@@ -214,7 +224,13 @@ class Trainer:
 
     @property
     def is_finished(self) -> bool:
-        return (self.step == self.total_steps or self.has_converged) and not self.was_abandoned
+        is_at_the_end = self.step == self.total_steps or self.has_converged
+        return is_at_the_end and not (self.was_abandoned or self.divergence)
+
+    @property
+    def is_healthy(self) -> bool:
+        """Whether the weights are worth a checkpoint. This waits for the device."""
+        return self.is_loss_sound and not self.meter.skipped_in_a_row
 
     def _set_up(self, run: Run, callbacks: list[Callback]) -> None:
         self.run, self.callbacks = run, CallbackList(callbacks)
@@ -227,14 +243,15 @@ class Trainer:
         self.is_last_step, self.stop_reason, self.interrupted = False, "", False
         self.was_abandoned = False
         self.has_converged = False  # --early-stopping has ended the run
+        self.is_loss_sound, self.divergence = True, ""  # DivergenceGuard sets these
         self.between_micro_batches: Callable[[], None] = lambda: None
         self.meter = Meter(run)  # it makes each step's record
         self.latest_metrics: dict[str, Any] = {}  # the Logger callback fills it
         # The loader yields this rank's share of each step's rows, as a list of micro-batches.
         self._loader = self.resources.enter_context(closing(run.loader()))
-        self._first_length = run.stop_at_step  # the bar's; --train-for may change the run's
+        self._first_length = run.total_steps  # the bar's; --train-for may change the run's
         self._progress = self.resources.enter_context(
-            progress("training", run.stop_at_step, self.step)
+            progress("training", run.total_steps, self.step, percent=False)
         )
 
     def _seed_step(self) -> None:

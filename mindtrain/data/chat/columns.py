@@ -1,12 +1,14 @@
 """Which columns hold each part of a chat: the usual ones, or those that --columns names."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
+from mindtrain.data.chat.cells import as_flag
 from mindtrain.data.chat.messages import REASONING, Fields
 from mindtrain.data.formats.document import RecordError
 from mindtrain.errors import did_you_mean
 
+ExampleKind = Literal["conversations", "pairs", "labelled", "prompts"]
 _USUAL = {
     "messages": ("conversations", "messages", "conversation", "prompt_messages"),
     "chosen": (
@@ -57,6 +59,16 @@ class Columns:
         """A table's header has some of these."""
         parts = [keys for part, keys in self._usual.items() if part in _REQUIRED]
         return tuple(key for keys in (*parts, *_LIKELY.values(), ("text",)) for key in keys)
+
+    def kind_of(self, fields: Fields) -> ExampleKind | None:
+        """What the record is, going by its columns alone."""
+        keys = self.find({key: value for key, value in fields.items() if value is not None}, set())
+        if keys["rejected"]:
+            return "pairs"
+        if keys["messages"] or keys["chosen"] or (keys["prompt"] and keys["response"]):
+            is_judged = any(as_flag(fields[key]) is not None for key in keys["label"])
+            return "labelled" if is_judged else "conversations"
+        return "prompts" if keys["prompt"] else None
 
     def find(self, fields: Fields, remarks: set[str]) -> dict[str, list[str]]:
         """Returns the record's keys for each part."""

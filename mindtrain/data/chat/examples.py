@@ -10,7 +10,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike, NDArray
 from mindtrain import console
 from mindtrain.data.chat import untemplated
 from mindtrain.data.chat.cells import strings_in
-from mindtrain.data.chat.columns import Columns
+from mindtrain.data.chat.columns import Columns, ExampleKind
 from mindtrain.data.chat.conversations import EMPTY_TURN, SEGMENT, Conversation, RecordReader
 from mindtrain.data.chat.template import ChatTemplate
 from mindtrain.data.config import DataConfig
@@ -38,7 +38,6 @@ UNUSED, DROPPED, REMARKS = "unused", "dropped", "remarks"
 SPELLED, AS_TEXT = "spelled", "as text"
 _TOKENS, _ENDS, _NOTES, _NOTE_ENDS = "tokens.bin", "ends.bin", "notes.jsonl", "note_ends.bin"
 
-ExampleKind = Literal["conversations", "pairs", "labelled", "prompts"]
 Tokens = NDArray[np.uint32]
 R = TypeVar("R", bound=RecordReader)
 T = TypeVar("T")
@@ -250,6 +249,10 @@ class Examples:
     def sizes(self) -> NDArray[np.int64]:
         """Each example takes this many places in a row, as a sequence's last token is no input."""
         return np.diff(self._bounds[:: self.group_size]) - self.group_size
+
+    @property
+    def longest_sequence(self) -> int:
+        return int(np.diff(self._bounds).max()) - 1
 
     @property
     def room(self) -> NDArray[np.int64]:

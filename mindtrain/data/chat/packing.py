@@ -55,6 +55,7 @@ class PackedRows(RowSet):
         self._rows = pack(examples.room[chosen].tolist(), length, most if packing else 1)
         if examples.kind == "prompts":  # In the file's order, so that --eval-rows takes any length.
             self._rows = [[index] for index in range(len(chosen))]
+        self.count, self.noun = len(chosen), examples.noun
         self.fingerprint = hash_of(examples.sha256, len(chosen), length, packing)
 
     def __len__(self) -> int:

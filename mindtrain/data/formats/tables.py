@@ -74,7 +74,7 @@ def read_records(
 class _Table:
     def __init__(self, path: Path, encoding: str | None) -> None:
         self._path, self._rest = path, read_lines(path, encoding)
-        self._head = list(itertools.islice(self._rest, _HEAD_LINES))
+        self._head = list(_first_lines(self._rest))
         delimiters = "\t,;|" if format_ending(path) == ".tsv" else _DELIMITERS
         self.splits = [
             _Split(line, delimiter, next(csv.reader([text[:65536]], delimiter=delimiter)))
@@ -183,6 +183,16 @@ class _Table:
                 reason = "broken" if line == start else "unclosed"
                 cure = "Put a cell that has quotes in quotes, and double those inside."
                 yield BadRecord(start, reason, f"broken quoting ({error}). {cure}")
+
+
+def _first_lines(lines: Iterator[str | RecordError]) -> Iterator[str | RecordError]:
+    """Ends early after much text, since the line after an oversized one may be gigabytes away."""
+    size = 0
+    for text in itertools.islice(lines, _HEAD_LINES):
+        yield text
+        is_oversized = isinstance(text, RecordError) and text.reason == "oversized"
+        if is_oversized or (size := size + len(str(text))) > document.MAX_RECORD_CHARS:
+            return
 
 
 def _check_row(row: list[str], width: int, column: int, delimiter: str) -> None:

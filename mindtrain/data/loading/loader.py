@@ -43,10 +43,16 @@ def training_steps(
 
 
 def evaluation_batches(
-    rows: RowSet, *, micro_batch: int, rank: int, world_size: int, limit: int | None = None
+    rows: RowSet,
+    *,
+    micro_batch: int,
+    rank: int,
+    world_size: int,
+    start: int = 0,
+    limit: int | None = None,
 ) -> Iterator[Batch]:
-    """The ranks together get each of the first `limit` rows once, in order."""
-    for share in _shares(range(len(rows))[:limit], micro_batch, rank, world_size):
+    """The ranks together get each row from `start` to `limit` once, in order."""
+    for share in _shares(range(len(rows))[start:limit], micro_batch, rank, world_size):
         yield _batch(rows, [rows[index] for index in share], micro_batch, pin_memory=False)
 
 

@@ -74,7 +74,7 @@ def _list_files(repository: str, revision: str, cache: Path) -> list[str]:
         names = HfApi().list_repo_files(repository, revision=revision, repo_type="dataset")
     except Exception as error:
         status, cause = _status_and_cause(error)
-        if saved.exists() and status != 404:
+        if saved.exists() and saved.stat().st_size and status != 404:
             console.say(f"Cannot list {repository} ({cause}): using the cached list.")
             return json.loads(saved.read_text())
         raise DataError(
@@ -126,6 +126,8 @@ def url_file_name(url: str) -> str:
 def download_url(url: str, cache: Path, headers: dict[str, str] | None = None) -> Path:
     """Returns the cached copy, which is brought up to date if the server allows it."""
     path = cache / "downloads" / hash_of(url)[:32] / url_file_name(url)
+    if path.is_file() and not path.stat().st_size:  # The cache has been emptied.
+        path.unlink(missing_ok=True)
     if constants.HF_HUB_OFFLINE:
         if not path.exists():
             raise DataError(

@@ -120,8 +120,11 @@ class _Search:
             _check_named_file(path)
             return [path]
         elif any(char in pattern for char in "*?["):
-            found = glob.glob(str(path), recursive=True, include_hidden=True)  # noqa: PTH207
-            matches = sorted(map(Path, found))
+            # A folder that exists is meant as it is, though its name may have brackets.
+            root = next(folder for folder in path.parents if folder.is_dir())
+            rest = str(path.relative_to(root))
+            found = glob.glob(rest, root_dir=root, recursive=True, include_hidden=True)  # noqa: PTH207
+            matches = sorted(root / name for name in found)
             if not matches:
                 hint = "" if path.parent.exists() else suggest_path(path.parent)
                 raise DataError(f"No file matches {pattern}.{hint}")

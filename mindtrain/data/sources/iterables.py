@@ -17,12 +17,17 @@ from mindtrain.data.storage.cache import cache_root
 from mindtrain.errors import DataError
 
 _ITEMS = "strings, dicts or lists of messages"
+_FOLDER = "iterables"
+
+
+def is_spooled(path: str) -> bool:
+    return Path(path).parent.name == _FOLDER
 
 
 def spool(data: Iterable[Any], cache_dir: str | None) -> Path:
     """Reads `data` to its end, and returns a .jsonl file that is named by its content."""
     _check_iterable(data)
-    folder, digest = cache_root(cache_dir) / "iterables", hashlib.sha256()
+    folder, digest = cache_root(cache_dir) / _FOLDER, hashlib.sha256()
     # Each rank writes a file of its own, and equal content ends up under one name.
     partial = folder / f"{uuid.uuid4().hex}.partial"
     try:

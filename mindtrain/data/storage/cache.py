@@ -18,6 +18,7 @@ from mindtrain.paths import expand_home, file_hash, fsync
 # File systems round their times, some to two seconds: a fresher file may change unseen.
 _SETTLED_NS = 3 * 10**9
 _MIN_REMEMBERED_BYTES = 2**22
+_SIZES = ".sizes.json"  # of a finished folder's files
 
 
 def cache_root(cache_dir: str | None) -> Path:
@@ -50,16 +51,17 @@ def file_sha256(path: Path, cache: Path) -> str:
 def build_once(
     parent: Path, key: str, build: Callable[[Path], object], resumable: bool = False
 ) -> Path:
-    """Returns the folder for `key`. If it is missing, one process builds it and the others wait.
+    """Returns the folder for `key`. If any of it is missing, one process builds it.
 
-    A `resumable` build finds what an interrupted one left.
+    The others wait. A `resumable` build finds what an interrupted one left.
     """
     folder = parent / key[:32]
     try:
-        if not folder.is_dir():
+        if not _is_whole(folder):
             parent.mkdir(parents=True, exist_ok=True)
             with _acquire_lock(folder):
-                if not folder.is_dir():
+                if not _is_whole(folder):
+                    shutil.rmtree(folder, ignore_errors=True)
                     _build_atomically(folder, build, resumable)
     except OSError as error:
         raise DataError(
@@ -67,6 +69,21 @@ def build_once(
             "with --data.cache-dir or $MINDTRAIN_CACHE."
         ) from None
     return folder
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        if not (folder / _SIZES).exists():  # Older releases listed nothing.
+            return any(_file_sizes(folder).values())
+        sizes = json.loads((folder / _SIZES).read_bytes())
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except (FileNotFoundError, ValueError):
+        return False
+
+
+def _file_sizes(folder: Path) -> dict[str, int]:
+    files = filter(Path.is_file, folder.rglob("*"))
+    return {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
 
 
 def _acquire_lock(folder: Path) -> filelock.AcquireReturnProxy:
@@ -83,6 +100,7 @@ def _build_atomically(folder: Path, build: Callable[[Path], object], resumable: 
     if not resumable:
         shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(exist_ok=True)
+    (partial / _SIZES).unlink(missing_ok=True)
     try:
         build(partial)
     except DataError as error:
@@ -90,6 +108,7 @@ def _build_atomically(folder: Path, build: Callable[[Path], object], resumable: 
         if not isinstance(error.__cause__, OSError):
             shutil.rmtree(partial, ignore_errors=True)
         raise
+    (partial / _SIZES).write_text(json.dumps(_file_sizes(partial)))
     for file in partial.rglob("*"):
         fsync(file)
     partial.rename(folder)

@@ -160,6 +160,11 @@ class ShardSet:
         self._starts: list[int] = [0, *itertools.accumulate(sizes)]
         self._shard = functools.lru_cache(_OPEN_SHARDS)(self._map)
 
+    def keep_open(self) -> None:
+        """A shard that is mapped can still be read after someone has deleted the cache."""
+        for index in range(min(len(self._files), _OPEN_SHARDS)):
+            self._shard(index)
+
     def __len__(self) -> int:
         return self._starts[-1]
 

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from mindtrain.errors import CheckpointError, ConfigError
+from mindtrain.errors import CheckpointError, ConfigError, why_disk_is_full
 
 if TYPE_CHECKING:  # The command line reads FORMATS for its help, which must not import torch.
     from mindtrain.checkpoint.reading import ModelSource
@@ -46,14 +46,21 @@ def export(
         raise CheckpointError(f"{out} already exists. Choose another --out, or remove it.")
     is_file = out.suffix.lower() == FORMATS[form].file_ending
     folder = out.parent if is_file else out
-    folder.absolute().parent.mkdir(parents=True, exist_ok=True)
-    nearest = folder if folder.is_dir() else folder.absolute().parent
-    with tempfile.TemporaryDirectory(".partial", ".", nearest) as partial:
-        path = Path(partial, out.name) if is_file else Path(partial)
-        writer.write(job, path)
-        checked = writer.check(job, path)
-        folder.mkdir(exist_ok=True)
-        files = [_move(file, folder, out.stem) for file in sorted(Path(partial).iterdir())]
+    try:
+        folder.absolute().parent.mkdir(parents=True, exist_ok=True)
+        nearest = folder if folder.is_dir() else folder.absolute().parent
+        with tempfile.TemporaryDirectory(".partial", ".", nearest) as partial:
+            path = Path(partial, out.name) if is_file else Path(partial)
+            writer.write(job, path)
+            checked = writer.check(job, path)
+            folder.mkdir(exist_ok=True)
+            files = [_move(file, folder, out.stem) for file in sorted(Path(partial).iterdir())]
+    except Exception as error:
+        if not (reason := why_disk_is_full(error)):
+            raise
+        raise CheckpointError(
+            f"Cannot write {out}: {reason}. Make room, or choose another --out."
+        ) from None
     return {"format": form, "out": str(out), "files": list(map(str, files)), "checked": checked}
 
 

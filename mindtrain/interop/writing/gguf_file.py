@@ -24,6 +24,8 @@ from mindtrain.model.config import USUAL_TURNS, ModelConfig
 from mindtrain.model.gpt import stretched_share
 
 _CONTENT = "\ufdd0"  # This noncharacter stands for a message's text in a rendered template.
+_KINDS = {"fp32": "F32", "fp16": "F16", "bf16": "BF16", "q8_0": "Q8_0", "q4_0": "Q4_0"}
+_BLOCK = 32  # weights of a row that share a scale
 
 
 def why_unsupported(job: ExportJob) -> str | None:
@@ -68,20 +70,35 @@ def write(job: ExportJob, path: Path) -> None:
         )
     writer = gguf.GGUFWriter(file, architecture)
     writer.add_name(job.title)
-    kind = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}[job.dtype]
+    kind = _KINDS[job.precision or "fp32"]
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_file_type(gguf.LlamaFileType[("ALL_" if kind == "F32" else "MOSTLY_") + kind])
     _add_settings(writer, model[0], architecture)
     add_vocabulary(writer, job)
+    unquantized = 0
     for name, tensor in _tensors(family, architecture, model):
-        may_round = tensor.dim() > 1 and not name.endswith(("inp.weight", "position_embd.weight"))
-        stored = gguf.GGMLQuantizationType[kind if may_round else "F32"]
+        stored = gguf.GGMLQuantizationType[own := _kind_of(name, tensor, kind)]
+        unquantized += own == "F16" and kind != "F16"
         values = gguf.quants.quantize(tensor.contiguous().numpy(), stored)
         writer.add_tensor(name, values, raw_dtype=stored)
+    if unquantized:
+        say(f"{unquantized:,} matrices stay in fp16, as their width is no multiple of {_BLOCK}.")
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
     file.with_name("Modelfile").write_text(_modelfile(job, file.name, context), "utf-8")
+
+
+def _kind_of(name: str, tensor: torch.Tensor, kind: str) -> str:
+    if tensor.dim() < 2 or name.endswith(("inp.weight", "position_embd.weight")):
+        return "F32"
+    if not kind.startswith("Q"):
+        return kind
+    if tensor.shape[-1] % _BLOCK:
+        return "F16"
+    # As in llama.cpp's own Q4_0, the head keeps more bits. The embedding is often the head too.
+    return "Q8_0" if name in ("token_embd.weight", "output.weight") else kind
 
 
 def check(job: ExportJob, path: Path) -> str | None:

@@ -14,9 +14,8 @@ from mindtrain.interop.families import family_of
 from mindtrain.interop.families.family import IS_BASE, TRAINED_LENGTH, Model
 from mindtrain.interop.writing.gguf_vocabulary import vocabulary_kind
 from mindtrain.interop.writing.job import SAMPLE, ExportJob
+from mindtrain.interop.writing.model_card import model_card
 from mindtrain.interop.writing.tokenizer_json import describe_tokenizer
-from mindtrain.model.config import ModelConfig
-from mindtrain.model.gpt_spec import gpt_spec
 from mindtrain.tokenizer.base import CONFIG_FILE, DATA_TOKENS, JSON_FILE
 
 _KEPT_TOKENS = ("bos_token", "pad_token", "unk_token", DATA_TOKENS)
@@ -40,7 +39,7 @@ def write(job: ExportJob, folder: Path) -> None:
     kind = {} if job.is_chat_model else {IS_BASE: True}  # The folder gets a template either way.
     write_model((config, job.source.weight), job.dtype, folder, ids | kind)
     write_tokenizer(job, folder)
-    (folder / "README.md").write_text(_model_card(job, config), "utf-8")
+    (folder / "README.md").write_text(model_card(job, config), "utf-8")
 
 
 def write_model(model: Model, dtype: torch.dtype, folder: Path, more: dict[str, Any]) -> None:
@@ -102,33 +101,3 @@ def _tokenizer_settings(job: ExportJob) -> dict[str, Any]:
         "clean_up_tokenization_spaces": False,
         "chat_template": job.chat.source,
     }
-
-
-def _model_card(job: ExportJob, config: ModelConfig) -> str:
-    kind = type(family_of(config)[1]).__name__
-    use = (
-        "It comes with its own chat template."
-        if job.is_chat_model
-        else "It continues text. A chat template is included, but it was not trained with one."
-    )
-    parameters = gpt_spec(config).count_parameters()
-    return f"""---
-library_name: transformers
-pipeline_tag: text-generation
-tags: [mindtrain]
----
-
-# {job.title}
-
-A {kind} model exported by mindtrain: {parameters:,} parameters, {config.num_layers} \
-layers of width {config.hidden_size}, and a vocabulary of {config.vocab_size:,}. It has been \
-trained on up to {config.trained_length or config.max_positions:,} tokens at a time. {use}
-
-```python
-from transformers import pipeline
-
-print(pipeline("text-generation", model="PATH_OF_THIS_FOLDER")("Once upon a time"))
-```
-
-Before you publish it, add its training data, licence and limits here.
-"""

@@ -21,6 +21,7 @@ from mindtrain.interop.reading.hugging_face import ADAPTER_CONFIG
 from mindtrain.interop.sources import open_source
 from mindtrain.interop.writing import hugging_face
 from mindtrain.interop.writing.job import ExportJob
+from mindtrain.interop.writing.model_card import model_card
 from mindtrain.model.config import CONTEXT_SETTINGS, ModelConfig
 from mindtrain.transforms.lora import joint_factors
 
@@ -76,6 +77,7 @@ def write(job: ExportJob, folder: Path) -> None:
         settings["trainable_token_indices"] = dict.fromkeys(short_names, tokens)
     hugging_face.write_json(folder / "adapter_config.json", settings)
     hugging_face.write_tokenizer(job, folder)
+    (folder / "README.md").write_text(model_card(job, job.config, is_adapter=True), "utf-8")
     base = Path(source.manifest.settings["checkpoint"]["init_from"] or "")
     is_ours_only = any((base / file).exists() for file in (manifest.FILE_NAME, ADAPTER_CONFIG))
     if base.is_file() or is_ours_only or job.config.model_type == "gemma3":

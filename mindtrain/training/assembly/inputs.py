@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -14,7 +15,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mindtrain.config import tuned
+from mindtrain.config import timed, tuned, unused
 from mindtrain.config.components import instantiate, optimizer_factory
 from mindtrain.config.resolve import load_config
 from mindtrain.config.schema import Config
@@ -24,8 +25,8 @@ from mindtrain.data.config import DataConfig
 from mindtrain.data.prepare import Corpus, Kind, check_sources
 from mindtrain.data.prepared import PreparedData
 from mindtrain.data.sources.files import format_examples
-from mindtrain.data.sources.iterables import spool
-from mindtrain.errors import CheckpointError, ConfigError, DataError
+from mindtrain.data.sources.iterables import is_spooled, spool
+from mindtrain.errors import CheckpointError, ConfigError, DataError, naming_role
 from mindtrain.model.config import pad_to_tile
 from mindtrain.objectives.base import Objective
 from mindtrain.objectives.config import objective_factory
@@ -33,6 +34,7 @@ from mindtrain.planning import recipe
 from mindtrain.tokenizer.base import CHAT_TOKENS, END_OF_TEXT, Tokenizer
 from mindtrain.tokenizer.loading import load_tokenizer
 from mindtrain.training.assembly import vocabulary
+from mindtrain.training.assembly.dependencies import Dependencies
 from mindtrain.training.callbacks.base import Callback
 
 if TYPE_CHECKING:
@@ -86,7 +88,7 @@ class Inputs:
         if config.objective.teacher and "teacher" not in self.objective.extra_models:
             raise ConfigError("--teacher is for distillation. Add --objective distill.")
         if self.objective.rollouts is None:
-            config.refuse_reinforcement_settings()
+            unused.refuse_reinforcement_settings(config)
         elif config.model.dropout:
             say("Dropout is off: with it, the model that learns would not be the one that sampled.")
             self.config = self.config.fixing("model", dropout=0.0)
@@ -95,6 +97,7 @@ class Inputs:
                 f"--objective {config.objective.name} is for the built-in GPT, and not for a model "
                 "of your own. Import your weights with --init-from, or use dpo."
             )
+        self.dependencies = Dependencies(config.checkpoint, timed.run_name_of(config))
         self.resumed: Checkpoint | None = None  # set by `open_run`, before the properties are read
 
     def check_data(self) -> None:
@@ -109,9 +112,38 @@ class Inputs:
             what = "labelled replies" if kind == "labelled" else kind
             raise ConfigError(f"The built-in sample has no {what}. Add --data FILE.")
         # A resumed run needs only the checkpoint's copy of its tokenizer.
-        check_sources(
-            replace(config.data, tokenizer=None) if config.checkpoint.resume else config.data
+        try:
+            check_sources(
+                replace(config.data, tokenizer=None) if config.checkpoint.resume else config.data
+            )
+        except DataError as error:
+            if not config.checkpoint.resume or "data.paths" in config.typed:
+                raise
+            was_spooled = any(map(is_spooled, config.data.paths))
+            cure = "Pass the same data= again" if was_spooled else "If it has moved, give --data"
+            raise DataError(f"The resumed run needs its data. {error} {cure}.") from None
+
+    def report_unused(self, command: str, has_files: bool = True, **facts: Any) -> None:
+        """`facts` are further fields of the Situation."""
+        parts = self.users_model, self.users_objective, self.users_optimizer
+        names = itertools.compress(("model", "objective", "optimizer"), parts)
+        asked = self.config.model.vocab_size
+        may_differ = (
+            "model.vocab_size" in self.config.named and not self.config.checkpoint.init_from
         )
+        with quietly():
+            is_resized = may_differ and self._with_vocabulary(self.config).model.vocab_size != asked
+        situation = unused.Situation(
+            command,
+            kind=self.kind,
+            endings=self.corpus.endings if has_files else None,
+            own_parts=list(names),
+            samples=bool(self.objective.rollouts),
+            is_resumed=bool(self.resumed),
+            is_resized=is_resized,
+            **facts,
+        )
+        unused.report_unused(self.config, situation)
 
     def check_rewards(self) -> None:
         """`plan` and `prepare` can do without one."""
@@ -163,7 +195,14 @@ class Inputs:
     def rewards(self) -> dict[str, Weighted]:
         from mindtrain.rollouts.collector import open_rewards
 
-        return open_rewards(self.objective.rollouts) if self.objective.rollouts else {}
+        config, locate = self.objective.rollouts, partial(self.dependencies.locate, "reward")
+        return open_rewards(config, locate) if config else {}
+
+    @property
+    def other_models(self) -> list[tuple[str, str]]:
+        """The role and the name of each that a resume will need."""
+        rewards = [("reward", reward.name) for reward, _ in self.rewards.values() if reward.size]
+        return [*((role, source.name) for role, source in self.extra_models.items()), *rewards]
 
     @property
     def _data_config(self) -> DataConfig:
@@ -213,8 +252,15 @@ class Inputs:
 
     @cached_property
     def extra_models(self) -> dict[str, ModelSource]:
-        sources = {role: _open_model(name) for role, name in self.objective.extra_models.items()}
-        for role, source in sources.items():
+        sources = {}
+        for role, name in self.objective.extra_models.items():
+            with naming_role(
+                role, "--teacher" if self.config.objective.teacher else "extra_models"
+            ):
+                place = self.dependencies.locate(role, os.fspath(name))
+                sources[role] = source = _open_model(place)
+            if place != os.fspath(name):
+                source.name = name
             if self.config.data.max_seq_len > (limit := source.spec.max_positions):
                 raise ConfigError(
                     f"The {role} takes {limit:,} tokens. Lower --max-seq-len to that."
@@ -233,12 +279,7 @@ class Inputs:
                     f"things. Choose a {role} with the student's, or leave out --init-from, "
                     f"--tokenizer and any new tokens to take the {role}'s."
                 )
-        usual = self._stored_model and self._stored_model.usual_template
-        if usual and not tokenizer.chat_template and self.kind not in ("text", "conversations"):
-            tokenizer = tokenizer.with_chat_template(usual)
-        # Rewards alone would not teach a model a template.
-        is_plain = self.kind == "text" or (self.kind == "prompts" and not tokenizer.chat_template)
-        return tokenizer if is_plain else vocabulary.for_chats(tokenizer, self.corpus)
+        return vocabulary.for_kind(tokenizer, self.kind, self.corpus, self._stored_model)
 
     @cached_property
     def _base_tokenizer(self) -> Tokenizer:

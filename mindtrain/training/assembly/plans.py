@@ -9,14 +9,14 @@ from mindtrain.backends.launcher import Launch
 from mindtrain.backends.memory import free_host_memory
 from mindtrain.backends.world import World
 from mindtrain.checkpoint.manifest import Manifest
+from mindtrain.config.automatic import DEFAULT_BATCH_SIZE
 from mindtrain.config.resume import check_initialisation
-from mindtrain.config.schema import DEFAULT_BATCH_SIZE, Config
+from mindtrain.config.schema import Config
 from mindtrain.console import format_bytes, say
 from mindtrain.data.prepared import PreparedData
 from mindtrain.errors import ConfigError
 from mindtrain.interop.reading.foreign import say_once
 from mindtrain.model.gpt_spec import gpt_spec
-from mindtrain.model.presets import from_preset
 from mindtrain.model.spec import ModelSpec
 from mindtrain.optim.base import optimizer_spec
 from mindtrain.optim.custom import CustomOptimizer
@@ -148,8 +148,6 @@ def _model_spec(config: Config, inputs: Inputs) -> ModelSpec:
     gpt, spec = config.model.gpt, inputs.users_model
     if spec is None:
         return gpt_spec(gpt)
-    if not inputs.source and gpt != from_preset(gpt.preset, vocab_size=gpt.vocab_size):
-        say("Warning: of the model settings, only vocab_size and LoRA's apply to your own model.")
     if inputs.kind in ("pairs", "labelled") and not spec.packing:
         raise ConfigError(
             "Both sides of a preference pair share a row. If your model keeps sequences apart by "

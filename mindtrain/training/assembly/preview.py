@@ -12,16 +12,19 @@ import torch
 from mindtrain.backends.devices import adapt_to_device, choose_device, describe_device, require_fp8
 from mindtrain.backends.memory import free_host_memory, free_memory
 from mindtrain.backends.world import World
+from mindtrain.config import tuned
 from mindtrain.config.schema import Config
-from mindtrain.console import format_bytes, quietly
+from mindtrain.console import format_bytes, format_count, format_quantity, quietly, say
 from mindtrain.errors import CheckpointError, ConfigError
 from mindtrain.kernels.hardware import detect_hardware
 from mindtrain.planning import report
 from mindtrain.planning.cards import UTILISATION, Card, find_card
 from mindtrain.planning.host import host_shortage
+from mindtrain.planning.length import MANY_PASSES, length_warnings, memorising, steps_of
 from mindtrain.planning.plan import Plan
 from mindtrain.planning.speed import Timing, guess_rate
-from mindtrain.training.assembly import sizing
+from mindtrain.training.assembly import little_data, sizing
+from mindtrain.training.assembly.counting import DataSize, measure_data
 from mindtrain.training.assembly.inputs import Inputs
 from mindtrain.training.assembly.largest import largest_that_fits
 from mindtrain.training.assembly.plans import (
@@ -41,7 +44,7 @@ def preview(
     card_name: str | None,
     largest: str | None = None,
 ) -> tuple[dict[str, Any], str]:
-    """Plans for a named card or for this machine, with no data. Returns a record, and text."""
+    """Plans for a named card or for this machine. Returns a record, and text."""
     if devices < 1:
         raise ConfigError(f"world_size must be at least 1, not {devices}.")
     config, card = inputs.config, find_card(card_name) if card_name else None
@@ -76,6 +79,11 @@ def preview(
     if not (config.checkpoint.resume and config.train.steps):
         sizing.settle(inputs, world, speed, has_text=bool(config.data.paths) and not is_remote)
         config = inputs.config
+    size = measure_data(inputs)
+    if size.is_counted and little_data.may_need_it(inputs) and not config.checkpoint.resume:
+        little_data.suit_to_data(inputs, devices)
+        config = inputs.config
+        settings = little_data.without_compiling(settings, config.backend)
     if config.checkpoint.init_from and not config.checkpoint.resume:
         with suppress(CheckpointError):  # a plan needs no tokenizer, and a bare file has none
             config = inputs.completed_config()
@@ -90,7 +98,15 @@ def preview(
         config, reverse["largest"] = largest_that_fits(largest, config, plan_of, free, room)
     plan = plan_of(config)
     plan, budget = fit_to_budget(config, plan, free, on_this_host=not card)
-    lengths = config.train.steps, config.train.stop_after, sys.maxsize
+    rows = len(inputs.data.train) if size.is_counted else math.ceil(size.tokens / plan.length)
+    steps = (
+        config.train.steps or steps_of(config.train.epochs or 1, rows, plan.global_batch) or None
+    )
+    warnings = _warnings(config, inputs, plan, steps, rows)
+    inputs.report_unused("plan", size.is_counted, device=device.type, devices=devices)
+    if size.why_unknown:
+        say(f"--data is not used to count the steps: {size.why_unknown}.")
+    lengths = steps, config.train.stop_after, sys.maxsize
     # A named card is in another machine, whose host is taken to have room.
     free_host = sys.maxsize if card else free_host_memory() // world.node_size
     copy = state_copy(inputs, plan, range(1, min(filter(None, lengths))), free_host)
@@ -113,17 +129,21 @@ def preview(
         *([f"The largest {largest} that fits: {reverse['largest']}"] if largest else []),
         f"model    {report.describe_model(plan)}\n"
         f"batch    {report.chosen_flags(plan)}, at length {plan.length}\n"
+        f"steps    {_describe_length(config, plan, steps, rows, size)}\n"
         f"kernels  {report.describe_kernels(plan)}\nbackend  {report.describe_backend(plan)}",
+        *(["\n".join(f"Warning: {warning}" for warning in warnings)] if warnings else []),
         report.itemised(plan),
         verdict,
         report.modes_table(plan),
-        report.cards_table(on_gpu, config.train.steps),
+        report.cards_table(on_gpu, steps),
     )
     record = {
         "model": plan.model.name,
         "depth": plan.model.num_blocks,
         "max_seq_len": config.data.max_seq_len,
-        "train_steps": config.train.steps,
+        "train_steps": steps,
+        "tokens_per_step": plan.global_batch * plan.length,
+        "warnings": warnings,
         "lr": config.optim.lr,
         "rationale": config.train.rationale,
         "fits": fits,
@@ -131,3 +151,30 @@ def preview(
         "modes": report.modes(plan),
     }
     return report.as_record(plan) | record | reverse, "\n\n".join(sections)
+
+
+def _describe_length(
+    config: Config, plan: Plan, steps: int | None, rows: int, size: DataSize
+) -> str:
+    tokens = plan.global_batch * plan.length
+    each = f"{plan.samples:,} samples" if plan.samples else f"{tokens:,} tokens"
+    if not steps:
+        hint = "" if config.data.paths else " With --data or --train-steps, the plan counts them."
+        return f"{each} a step, for {config.train.epochs or 1:g} epoch(s) of the data.{hint}"
+    is_estimate = size.tokens and not config.train.steps
+    text = f"{each} a step, for {'about ' if is_estimate else ''}{format_quantity(steps, 'step')}"
+    text += "" if plan.samples else f": {format_count(tokens * steps)} tokens"
+    text += f" ({steps * plan.global_batch / rows:.2f} epochs" if rows else ""
+    return text + (", by the files' size)" if size.tokens else ")" if rows else "")
+
+
+def _warnings(
+    config: Config, inputs: Inputs, plan: Plan, steps: int | None, rows: int
+) -> list[str]:
+    is_new = not (config.checkpoint.init_from or inputs.users_model)
+    warnings = list(length_warnings(plan, steps, rows, is_new))
+    passes = steps * plan.global_batch / rows if steps and rows else 0
+    is_chosen = tuned.follows_rules(config) or config.has_chosen_epochs
+    if passes > MANY_PASSES and not (plan.samples or is_chosen):
+        warnings.append(memorising("its data", passes))
+    return warnings

@@ -22,10 +22,11 @@ from mindtrain.backends.memory import (
 )
 from mindtrain.backends.registry import make_backend, open_world, without_broken_kernels
 from mindtrain.backends.world import World
+from mindtrain.checkpoint.folders import SCORES, saved_steps
 from mindtrain.checkpoint.reading import Checkpoint
 from mindtrain.config import resume, timed, tuned
 from mindtrain.config.schema import Config
-from mindtrain.console import say
+from mindtrain.console import quietly, say
 from mindtrain.data.loading.rows import CurriculumRows
 from mindtrain.data.prepared import PreparedData
 from mindtrain.errors import ConfigError, DataError, require_extra
@@ -41,23 +42,25 @@ from mindtrain.planning.plan import Plan, StateCopy
 from mindtrain.planning.speed import guess_rate
 from mindtrain.tracking.metrics_file import is_evaluation, read_metrics
 from mindtrain.tracking.trackers import check_tracker
-from mindtrain.training.assembly import plans, sizing, vocabulary
+from mindtrain.training.assembly import little_data, plans, sizing, vocabulary
 from mindtrain.training.assembly.continuation import choose_start, with_schedule
 from mindtrain.training.assembly.inputs import Inputs
 from mindtrain.training.assembly.sizing import Speed
 from mindtrain.training.assembly.trials import Step, time_a_step
 from mindtrain.training.callbacks.base import Callback, CallbackList, is_due
 from mindtrain.training.callbacks.checkpointing import Checkpointer
+from mindtrain.training.callbacks.divergence import DivergenceGuard
 from mindtrain.training.callbacks.evaluation import Evaluator, Sampler
 from mindtrain.training.callbacks.logging import Logger
 from mindtrain.training.callbacks.milestones import Milestones, Patience
 from mindtrain.training.callbacks.pacing import Pacer
 from mindtrain.training.callbacks.rollouts import RolloutWatch
-from mindtrain.training.callbacks.stopping import DivergenceGuard, GracefulStop, unhurried
-from mindtrain.training.description import describe_run, warn_of_repeats
+from mindtrain.training.callbacks.stopping import GracefulStop, unhurried
+from mindtrain.training.description import describe_run, warn_of_length
+from mindtrain.training.reference_scores import batches_to_score
 from mindtrain.training.reinforcement import Reinforcement
 from mindtrain.training.restarts import RestartNote
-from mindtrain.training.run import Run
+from mindtrain.training.run import Run, ScoringStopped
 from mindtrain.training.run_folder import claim_run_folder
 
 
@@ -90,6 +93,7 @@ def open_run(inputs: Inputs, step: Step | None = None) -> Iterator[tuple[Run, li
             world.on_first_rank(lambda: resume.check_restart(folder.path, run.components))
         run.out_dir, run.history = folder.path, folder.history
         _find_start_evaluation(run, config.train.eval_every)
+        _report_unused(inputs, "fit", run)
         if run.is_already_done:
             say(
                 f"{folder.resume_from} is already at step {run.start.step}: nothing to do. "
@@ -99,24 +103,38 @@ def open_run(inputs: Inputs, step: Step | None = None) -> Iterator[tuple[Run, li
             return
         run.plan = replace(run.plan, state_copy=_plan_state_copy(inputs, run))
         say(describe_run(run, folder.path))
-        warn_of_repeats(run)
+        warn_of_length(run, inputs.config.has_chosen_epochs)
         if config.memory.report and world.rank == 0:
             say(f"\n{report.itemised(run.plan)}\n\n{report.modes_table(run.plan)}\n")
+        limit = config.train.time_limit_seconds
+        deadline = began + limit if limit else None
         callbacks = [
             *inputs.callbacks,
             *([Pacer(pace)] if pace else []),
-            *_standard_callbacks(config, began, signal_handlers, bool(run.reinforcement)),
+            *_standard_callbacks(inputs, deadline, signal_handlers),
         ]
         if run.resumed:
             _restore_callbacks(callbacks, run.resumed)
         with report.explaining_out_of_memory(lambda: run.plan):
-            run.allocate()
+            try:
+                scoring = partial(batches_to_score, run, deadline)
+                run.allocate(partial(replace, batches_to_score=scoring))
+            except ScoringStopped as stop:
+                run.scoring_stopped = stop
             note_model(run.backend.model)
             source = run.resumed.folder if run.resumed else None
             world.on_first_rank(lambda: folder.begin(run.config_yaml, run.start.step, source))
+            world.on_first_rank(lambda: inputs.dependencies.keep(folder.path, inputs.other_models))
             note.write(folder.path)
             yield run, callbacks
+            if world.rank == 0 and saved_steps(folder.path):  # A checkpoint has them too.
+                (folder.path / SCORES).unlink(missing_ok=True)
             run.backend.close()
+
+
+def _report_unused(inputs: Inputs, command: str, run: Run) -> None:
+    device, devices = run.world.device.type, run.world.size
+    inputs.report_unused(command, device=device, devices=devices, steps=run.total_steps)
 
 
 def _open_world(inputs: Inputs) -> AbstractContextManager[tuple[BackendConfig, World]]:
@@ -145,19 +163,19 @@ def _check_ranks_share_a_recipe(config: Config, world: World) -> None:
 
 
 def _standard_callbacks(
-    config: Config, began: float, signal_handlers: ExitStack, has_rollouts: bool
+    inputs: Inputs, deadline: float | None, signal_handlers: ExitStack
 ) -> list[Callback]:
     """The order matters: the ranks agree whether to stop, and then log, save and evaluate."""
-    train, limit = config.train, config.train.time_limit_seconds
+    config, train, has_rollouts = inputs.config, inputs.config.train, inputs.objective.rollouts
     logger = Logger(config.tracking, also_every=(train.eval_every, config.checkpoint.every))
     checkpointer = Checkpointer(config.checkpoint)
     unhurried(checkpointer)
     shows_text = config.tracking.tracker != "none" and not has_rollouts
     return [
-        GracefulStop(began + limit if limit else None, signal_handlers),
+        GracefulStop(deadline, signal_handlers),
         logger,
         *([RolloutWatch(logger.log_sample, config.tracking.log_every)] if has_rollouts else []),
-        DivergenceGuard(),
+        DivergenceGuard(config.usual_lr(inputs.users_objective)),
         checkpointer,
         *([Patience(train.patience)] if train.patience else []),
         unhurried(Milestones(config.checkpoint, checkpointer)),
@@ -193,15 +211,16 @@ def _find_start_evaluation(run: Run, every: int) -> None:
 def assemble(inputs: Inputs, settings: BackendConfig, world: World) -> Run:
     """Checks every setting and prepares the data, but allocates no model."""
     resumed = inputs.resumed
-    asked = world.first_rank_first(inputs.completed_config)
-    config = plans.with_global_batch(asked, world.size, resumed.manifest if resumed else None)
-    if not resumed:
-        plans.check_start(config, inputs)
-    plan = world.first_rank_first(lambda: plans.make_plan(config, inputs, settings, world))
+    asked, config, plan = _checked_plan(inputs, settings, world)
+    if little_data.may_need_it(inputs) and world.first_rank_first(
+        lambda: little_data.suit_to_data(inputs, world.size)
+    ):
+        with quietly():
+            settings = little_data.without_compiling(settings, inputs.config.backend)
+            asked, config, plan = _checked_plan(inputs, settings, world)
     components = _component_names(inputs, plan)
     if resumed:
         resume.check_resume(config, components, resumed)
-    make_backend(plan.settings, world, plan.job).validate()
     if config.model.quantize_base != "none" and not (resumed and not inputs.extra_models):
         require_extra("torchao", "--quantize-base", extra="qlora")
     world = _with_working_kernels(plan, world)
@@ -249,6 +268,20 @@ def assemble(inputs: Inputs, settings: BackendConfig, world: World) -> Run:
         init_args=config.saved_init_args(),
         reinforcement=_reinforcement(config, inputs, data),
     )
+
+
+def _checked_plan(
+    inputs: Inputs, settings: BackendConfig, world: World
+) -> tuple[Config, Config, Plan]:
+    """Returns the config as it was asked for, that with its global batch, and the plan."""
+    resumed = inputs.resumed
+    asked = world.first_rank_first(inputs.completed_config)
+    config = plans.with_global_batch(asked, world.size, resumed.manifest if resumed else None)
+    if not resumed:
+        plans.check_start(config, inputs)
+    plan = world.first_rank_first(lambda: plans.make_plan(config, inputs, settings, world))
+    make_backend(plan.settings, world, plan.job).validate()
+    return asked, config, plan
 
 
 def _reinforcement(config: Config, inputs: Inputs, data: PreparedData) -> Reinforcement | None:
@@ -315,7 +348,9 @@ def open_trial_run(inputs: Inputs) -> Iterator[Run]:
         inputs.users_model = spec.configured(0, _without_dropout)
     with expandable_segments(), _open_world(inputs) as (settings, world):
         sizing.settle(inputs, world, partial(_speed, inputs, settings, world, None))
-        yield assemble(inputs, settings, world)
+        run = assemble(inputs, settings, world)
+        _report_unused(inputs, "verify", run)
+        yield run
 
 
 def _without_dropout(model: nn.Module, spec: ModelSpec) -> None:

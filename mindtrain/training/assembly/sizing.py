@@ -10,7 +10,8 @@ import torch
 
 from mindtrain.backends.world import World
 from mindtrain.config import timed, tuned
-from mindtrain.config.schema import LENGTH_KEYS, Config
+from mindtrain.config.automatic import LENGTH_KEYS
+from mindtrain.config.schema import Config
 from mindtrain.console import format_count, format_duration, quietly, say
 from mindtrain.errors import ConfigError
 from mindtrain.model import family

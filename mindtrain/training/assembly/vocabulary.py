@@ -3,20 +3,22 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from mindtrain.checkpoint.folders import candidates, saved_steps
 from mindtrain.console import say
 from mindtrain.data.chat import extras
 from mindtrain.data.chat.examples import AS_TEXT
 from mindtrain.data.chat.template import CHATML, ChatTemplate, with_start_token
 from mindtrain.data.formats.decoding import read_chunks
-from mindtrain.data.prepare import Corpus
+from mindtrain.data.prepare import Corpus, Kind
 from mindtrain.data.prepared import PreparedData
 from mindtrain.data.sources.files import format_examples
 from mindtrain.errors import ConfigError, DataError
 from mindtrain.tokenizer.base import DATA_TOKENS, MODEL_IDS, Tokenizer
 from mindtrain.tokenizer.loading import load_tokenizer
+
+if TYPE_CHECKING:
+    from mindtrain.checkpoint.reading import ModelSource
 
 _MAX_TEMPLATE_BYTES = 2**20
 _USUAL_CONTROL_TOKEN = re.compile(r"<\|\w+\|>")
@@ -57,8 +59,16 @@ def with_template_untrained(tokenizer: Tokenizer, name: str) -> Tokenizer:
     return _ending_with_a_turn(_with_template(tokenizer, template))
 
 
-def for_chats(tokenizer: Tokenizer, corpus: Corpus) -> Tokenizer:
+def for_kind(
+    tokenizer: Tokenizer, kind: Kind, corpus: Corpus, model: "ModelSource | None"
+) -> Tokenizer:
     """A model that learns chats keeps their template, and ends its text where a turn ends."""
+    usual = model.usual_template if model and kind not in ("text", "conversations") else None
+    if usual and not tokenizer.chat_template:
+        tokenizer = tokenizer.with_chat_template(usual)
+    # Rewards alone would not teach a model a template.
+    if kind == "text" or (kind == "prompts" and not tokenizer.chat_template):
+        return tokenizer
     if not tokenizer.chat_template:
         tokenizer = tokenizer.with_chat_template(corpus.default_chat_template(tokenizer))
     return _ending_with_a_turn(tokenizer)
@@ -127,8 +137,7 @@ def read_template(name: str) -> NamedTemplate:
 
 def _template_of_model(name: str) -> NamedTemplate:
     path = Path(name)
-    folder = candidates(path)[0] if saved_steps(path) else path.parent if path.is_file() else name
-    theirs = load_tokenizer(folder)
+    theirs = load_tokenizer(path.parent if path.is_file() else name)
     if not (source := theirs.chat_template):
         raise ConfigError(
             f"{name} has no chat template. Give --chat-template a chat model, a Jinja file, or "

@@ -59,7 +59,7 @@ def _manifest(trainer: Trainer) -> Manifest:
 
 
 class Checkpointer(Callback):
-    """It removes old checkpoints only once the newest has given a finite gradient or loss."""
+    """It removes old checkpoints only once the newest has given a sound gradient and loss."""
 
     takes_lazy_records = True
 
@@ -94,6 +94,8 @@ class Checkpointer(Callback):
         self._saved_step, self._saved_at = trainer.step, time.monotonic()
 
     def on_step(self, trainer: Trainer, record: LazyRecord) -> None:
+        if trainer.divergence:
+            return
         is_last = trainer.is_last_step
         by_time = self._poll(trainer)
         by_steps = is_last or is_due(trainer.step, self._config.every)
@@ -101,21 +103,19 @@ class Checkpointer(Callback):
         if not (should_save or record.is_read):
             return
         with trainer.meter.pause_timer():
-            is_finite = not trainer.meter.skipped_in_a_row
-            if is_finite:
+            if is_healthy := trainer.is_healthy:
                 self._remove_old(trainer, wait=should_save)
-            if is_last or (should_save and is_finite):
+            if is_last or (should_save and is_healthy):
                 is_temporary = self._config.has_auto_interval and not by_steps
                 self._save(trainer, is_last, is_temporary)
 
     def on_evaluate(self, trainer: Trainer, record: dict[str, Any]) -> None:
-        is_finite = math.isfinite(record.get("val_perplexity", 1))  # A reward always is.
-        is_finite = is_finite and not trainer.meter.skipped_in_a_row
-        if is_finite and trainer.step == trainer.run.stop_at_step > trainer.run.start.step:
+        if trainer.is_healthy and trainer.step == trainer.run.stop_at_step > trainer.run.start.step:
             self._remove_old(trainer, wait=True)
 
     def on_end(self, trainer: Trainer) -> None:
-        if self._saved_step != trainer.step:  # a callback has stopped the run after our on_step
+        if self._saved_step != trainer.step and not trainer.divergence:
+            # A callback has stopped the run after our on_step.
             self._save(trainer, is_last=True)
         self._finish_pending()
         self._finish_removing()
@@ -138,6 +138,9 @@ class Checkpointer(Callback):
         """Saves this step under a name of its own. The run goes on if that cannot be done."""
         run = trainer.run
         source, target = step_folder(run.out_dir, trainer.step), run.out_dir / name
+
+        if not trainer.is_loss_sound:
+            return False
 
         def link() -> None:
             try:

@@ -44,7 +44,8 @@ class Evaluator(Callback):
 
     def on_start(self, trainer: Trainer) -> None:
         run = trainer.run
-        if run.owes_evaluation or (run.collector and not trainer.step):  # to show what it gains
+        is_trained = run.source or run.collector  # so that its ending can show what it has gained
+        if run.owes_evaluation or (is_trained and not trainer.step):
             self._evaluate(trainer)
         elif run.resumed and run.start_evaluation and not self._resumes_after_evaluation:
             # The callbacks' states were saved before this evaluation, so they get it again.
@@ -53,7 +54,8 @@ class Evaluator(Callback):
                     callback.on_evaluate(trainer, dict(run.start_evaluation))
 
     def on_step(self, trainer: Trainer, record: LazyRecord) -> None:
-        is_hurried = trainer.stop_reason and trainer.step < trainer.run.stop_at_step
+        is_cut_short = trainer.step < trainer.run.stop_at_step or trainer.divergence
+        is_hurried = trainer.stop_reason and is_cut_short
         if (trainer.is_last_step or is_due(trainer.step, self._every)) and not is_hurried:
             self._evaluate(trainer)
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from mindtrain.checkpoint.folders import NATIVE_OPTIONS
-from mindtrain.console import format_bytes, format_duration, listening, say
+from mindtrain.console import format_bytes, format_duration, format_perplexity, listening, say
 from mindtrain.planning import report
 from mindtrain.tracking.comparison import History
 from mindtrain.tracking.config import TrackingConfig
@@ -55,14 +55,9 @@ class Logger(Callback):
         is_regular = any(is_due(step, interval) for interval in self._intervals)
         if not (is_first or is_regular or trainer.is_last_step):
             return
+        record.get("loss")  # Reading it waits for the device, whose time counts too.
         seconds_left = meter.seconds_left(step)
-        figure = f"loss {record['loss']:.4f}"
-        if run.collector:  # A policy's loss says nothing about its progress.
-            figure = f"reward {record['reward']:.3f} ± {record['reward_std']:.3f}"
-        meter.progress_note = (
-            f"{figure}  {record['tokens_per_s']:,.0f} tokens/s  "
-            f"{format_duration(seconds_left)} left"
-        )
+        meter.time_left = f"{format_duration(seconds_left)} left"
         meter.restart_timer(trainer.position)
         self._write(trainer, record.data, _training_line(trainer, record))
         if self._report:
@@ -78,7 +73,8 @@ class Logger(Callback):
         self._write(trainer, record, _evaluation_line(record))
 
     def on_end(self, trainer: Trainer) -> None:
-        self._tracker.status = "FINISHED" if trainer.is_finished else "KILLED"
+        if not trainer.divergence:
+            self._tracker.status = "FINISHED" if trainer.is_finished else "KILLED"
         if trainer.rank > 0 or not self._config.picture:
             return
         folder = trainer.out_dir
@@ -104,7 +100,9 @@ class Logger(Callback):
 
         def end(kind: Any, error: BaseException | None, traceback: Any) -> None:
             if isinstance(error, Exception):
-                files.fail(error)
+                files.fail(str(error) or type(error).__name__)
+            elif trainer.divergence:
+                files.fail(trainer.divergence)
             else:
                 is_finished = trainer.is_finished and not error
                 files.update(state="finished" if is_finished else "stopped", step=trainer.step)
@@ -156,9 +154,12 @@ def _write_native_options(run: Run) -> dict[str, dict[str, Any]]:
 
 
 def _training_line(trainer: Trainer, record: Mapping[str, Any]) -> str:
+    figure = f"loss {record['loss']:.4f}"
+    if trainer.run.collector:  # A policy's loss says nothing about its progress.
+        figure = f"reward {record['reward']:.3f} ± {record['reward_std']:.3f}"
     parts = [
         f"step {record['step']}/{trainer.total_steps}",
-        trainer.meter.progress_note,
+        f"{figure}  {record['tokens_per_s']:,.0f} target tokens/s  {trainer.meter.time_left}",
         f"grad norm {record['grad_norm']:.3f}  lr {record['lr']:.2e}",
         trainer.run.loss.objective.describe(record),
     ]
@@ -186,7 +187,8 @@ def _evaluation_line(record: Record) -> str:
     accuracy = f"accuracy {record['val_accuracy']:.0%}  " if "val_accuracy" in record else ""
     return (
         f"step {record['step']}  held-out loss {record['val_loss']:.4f}  {accuracy}"
-        f"perplexity {record['val_perplexity']:,.1f}  {record['val_bpb']:.3f} bits per byte  "
+        f"perplexity {format_perplexity(record['val_perplexity'])}  "
+        f"{record['val_bpb']:.3f} bits per byte  "
         f"peak memory {memory}"
     ) + "".join(
         f"\n  {loss:.4f}  {record[f'val_bpb/{source}']:.3f} bits per byte  on {source}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from mindtrain.console import say
 from mindtrain.objectives.episodes import Episode, in_groups, is_flat
@@ -25,7 +25,6 @@ class RolloutWatch(Callback):
     def __init__(self, log_sample: Callable[[str, str, int], None], every: int) -> None:
         self._log_sample, self._every = log_sample, every
         self._flat_steps, self._patience = 0, _FLAT_STEPS
-        self._held_out: dict[int, float] = {}
 
     def on_step(self, trainer: Trainer, record: LazyRecord) -> None:
         objective, steps = trainer.objective, trainer.step - trainer.run.start.step
@@ -44,17 +43,6 @@ class RolloutWatch(Callback):
                 f"Warning: nothing is being learned. In the last {self._flat_steps} step(s), the "
                 f"samples of every prompt {'were masked as cut off, or ' * masks}had equal "
                 "rewards, so none was better than another. " + _why_flat(groups, objective.rollouts)
-            )
-
-    def on_evaluate(self, trainer: Trainer, record: dict[str, Any]) -> None:
-        self._held_out[trainer.step] = record["val_reward"]
-
-    def on_end(self, trainer: Trainer) -> None:
-        first, last = self._held_out.get(0), self._held_out.get(trainer.step)
-        if trainer.is_finished and first is not None and last is not None and last < first:
-            say(
-                f"Warning: the held-out reward fell, from {first:.3f} before the first step to "
-                f"{last:.3f}. If that is more than its noise, lower --lr or raise --kl-coef."
             )
 
     def _log(self, trainer: Trainer, group: Sequence[Episode]) -> None:

@@ -1,0 +1,108 @@
+"""A fine-tune with too little data for its batch gets smaller steps, and more passes."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from mindtrain.backends.config import BackendConfig
+from mindtrain.config.automatic import BATCH_KEYS, LENGTH_KEYS
+from mindtrain.config.names import flag_of
+from mindtrain.config.schema import Config
+from mindtrain.console import format_quantity, say
+from mindtrain.data.chat.packing import PackedRows
+from mindtrain.data.loading.rows import RowSet
+from mindtrain.model.config import pad_to_tile
+from mindtrain.planning.length import steps_of
+from mindtrain.planning.recipe import EASY_REPEATS
+from mindtrain.training.assembly.inputs import Inputs
+
+_ENOUGH_STEPS, _WANTED_STEPS = 50, 100
+_FEWEST_EXAMPLES = 4  # in a step
+# A few answers are meant to be learned by heart. Text and preferences are not.
+_MOST_EPOCHS_OF_CONVERSATIONS = 10
+
+
+def may_need_it(inputs: Inputs) -> bool:
+    config = inputs.config
+    is_trained = config.checkpoint.init_from or (inputs.users_model and config.model.lora_rank)
+    has_its_settings = (inputs.resumed and config.checkpoint.resume) or config.train.train_for
+    return bool(is_trained and not has_its_settings) and (
+        config.is_open(*BATCH_KEYS) or not config.train.steps
+    )
+
+
+def suit_to_data(inputs: Inputs, devices: int) -> bool:
+    """Changes what the user has left open in `inputs.config`. Returns whether it has."""
+    config, rows = inputs.config, inputs.data.train
+    groups = config.backend.row_groups(devices)
+    batch, epochs = config.train.rows_per_step(groups), config.train.epochs or 1
+    usual_steps = config.train.steps or steps_of(epochs, len(rows), batch)
+    may_change_batch = config.is_open(*BATCH_KEYS) and inputs.kind != "prompts"
+    settings: dict[str, Any] = {}
+    if config.train.steps:  # More rows than there are would only repeat them within a step.
+        new_batch = min(batch, len(rows)) if may_change_batch else batch
+    elif usual_steps >= _ENOUGH_STEPS:
+        return False
+    else:
+        step_tokens = max(epochs * rows.tokens / _WANTED_STEPS, _least_step_tokens(rows))
+        if length := _shorter_rows(inputs, step_tokens / (1 if may_change_batch else batch)):
+            inputs.configure(config.changed("data", max_seq_len=length))
+            settings["data.max_seq_len"], rows = length, inputs.data.train
+        wanted = max(1, round(step_tokens * len(rows) / rows.tokens))
+        new_batch = min(batch, wanted) if may_change_batch else batch
+        most = _MOST_EPOCHS_OF_CONVERSATIONS if inputs.kind == "conversations" else EASY_REPEATS
+        passes = min(most, math.ceil(_WANTED_STEPS * new_batch / len(rows)))
+        is_enough = steps_of(epochs, len(rows), new_batch) >= _ENOUGH_STEPS
+        if config.is_open(*LENGTH_KEYS) and passes > epochs and not is_enough:
+            settings["train.epochs"] = float(passes)
+        backend = config.backend
+        if backend.compile and config.is_open("backend.compile") and not backend.cuda_graphs:
+            settings["backend.compile"] = False  # It would take longer than the run.
+    if new_batch < batch:
+        settings["train.global_batch"] = new_batch
+        if (config.train.batch_size or 0) > (share := math.ceil(new_batch / groups)):
+            settings["train.batch_size"] = share
+    if not settings:
+        return False
+    if new_batch < batch:  # It then has a value to go back to.
+        config = config.changed("train", grad_accum=None, global_batch=batch)
+    inputs.configure(config.suited(settings))
+    _announce(inputs.config, rows, settings, usual_steps)
+    return True
+
+
+def without_compiling(settings: BackendConfig, asked: BackendConfig) -> BackendConfig:
+    """The device's settings were made before the data was known."""
+    return settings if asked.compile else replace(settings, compile=False)
+
+
+def _least_step_tokens(rows: RowSet) -> float:
+    return _FEWEST_EXAMPLES * rows.tokens / rows.count if isinstance(rows, PackedRows) else 0
+
+
+def _shorter_rows(inputs: Inputs, row_tokens: float) -> int | None:
+    """Returns a --max-seq-len that still cuts no example."""
+    config, data = inputs.config, inputs.data
+    is_packed = inputs.kind not in ("text", "prompts") and inputs.corpus.config.packing
+    if not (is_packed and config.is_open("data.max_seq_len")) or config.backend.mesh:
+        return None
+    sides = data.train.length // config.data.max_seq_len
+    longest = max(stored.longest_sequence for stored in data.stores.values())
+    length = pad_to_tile(max(longest, math.ceil(row_tokens / sides)))
+    return length if length < config.data.max_seq_len else None
+
+
+def _announce(config: Config, rows: RowSet, settings: dict[str, Any], usual_steps: int) -> None:
+    size = format_quantity(rows.tokens, "token")
+    if isinstance(rows, PackedRows):
+        size = format_quantity(rows.count, rows.noun)
+    flags = " ".join(
+        f"{flag_of(key)} {str(value).lower().removesuffix('.0')}"
+        for key, value in settings.items()
+        if key != "train.batch_size"
+    )
+    why = "A step would repeat it"
+    if not config.train.steps:
+        why = f"That would make {format_quantity(usual_steps, 'step')}"
+    apart = "" if config.data.val_paths else ", beside what is held out"
+    say(f"The data is little: {size}{apart}. {why}, so the run takes {flags}. Your own flags win.")
