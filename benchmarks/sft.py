@@ -29,7 +29,7 @@ from benchmarks.harness import (
 )
 from benchmarks.peers import DEVICE, memory, transformers_model
 from benchmarks.trainers import shape_of
-from mindtrain.data.chat.conversations import read_conversation
+from mindtrain.data.chat.conversations import RecordReader
 from mindtrain.data.chat.template import ChatTemplate
 from mindtrain.tokenizer.loading import load_tokenizer
 from mindtrain.tracking.metrics_file import read_metrics
@@ -42,7 +42,7 @@ SETTINGS = {"model": "minimind2-small", "lora": 0, "rows": 4, "steps": 8, "round
 def examples(case: dict) -> list[dict]:
     template, result = ChatTemplate(load_tokenizer(case["tokenizer"])), []
     for record in json.loads(Path(case["file"]).read_bytes()):
-        ids, learned = (x[:LENGTH] for x in template.encode(read_conversation(record)))
+        ids, learned = (x[:LENGTH] for x in template.encode(RecordReader(record).conversation()))
         labels = [token if wanted else -100 for token, wanted in zip(ids, learned, strict=True)]
         result.append({"input_ids": ids, "labels": labels})
     random.Random(0).shuffle(result)

@@ -70,11 +70,11 @@ class Job:
     def children(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
-    def wait_until_healthy(self, address, timeout=120):
+    def wait_until_healthy(self, address, timeout=120, path="/health"):
         """For a job that is an HTTP server."""
         deadline = time.monotonic() + timeout
         while self.process.poll() is None and time.monotonic() < deadline:
-            with suppress(OSError), urlopen(f"{address}/health", timeout=5):
+            with suppress(OSError), urlopen(f"{address}{path}", timeout=5):
                 return
             time.sleep(0.1)
         raise AssertionError(f"{address} does not answer:\n{self.said()[-6000:]}")

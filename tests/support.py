@@ -17,6 +17,7 @@ from mindtrain.model.gpt_spec import gpt_spec
 from mindtrain.model.layout import Layout
 from mindtrain.optim.base import optimizer_spec, parameters_of
 from mindtrain.optim.shares import Saved, Share
+from tests.advice import unusable_flags
 
 ROOT = Path(__file__).resolve().parents[1]
 SMALL = {
@@ -154,8 +155,11 @@ def assert_identical_runs(first, second):
 def command(capsys, *words):
     """Runs the command line in this process: status, standard output and standard error."""
     capsys.readouterr()
-    status = main([str(word) for word in words])
-    return status, *capsys.readouterr()
+    status = main(words := [str(word) for word in words])
+    out, said = capsys.readouterr()
+    # So every test of an error checks its advice too.
+    assert not (unusable := unusable_flags(words, said)), unusable
+    return status, out, said
 
 
 def process(*words, timeout=300, **options):

@@ -1,5 +1,6 @@
 """Choosing the device and the backend, and finding out which fast paths work on this machine."""
 
+import importlib.util
 import os
 import pkgutil
 from collections.abc import Iterable, Iterator
@@ -20,6 +21,7 @@ from mindtrain.backends.world import World
 from mindtrain.console import say
 from mindtrain.kernels import probe
 from mindtrain.kernels.choice import Workload, choose_kernels
+from mindtrain.model.spec import ModelSpec
 from mindtrain.transforms.compiling import compiler_failure
 
 
@@ -59,6 +61,25 @@ def _backend_name(config: BackendConfig, world: World, by_deepspeed: bool = Fals
     if config.hybrid_shard or config.mesh or offload == "all":
         return "fsdp"
     return "ddp" if world.size > 1 else "single"
+
+
+def offloading_backend(
+    spec: ModelSpec, asked: BackendConfig, settings: BackendConfig, world: World
+) -> BackendConfig:
+    """What `auto` has chosen for offload may not suit the model, which is known only later."""
+    is_narrow = spec.storage != "fp32"
+    of_fsdp, of_zero = asked.hybrid_shard or asked.mesh, asked.zero_stage is not None
+    names_library = of_fsdp or of_zero or asked.deepspeed_config or Launch.detect().by_deepspeed
+    if asked.name != "auto" or asked.offload == "none" or asked.step_in_backward or names_library:
+        return settings
+    if is_narrow and asked.offload == "optimizer" and world.size > 1:  # ZeRO would hold fp32.
+        return replace(settings, name="ddp")
+    if not (is_narrow or spec.has_chained_blocks):  # The libraries take any model of a user's.
+        if asked.offload == "all":
+            return replace(settings, name="fsdp")
+        if importlib.util.find_spec("deepspeed"):
+            return replace(settings, name="deepspeed")
+    return settings
 
 
 @contextmanager

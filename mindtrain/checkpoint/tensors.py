@@ -56,10 +56,6 @@ def saved_dtype(values: Tensor) -> torch.dtype:
     return values.dtype if values.dtype in _DTYPES else torch.float32
 
 
-def slot_reader(state: Mapping[str, Tensor], name: str) -> Callable[[str], Tensor | None]:
-    return lambda slot: state.get(optimizer_key(name, slot))
-
-
 def encode(state: State, rank: int | None) -> Iterator[Chunk]:
     """Yields the bytes of a rank's files. Without a rank, they hold whole tensors.
 

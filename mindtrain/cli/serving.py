@@ -95,10 +95,7 @@ class Serve(WithTemplate, OnEngine):
                 self.max_body_bytes,
                 self.max_batch + self.max_queue,
             )
-            names, url = (
-                list(dict.fromkeys(m.name for m in models.values())),
-                f"{address_of(listener)}/v1",
-            )
+            names, url = [model.name for model in service.listed], f"{address_of(listener)}/v1"
             app = make_app(service, key)
             listener.listen()
             say(

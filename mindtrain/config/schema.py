@@ -188,11 +188,11 @@ class Config:
         if self.data.max_seq_len > self.model.max_positions:
             model = self.model
             can_stretch = model.positions == "rope" and not model.rope_scaling
+            stretch = " --model.rope_scaling 4 stretches a trained model fourfold, by YaRN."
             raise ConfigError(
                 f"--max-seq-len {self.data.max_seq_len} is past this model's "
                 f"{model.max_positions} positions. Lower it, or raise --model.max_positions."
-                + " --model.rope_scaling 4 stretches a trained model fourfold, by YaRN."
-                * (can_stretch and model.trained_length is not None)
+                + (stretch if can_stretch and model.trained_length else "")
             )
 
     def changed(self, section: str, **values: Any) -> "Config":

@@ -40,6 +40,7 @@ class Situation:
     device: str | None = None
     devices: int | None = None
     steps: int | None = None
+    has_start: bool | None = None  # whether the tokenizer has a token for that
     is_resumed: bool = False
     is_resized: bool = False  # The tokenizer has needed another vocabulary.
 
@@ -112,6 +113,7 @@ def _model_rules(config: Config, situation: Situation) -> Iterator[Rule]:
     yield "model", "rope_attention_factor", not is_yarn, "the stretch is not YaRN's"
     is_trained = config.checkpoint.init_from or situation.is_resumed
     yield "model", "init_std embedding_std zero_init", is_trained, "the weights are not new"
+    yield "model", "is_base", not is_trained, "the weights are new"
     yield "model", "lora_train_tokens lora_token_ids", not model.lora_rank, "add --lora-rank"
 
 
@@ -128,6 +130,7 @@ def _data_rules(config: Config, situation: Situation) -> Iterator[Rule]:
     is_chat = kind not in (None, "text")
     yield "data", "text_field", is_chat, "the data is not read as text. --columns names its parts"
     yield "data", "add_bos shift_rows", is_chat, "the data is not read as text"
+    yield "data", "add_bos", situation.has_start is False, "the tokenizer has no start token"
     yield "data", _OF_PROMPTS, not situation.samples, "add --objective grpo or ppo"
     if endings := set(situation.endings or ()):
         yield "data", "token_dtype", ".bin" not in endings, "the data has no .bin file"

@@ -276,7 +276,7 @@ class Corpus:
         template, length = ChatTemplate(tokenizer).source, config.max_seq_len
         version = examples.FORMAT_VERSION
         recipe = [version, tokenizer.sha256, tokenizer.settings, template, length, kind == "pairs"]
-        recipe += self._chat_recipe + ["ends"] * reads_ends
+        recipe += self._chat_recipe + (["ends"] if reads_ends else [])
         if kind in ("labelled", "prompts"):
             recipe += [kind, tools, config.raw_prompts, config.thinking_share]
         folder = self._cached("conversations", files, recipe, write)

@@ -52,7 +52,7 @@ def describe(result: dict[str, Any]) -> str:
     width = max(map(len, rows))
     lines = [f"{'':<{width}}{'n':>7}  {'acc (95% interval)':<24}{'acc_norm':<24}chance"]
     for name, row in rows.items():
-        scores = "".join(f"{_with_interval(row, key):<24}" for key in ("acc", "acc_norm"))
+        scores = "".join(f"{with_interval(row, key):<24}" for key in ("acc", "acc_norm"))
         lines.append(f"{name:<{width}}{row['n']:>7,}  {scores}{row['chance']:.1%}")
     if unclear := [key for key in ("acc", "acc_norm") if result[f"{key}_like_guessing"]]:
         lines.append(
@@ -62,6 +62,6 @@ def describe(result: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _with_interval(row: dict[str, Any], key: str) -> str:
+def with_interval(row: dict[str, Any], key: str) -> str:
     low, high = row[f"{key}_interval"]
     return f"{row[key]:.1%} ({100 * low:.1f} to {100 * high:.1f})"

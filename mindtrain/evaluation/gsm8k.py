@@ -15,7 +15,7 @@ from mindtrain.data.formats.document import BadRecord
 from mindtrain.data.formats.readers import read_records
 from mindtrain.errors import DataError
 from mindtrain.evaluation.exams import example_file, scored_files
-from mindtrain.evaluation.grading import wilson_interval
+from mindtrain.evaluation.grading import wilson_interval, with_interval
 from mindtrain.generation.config import SamplingConfig
 from mindtrain.seeds import derive_seed
 
@@ -148,6 +148,5 @@ def describe(result: dict[str, Any]) -> str:
         labels |= {key: key for key in result if re.fullmatch(r"pass@\d+", key)}
     lines = [f"gsm8k: {result['n']:,} questions, {result['samples']} sample(s) each; 95% intervals"]
     for key, label in labels.items():
-        low, high = result[f"{key}_interval"]
-        lines.append(f"  {label:<26}{result[key]:.1%} ({100 * low:.1f} to {100 * high:.1f})")
+        lines.append(f"  {label:<26}{with_interval(result, key)}")
     return "\n".join(lines)

@@ -21,10 +21,6 @@ _NARROW_WIDTH, _NARROW_RATE = 64, 0.018  # At depth 3, prose gained nothing from
 _ROW_LENGTHS = {1: 128, 5: 256, 6: 512, 8: 1024, 16: 2048}  # from each depth on
 
 
-def block_parameters(model: ModelConfig) -> int:
-    return model.block_parameters
-
-
 def suited_tokens(model: ModelConfig) -> int:
     return TOKENS_PER_PARAMETER * model.block_parameters
 

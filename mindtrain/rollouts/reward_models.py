@@ -1,7 +1,6 @@
 """Models as rewards: ours, train-llm-from-scratch's, and Hugging Face classifiers."""
 
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +15,14 @@ from mindtrain.errors import CheckpointError, ConfigError, did_you_mean, require
 from mindtrain.hub import download_snapshot, is_hub_name
 from mindtrain.interop.reading.hugging_face import CONFIG, read_json
 from mindtrain.interop.sources import open_source
-from mindtrain.kernels.choice import Kernels
-from mindtrain.model.spec import ModelSpec
 from mindtrain.objectives.episodes import Episode
 from mindtrain.objectives.policy_config import VERIFIERS
 from mindtrain.paths import expand_home, suggest_path
 from mindtrain.planning.sampling import SCORED_TOKENS, RewardSize
-from mindtrain.rollouts.rewards import Group, Reward, Scores
+from mindtrain.rollouts.rewards import Group, KernelsFor, Reward, Scores
 from mindtrain.tokenizer.base import DATA_TOKENS, Tokenizer
 from mindtrain.tokenizer.loading import load_tokenizer
 from mindtrain.transforms.score_head import scores
-
-KernelsFor = Callable[[ModelSpec], Kernels]
 
 
 def open_reward_model(name: str) -> Reward:

@@ -22,6 +22,7 @@ from mindtrain.planning.sampling import RewardSize
 from mindtrain.rollouts.verifiers import CHECKS
 from mindtrain.user_code import TimedOut, call_within, describe_failure, load_functions, split_name
 
+KernelsFor = Callable[[ModelSpec], Kernels]
 Scores = list[float | None]
 
 
@@ -44,7 +45,7 @@ class Reward(ABC):
     size: RewardSize | None = None
 
     def load(  # noqa: B027
-        self, device: torch.device, dtype: torch.dtype, kernels_for: Callable[[ModelSpec], Kernels]
+        self, device: torch.device, dtype: torch.dtype, kernels_for: KernelsFor
     ) -> None:
         pass
 

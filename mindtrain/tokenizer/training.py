@@ -31,9 +31,7 @@ _TAB_TOKENS = ["\t", "\t\t", "\t\t\t\t"]
 _UNLEARNABLE = {"\0", _GAP, SPACE_MARK, "\u2585"}
 
 
-def train_tokenizer(
-    texts: Iterable[str], vocab_size: int, sample_bytes: int = SAMPLE_BYTES
-) -> Tokenizer:
+def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     """The tokenizer has fewer than `vocab_size` tokens if the text is too small for them."""
     if vocab_size < MIN_VOCAB_SIZE:
         raise DataError(
@@ -41,7 +39,7 @@ def train_tokenizer(
             f"Set --vocab-size to {MIN_VOCAB_SIZE} or more."
         )
     # The space must be a token even if the text has none: its bytes would spell U+2581.
-    sentences = [*draw_sample(texts, sample_bytes), "a a"]
+    sentences = [*draw_sample(texts, SAMPLE_BYTES), "a a"]
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.Train(
         sentence_iterator=iter(_without_rare_characters(sentences, vocab_size)),

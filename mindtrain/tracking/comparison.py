@@ -144,7 +144,7 @@ def _result_rows(runs: list[dict[str, Any]], with_changes: bool) -> list[list[st
         for key, label in _LABELS.items()
         if key not in _IF_ANY or any(run.get(key) is not None for run in runs)
     ]
-    if len(runs) > 1 and (with_changes or any(run["compared_steps"] for run in runs[1:])):
+    if len(runs) > 1 and with_changes:
         rows.append([GAP, "", *map(_gap, runs[1:])])
     return rows
 

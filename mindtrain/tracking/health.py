@@ -32,6 +32,8 @@ class Health:
     def observe(self, record: Record) -> None:
         if "loss" in record:
             self._observe_step(record["step"], _number(record["loss"]))
+            if not math.isfinite(_number(record.get("grad_norm", 0))):
+                self._is_good[record["step"] - 1] = False
         elif "val_loss" in record and record["step"]:
             loss = _number(record["val_loss"])
             # A model that knows its text by heart can be this bad on any other.

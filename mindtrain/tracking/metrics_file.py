@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -39,13 +39,17 @@ def read_metrics(run: Path) -> Iterator[Record]:
     if not (run / METRICS).exists():
         return
     with (run / METRICS).open("rb") as file:
-        for line in file:
-            try:
-                record = json.loads(line)
-            except ValueError:  # A kill can cut the last line short.
-                continue
-            if isinstance(record, dict) and isinstance(record.get("step"), int):
-                yield record
+        yield from parse_records(file)
+
+
+def parse_records(lines: Iterable[str | bytes]) -> Iterator[Record]:
+    for line in lines:
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError):  # A kill can cut the last line short.
+            continue
+        if isinstance(record, dict) and isinstance(record.get("step"), int):
+            yield record
 
 
 def restart_records(run: Path, history: Path, step: int) -> None:

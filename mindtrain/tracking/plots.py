@@ -29,7 +29,7 @@ _PANELS = {
 _FROM_ZERO = ("grad_norm", "lr", "tokens_per_s", "peak_memory_bytes", "expert_load", "accuracy")
 _STYLES = ("-", "--", ":", "-.")  # Runs whose curves coincide must both stay visible.
 _CHINESE_FONTS = ("Noto Sans CJK SC", "Microsoft YaHei", "PingFang SC", "WenQuanYi Zen Hei")
-_MOST_POINTS = 300
+_MOST_POINTS, _MOST_POINTS_OF_MANY_RUNS = 300, 50
 _COLUMNS, _PANEL_INCHES, _ROW_INCHES = 3, 2.7, 0.24
 
 
@@ -66,16 +66,13 @@ def _colour(index: int, count: int) -> Any:
 
 def _draw_panel(axes: Any, key: str, runs: Sequence[History]) -> None:
     sound = [run for run in runs if run.series(key) and not run.has_diverged] or runs
-    curves = {}
+    most = _MOST_POINTS if len(runs) <= MOST_COLUMNS else _MOST_POINTS_OF_MANY_RUNS
     for index, run in enumerate(runs):
-        steps, values = _points(run, key)
+        steps, values = _points(run, key, most)
         look = {"linestyle": _STYLES[index % len(_STYLES)], "linewidth": 1.3, "markersize": 4}
         look |= {"color": _colour(index, len(runs)), "marker": "o" if len(steps) < 12 else ""}
-        curves[index] = axes.plot(steps, values, **look)
+        axes.plot(steps, values, visible=any(run is other for other in sound), **look)
     # The scale is that of the runs that have not diverged, whose curves would else be flat.
-    for index, run in enumerate(runs):
-        for line in curves[index]:
-            line.set_visible(any(run is other for other in sound))
     axes.relim(visible_only=True)
     axes.autoscale_view(scalex=False)
     axes.set_ylim(axes.get_ylim())
@@ -88,15 +85,15 @@ def _draw_panel(axes: Any, key: str, runs: Sequence[History]) -> None:
     axes.grid(alpha=0.3)
 
 
-def _points(run: History, key: str) -> tuple[list[float], list[Any]]:
+def _points(run: History, key: str, most: int) -> tuple[list[float], list[Any]]:
     """A long series is drawn as the means of its stretches."""
     import numpy as np
 
     series = run.series(key)
     steps, values = np.array(list(series), float), np.array(list(series.values()), float)
-    if len(steps) > _MOST_POINTS:
+    if len(steps) > most:
         steps, values = (
-            np.array([part.mean(axis=0) for part in np.array_split(both, _MOST_POINTS)])
+            np.array([part.mean(axis=0) for part in np.array_split(both, most)])
             for both in (steps, values)
         )
     return list(steps), list(values / 2**20 if key == "peak_memory_bytes" else values)

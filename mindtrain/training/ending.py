@@ -53,6 +53,12 @@ def _before_and_after(run: Run, history: History) -> Iterator[str]:
     if isinstance(val, PackedRows) and val.count < _FEW_EXAMPLES:
         line += f", on only {val.count} {val.noun}(s). For a surer figure, give --val-data"
     yield f"{line}."
+    is_worse = held_out[max(held_out)] > (1 + _CLEAR_CHANGE) * held_out[0]
+    if key == "loss" and is_worse and len(training) > 1 and last < training[min(training)] / 2:
+        yield (
+            "The model has learned its data by heart, and does worse on other data. That suits "
+            "facts. To teach a style or a skill, give fewer --epochs, or more data."
+        )
 
 
 def _why_nothing_learned(run: Run, history: History, steps: int) -> str:

@@ -13,11 +13,11 @@ from mindtrain.interop.writing.export import FORMATS
 from mindtrain.tracking.comparison import History
 from mindtrain.ui import widgets
 from mindtrain.ui.charts import Curves
+from mindtrain.ui.figures import SECONDS_BETWEEN_LOOKS, figure_cells, show_figures, show_state
 from mindtrain.ui.folders import Folders, as_argument
 from mindtrain.ui.jobs import Job, error_in
 from mindtrain.ui.language import tr
 from mindtrain.ui.runs import ACTIVE, RunView
-from mindtrain.ui.runs_page import SECONDS_BETWEEN_LOOKS, figure_cells, show_figures, show_state
 from mindtrain.ui.widgets import address, box, button, card, field, notice
 
 _ADVICE = {

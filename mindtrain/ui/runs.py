@@ -1,6 +1,5 @@
 """What a run's folder says of it, whoever started it."""
 
-import json
 import socket
 from contextlib import suppress
 from functools import cached_property
@@ -11,7 +10,7 @@ import psutil
 
 from mindtrain.checkpoint.folders import is_in_use, saved_steps
 from mindtrain.errors import ConfigError
-from mindtrain.tracking.metrics_file import METRICS, Record
+from mindtrain.tracking.metrics_file import METRICS, Record, parse_records
 from mindtrain.tracking.status import HOLDER, LOG, SAMPLES, STATUS, find_process, read_status
 from mindtrain.ui.jobs import Job, error_in, tail
 
@@ -25,13 +24,7 @@ def _changed(file: Path) -> float:
 
 
 def _last_records(file: Path) -> list[Record]:
-    records = []
-    for line in tail(file).split("\n"):
-        with suppress(ValueError, RecursionError):  # It may be half written.
-            record = json.loads(line)
-            if isinstance(record, dict) and isinstance(record.get("step"), int):
-                records.append(record)
-    return records
+    return list(parse_records(tail(file).split("\n")))
 
 
 class RunView:

@@ -12,6 +12,7 @@ import zipfile
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from mindtrain.data.chat.conversations import RecordReader
 from mindtrain.data.formats.decoding import zstd
 
 TEXTS = [
@@ -138,3 +139,11 @@ FORMS = {
     ),
 }
 FORMS = {name: data.encode() if isinstance(data, str) else data for name, data in FORMS.items()}
+
+
+def read_conversation(fields):
+    return RecordReader(fields).conversation()
+
+
+def read_pair(fields):
+    return RecordReader(fields).pair()

@@ -9,12 +9,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from mindtrain.data.chat.conversations import is_conversation, read_conversation, read_pair
+from mindtrain.data.chat.conversations import is_conversation
 from mindtrain.data.chat.template import ChatTemplate
 from mindtrain.data.config import DataConfig
 from mindtrain.data.prepare import Corpus
 from mindtrain.errors import ConfigError, DataError
 from mindtrain.tokenizer.loading import load_tokenizer
+from tests.data.forms import read_conversation, read_pair
 from tests.data.test_conversations import learned_text
 from tests.support import command, last_checkpoint, write_records
 

@@ -7,12 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mindtrain
-from mindtrain.data.chat.conversations import read_conversation, read_pair
 from mindtrain.data.chat.packing import pack
 from mindtrain.data.chat.template import ChatTemplate
 from mindtrain.data.config import DataConfig
 from mindtrain.data.prepare import Corpus
 from mindtrain.tokenizer.loading import load_tokenizer
+from tests.data.forms import read_conversation, read_pair
 from tests.support import command, write_records
 
 ASKED, ANSWERED = {"role": "user", "content": "a\nb"}, {"role": "assistant", "content": "c"}

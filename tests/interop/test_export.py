@@ -1,9 +1,13 @@
 import json
+import os
+import re
 import shutil
 import subprocess
 from contextlib import contextmanager
 from urllib.request import Request, urlopen
 
+import gguf
+import numpy as np
 import pytest
 import sentencepiece
 import tokenizers
@@ -17,7 +21,7 @@ from mindtrain.interop.families.llama import Llama
 from mindtrain.interop.writing.tokenizer_json import describe_tokenizer
 from mindtrain.tokenizer.loading import load_tokenizer
 from tests.launching import Job, free_port
-from tests.support import SMALL, command
+from tests.support import SMALL, command, write_records
 
 TEXT = "the cat  sees\t\t老师 <unk> 龘\u2581.\n\n 12345 a dog"
 
@@ -127,6 +131,76 @@ def test_a_model_trained_here_becomes_a_minimind_folder(model_of, tmp_path, caps
     assert mindtrain.load(tmp_path / "out/pretrain_64.pth")[0](ids).equal(
         mindtrain.load(run)[0](ids)
     )
+
+
+@pytest.mark.parametrize(("dtype", "error", "size"), [("q8_0", 0.01, 0.45), ("q4_0", 0.12, 0.35)])
+def test_a_quantized_gguf_is_small_and_close(model_of, dtype, error, size, tmp_path, capsys):
+    run, files = model_of("moe"), (tmp_path / "whole.gguf", tmp_path / "small.gguf")
+    export(capsys, run, "gguf", files[0])
+    export(capsys, run, "gguf", files[1], "--dtype", dtype)
+    whole, small = (gguf.GGUFReader(file).tensors for file in files)
+    assert files[1].stat().st_size < size * files[0].stat().st_size
+    assert dtype.upper() in {tensor.tensor_type.name for tensor in small}
+    for exact, rounded in zip(whole, small, strict=True):
+        difference = gguf.dequantize(rounded.data, rounded.tensor_type) - exact.data
+        assert np.linalg.norm(difference) <= error * np.linalg.norm(exact.data), exact.name
+    assert "--format gguf" in export(capsys, run, "hf", tmp_path / "hf", "--dtype", dtype)
+
+
+def test_a_card_names_the_base_and_its_code_runs(assistant, trained, tmp_path, capsys):
+    for run, origin in ((assistant, "by `pretrain`, then `sft`"), (trained, "from scratch")):
+        export(capsys, run, "hf", folder := tmp_path / run.name)
+        card = (folder / "README.md").read_text()
+        code = re.search(r"```python\n(.*?)```", card, re.S)[1]
+        assert origin in card and ('"role"' in code) == (run == assistant)
+        exec(code.replace('"PATH_OF_THIS_FOLDER"', f"{str(folder)!r}, max_new_tokens=4"), {})
+    data = write_records(tmp_path / "a.jsonl", [{"prompt": "a", "response": "the cat"}] * 3)
+    tuning = {"objective": "sft", "lora_rank": 2, "init_from": folder, "data": data}
+    mindtrain.fit(tuning | {"train_steps": 1, "tracker": "none", "out_dir": tmp_path / "lora"})
+    for form in ("hf", "peft"):
+        export(capsys, tmp_path / "lora", form, tmp_path / form)
+        card = (tmp_path / form / "README.md").read_text()
+        assert "It is run, trained further by `sft` with LoRA" in card and str(tmp_path) not in card
+
+
+@pytest.mark.slow
+def test_ollama_answers_as_we_do(assistant, trained, tmp_path, capsys):
+    if not shutil.which("ollama"):
+        assert not os.environ.get("REQUIRE_LLAMA_CPP"), "CI must have Ollama on PATH"
+        pytest.skip("needs Ollama on PATH")
+    address = f"127.0.0.1:{free_port()}"
+    env = {"OLLAMA_HOST": address, "HOME": str(tmp_path), "OLLAMA_NO_CLOUD": "1"}
+
+    def ask(path, **request):
+        request |= {
+            "stream": False,
+            "options": {"temperature": 0, "repeat_penalty": 1, "num_predict": 40},
+        }
+        with urlopen(
+            Request(f"http://{address}/api/{path}", json.dumps(request).encode()), timeout=120
+        ) as answer:
+            return json.load(answer)
+
+    with Job("ollama", "serve", env=env) as server:
+        server.wait_until_healthy(f"http://{address}", path="/api/version")
+        cases = [(assistant, dtype) for dtype in ("fp32", "q8_0", "q4_0")] + [(trained, "fp32")]
+        for run, dtype in cases:
+            export(
+                capsys, run, "gguf", tmp_path / (name := f"{run.name}-{dtype}"), "--dtype", dtype
+            )
+            Job("ollama", "create", name, "-f", tmp_path / name / "Modelfile", env=env).finish()
+            if run == assistant:
+                for question in ("你好", "Count."):
+                    ours = mindtrain.chat(*mindtrain.load(run), question, temperature=0)
+                    asked = [{"role": "user", "content": question}]
+                    assert ask("chat", model=name, messages=asked)["message"]["content"] == ours
+            else:
+                ours = mindtrain.generate(
+                    *mindtrain.load(run), "the cat", temperature=0, max_new_tokens=8
+                )
+                assert ours and ask("generate", model=name, prompt="the cat")[
+                    "response"
+                ].startswith(ours)
 
 
 def llama_cpp(program, model, *words):

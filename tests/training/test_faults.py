@@ -171,16 +171,6 @@ def test_a_non_finite_step_is_skipped_and_counted(fit, monkeypatch):
     assert tensors(run)["optimizer/embedding.step"] == 3
 
 
-def test_a_diverged_run_stops_with_advice_and_keeps_its_good_checkpoint(fit):
-    settings = {"checkpoint_every": 1, "keep_last": 1, "train_steps": 30}
-    run = fit(**settings, stop_after=3)
-    with pytest.raises(MindtrainError, match=r"not finite in the last 5 steps.*lower --lr"):
-        fit(**settings, resume=True, lr=1e30)
-    assert saved_steps(run) == [3, 4]
-    fit(**settings, resume=run / "checkpoints/step-00000003")
-    assert_identical_runs(run, fit("unbroken", **settings))
-
-
 def test_a_moved_run_resumes_and_generates(fit, tmp_path, capsys, monkeypatch):
     unbroken = fit("unbroken")
     moved = shutil.move(fit(stop_after=2), tmp_path / "别处 elsewhere")

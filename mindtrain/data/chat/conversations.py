@@ -57,14 +57,6 @@ def is_conversation(fields: Fields) -> bool:
     return bool(keys["messages"] or keys["chosen"] or (keys["prompt"] and keys["response"]))
 
 
-def read_conversation(fields: Fields) -> Conversation:
-    return RecordReader(fields).conversation()
-
-
-def read_pair(fields: Fields) -> tuple[Conversation, Conversation]:
-    return RecordReader(fields).pair()
-
-
 class RecordReader:
     """Reads one record. Each value is removed as it is used, so what is left can be named."""
 
@@ -229,7 +221,8 @@ class RecordReader:
             return reader.read(self._take("messages"))
         messages = reader.read(self._take("history"))
         if (first := reader.unpacked(self._take("prompt"))) is None:
-            return messages + [{"role": "user", "content": ""}] * self._lacks_other_prompt()
+            empty = {"role": "user", "content": ""}
+            return [*messages, empty] if self._lacks_other_prompt() else messages
         if reader.holds_messages(first):
             return messages + reader.read(first)
         if turns := self._transcribed_prompt(first):

@@ -271,7 +271,7 @@ class MessageReader:
         elif False in learned:
             reasoning = message["reasoning_content"]
             is_apart = all(text != reasoning for text, _ in segments)
-            message["segments"] = [(reasoning, True)] * is_apart + segments
+            message["segments"] = [(reasoning, True), *segments] if is_apart else segments
         if weight is not None and weight not in (0, 1):
             self.remarks.add("A loss weight other than 0 counts as 1")
 

@@ -51,7 +51,8 @@ def why_unsupported(job: ExportJob) -> str | None:
 def write(job: ExportJob, path: Path) -> None:
     dtype = DTYPES[job.precision or "fp16"]
     state = _state(job.config, lambda name, shape: job.source.weight(name, shape).to(dtype))
-    torch.save(state, _file(job, path))
+    with _file(job, path).open("wb") as file:  # Given a path, torch does not say why a write fails.
+        torch.save(state, file)
     if path.is_dir():
         job.tokenizer.save(path)
     else:

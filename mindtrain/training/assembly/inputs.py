@@ -137,6 +137,7 @@ class Inputs:
             command,
             kind=self.kind,
             endings=self.corpus.endings if has_files else None,
+            has_start=bool(self.tokenizer.start_ids) if has_files else None,
             own_parts=list(names),
             samples=bool(self.objective.rollouts),
             is_resumed=bool(self.resumed),

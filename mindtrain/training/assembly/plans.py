@@ -1,12 +1,11 @@
 """From the inputs to a plan: the batch and the budget."""
 
-import importlib.util
 import math
 from dataclasses import replace
 
 from mindtrain.backends.config import BackendConfig
-from mindtrain.backends.launcher import Launch
 from mindtrain.backends.memory import free_host_memory
+from mindtrain.backends.registry import offloading_backend
 from mindtrain.backends.world import World
 from mindtrain.checkpoint.manifest import Manifest
 from mindtrain.config.automatic import DEFAULT_BATCH_SIZE
@@ -122,18 +121,7 @@ def _for_model(
     if is_narrow and (asked.precision, settings.precision) == ("bf16", "fp16"):
         say_once("Weights in bf16 may overflow in fp16, so this run computes in fp32 after all.")
         settings = replace(settings, precision="fp32")
-    of_fsdp, of_zero = asked.hybrid_shard or asked.mesh, asked.zero_stage is not None
-    names_library = of_fsdp or of_zero or asked.deepspeed_config or Launch.detect().by_deepspeed
-    if asked.name != "auto" or asked.offload == "none" or asked.step_in_backward or names_library:
-        return settings
-    if is_narrow and asked.offload == "optimizer" and world.size > 1:  # ZeRO would hold fp32.
-        return replace(settings, name="ddp")
-    if not (is_narrow or spec.has_chained_blocks):  # The libraries take any model of a user's.
-        if asked.offload == "all":
-            return replace(settings, name="fsdp")
-        if importlib.util.find_spec("deepspeed"):
-            return replace(settings, name="deepspeed")
-    return settings
+    return offloading_backend(spec, asked, settings, world)
 
 
 def _check_quantization(lora: LoraConfig, inputs: Inputs) -> None:

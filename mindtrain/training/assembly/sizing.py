@@ -208,7 +208,7 @@ class _Search:
         for depth in family.DEPTHS:
             with suppress(ConfigError):  # The user's other settings may not suit this depth.
                 config = tuned.at_depth(self._asked, depth)
-                parameters = recipe.block_parameters(config.model)
+                parameters = config.model.block_parameters
                 if depth > 1 and parameters > recipe.MOST_PARAMETERS_PER_TOKEN * self._text:
                     return
                 yield config
@@ -220,7 +220,7 @@ class _Search:
             tokens = self._tokens_in_time(config)
             fixed = tuned.fixed_tokens(config, self._text, self._groups)
             model = config.model
-            suited = recipe.best_tokens_per_parameter(model) * recipe.block_parameters(model)
+            suited = recipe.best_tokens_per_parameter(model) * model.block_parameters
             # Repeated text is worth less, which a larger model makes up for.
             waste = max(1.0, (fixed or tokens) / (recipe.EASY_REPEATS * self._text))
             return (
@@ -263,7 +263,7 @@ class _Search:
             best = recipe.best_tokens_per_parameter(config.model)
             yield (
                 f"Its {format_count(tokens)} tokens are "
-                f"{tokens / recipe.block_parameters(config.model):,.1f} for each parameter of the "
+                f"{tokens / config.model.block_parameters:,.1f} for each parameter of the "
                 f"blocks. For a given time, about {best:.0f} is best."
             )
         yield from self._remarks_on_text(config, tokens)

@@ -65,7 +65,7 @@ class DivergenceGuard(Callback):
         run = trainer.run
         advice = run.world.on_first_rank(lambda: self._advice(run, self._fall_back(run)))
         trainer.divergence = (
-            f"The run has diverged: {trainer.divergence} by step {trainer.step}.\n{advice}"
+            f"The run has diverged by step {trainer.step}: {trainer.divergence}.\n{advice}"
         )
         if self._only_skips:
             error = MindtrainError(trainer.divergence)

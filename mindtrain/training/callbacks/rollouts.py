@@ -39,9 +39,10 @@ class RolloutWatch(Callback):
         is_whole_run = trainer.is_last_step and self._flat_steps == steps < _FLAT_STEPS
         if self._flat_steps == self._patience or is_whole_run:
             self._patience *= 10
+            masked = "were masked as cut off, or " if masks else ""
             say(
                 f"Warning: nothing is being learned. In the last {self._flat_steps} step(s), the "
-                f"samples of every prompt {'were masked as cut off, or ' * masks}had equal "
+                f"samples of every prompt {masked}had equal "
                 "rewards, so none was better than another. " + _why_flat(groups, objective.rollouts)
             )
 
