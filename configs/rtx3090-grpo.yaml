@@ -16,4 +16,4 @@ backend:
   precision: bf16
   tf32: true
 memory:
-  budget: auto  # it chooses how many samples are written, and trained on, at a time
+  budget: auto  # it chooses how many samples are generated, and trained on, at a time

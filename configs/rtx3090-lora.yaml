@@ -1,4 +1,5 @@
 # Teaches a pretrained model to chat by LoRA, on one 24 GB card. Add --init-from and --data.
+# With little data, the run lowers the batch and row length below, and raises the epochs.
 objective: sft
 model:
   lora_rank: 16

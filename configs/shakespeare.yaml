@@ -1,5 +1,5 @@
 # For Tiny Shakespeare, or any megabyte of text: a few minutes on two CPU cores. Add --data.
-# It goes through the text five times, which the dropout and the strong decay are there to bear.
+# It goes through the text five times, so it uses dropout and strong weight decay.
 model:
   preset: tiny
   dropout: 0.05
