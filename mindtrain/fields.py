@@ -20,10 +20,12 @@ _BOUNDS = {
 _OTHER_METHODS = ("dapo", "dft", "geglu", "reglu", "adam", "adamax", "adam8bit", "dp")
 
 
-def setting(default: T, help: str, *, path: bool = False, **bounds: float) -> T:
+def setting(
+    default: T, help: str, *, path: bool = False, compare: bool = True, **bounds: float
+) -> T:
     """A field with a flag and a YAML key. `bounds`: at_least, above, at_most, below."""
     metadata = {"help": help, "path": path, "bounds": bounds}
-    return dataclasses.field(default=default, metadata=metadata)
+    return dataclasses.field(default=default, compare=compare, metadata=metadata)
 
 
 def item_type(field: Field) -> Any:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 class Command:
     summary: ClassVar[str]
     keys: ClassVar[tuple[str, ...]] = ()  # It also takes the settings whose keys start with these.
+    own_help: ClassVar[dict[str, str]] = {}  # for those of them that mean something else here
     writes_text: ClassVar[bool] = False  # Its output is a model's, which a pipe must get as it is.
     json: bool = setting(False, "print the result as one JSON object")
 
@@ -29,9 +30,10 @@ class Command:
     @classmethod
     @functools.cache
     def parser(cls) -> SettingsParser:
-        name, own = cls.__name__.lower(), {field.name: field for field in fields(cls)}
+        in_order = sorted(fields(cls), key=lambda f: f.metadata["help"].startswith("MiniMind's"))
+        name, own = cls.__name__.lower(), {field.name: field for field in in_order}
         has_folders = any(map(is_positional, own.values()))
-        return SettingsParser(
+        parser = SettingsParser(
             own | {key: field for key, field in INPUT_FIELDS.items() if key.startswith(cls.keys)},
             prog=f"mindtrain {name}",
             usage="%(prog)s [flags] RUN..." if has_folders else "%(prog)s [flags]",
@@ -39,6 +41,9 @@ class Command:
             epilog="Dashes and underscores are both accepted. A switch works bare, or with true, "
             "false, 1 or 0.",
         )
+        for key, text in cls.own_help.items():
+            parser.arguments[key].help = text
+        return parser
 
     @classmethod
     def parse(cls, words: list[str]) -> tuple[Any, Settings]:

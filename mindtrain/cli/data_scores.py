@@ -146,4 +146,4 @@ def _printed(scores: dict[str, Any], kind: Kind, more: str) -> dict[str, Any]:
             print(f"loss {scores['rejected_loss']:.4f} on the bad replies")
         if "accuracy" in scores:
             print(f"accuracy {scores['accuracy']:.1%}: the chosen reply is likelier, per token")
-    return scores | {"kind": kind}
+    return scores if kind == "text" else scores | {"kind": kind}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from mindtrain.cli.command import WithTemplate
 from mindtrain.cli.inference import RunningModel
@@ -29,6 +29,11 @@ _FOR_ANSWERS = ("temperature", "max_new_tokens", "seed")
 class Eval(WithTemplate, RunningModel):
     summary = "Score a model on any data that fit takes, on a multiple-choice exam, or on GSM8K."
     keys = (*(f"data.{name}" for name in _READING.split()), *_OF_DATA)
+    own_help: ClassVar[dict[str, str]] = {
+        "data.paths": "text, conversations, preferences or prompts, as fit takes them; or an exam",
+        "data.max_seq_len": "tokens per row; default: the trained length, up to 8,192",
+        "objective.name": "whose loss or reward to give; default: by the data and the run",
+    }
     task: Literal[("text", *TASKS, "gsm8k")] = setting(  # type: ignore[valid-type]
         "text", "a multiple-choice exam or GSM8K, in place of the score on the data"
     )

@@ -38,6 +38,7 @@ _COMMON = {
     "--amp": "compute in bf16",
     "--memory-budget SIZE": "choose settings that fit, such as 24GiB or auto",
     "--resume [RUN]": "go on from the newest checkpoint",
+    "--json": "print the result as one JSON object",
 }
 _OWN = {
     "plan": {

@@ -183,7 +183,8 @@ class _Translator:
                 return {_RENAMED[name]: value}
             case _ if name in _BY_OBJECTIVE:
                 keys = _BY_OBJECTIVE[name]
-                if self.objective and self.objective not in keys:
+                is_unknown = not self.objective and given.get("checkpoint.resume")
+                if self.objective not in keys and not is_unknown:
                     say(f"{name} is not needed: it is for --objective {' or '.join(keys)}.")
                     return {}
                 key = keys.get(self.objective or "") or next(iter(keys.values()))

@@ -82,7 +82,9 @@ class TrainConfig:
         (), "written by a run whose length has changed: up to each STEP:LENGTH, it had that one"
     )
     automatic: tuple[str, ...] = setting(
-        (), "written by a run: the values that it chose, which follow flags given over its config"
+        (),
+        "written by a run: the values that it chose, which follow flags given over its config",
+        compare=False,
     )
     patience: int | None = setting(
         None, "end after so many evaluations without a lower held-out loss", at_least=1

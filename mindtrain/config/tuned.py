@@ -94,7 +94,8 @@ def as_chosen(config: Config, saved: dict[str, dict[str, Any]]) -> Config:
     }
     if config.train.grad_accum:  # Only one of the two may be set.
         del settings["train.global_batch"]
-    return _with_open(config, settings)
+    chosen = {key for key, value in settings.items() if value is not None}
+    return dataclasses.replace(_with_open(config, settings), given=config.given | chosen)
 
 
 def sets_global_batch(config: Config) -> bool:

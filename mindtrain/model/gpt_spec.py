@@ -6,6 +6,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from mindtrain.console import format_quantity
 from mindtrain.kernels.choice import Kernels, Workload
 from mindtrain.model.config import ModelConfig
 from mindtrain.model.gpt import GPT, MLP, Attention, DenseFeedForward, LayerNorm, Linear, RMSNorm
@@ -68,7 +69,7 @@ class GPTSpec(ModelSpec):
 
     def describe(self) -> str:
         config = self.config
-        text = f"{config.num_layers} layers of width {config.hidden_size}"
+        text = f"{format_quantity(config.num_layers, 'layer')} of width {config.hidden_size}"
         if config.use_moe:
             text += f", {config.experts_per_token} of {config.num_experts} experts"
         return text

@@ -9,7 +9,7 @@ import torch
 
 from mindtrain.backends.config import MESH_SWITCHES
 from mindtrain.backends.memory import is_out_of_memory
-from mindtrain.console import format_bytes, format_duration
+from mindtrain.console import format_bytes, format_duration, format_quantity
 from mindtrain.errors import MindtrainError
 from mindtrain.optim.config import OPTIMIZERS
 from mindtrain.planning.cards import CARDS, UTILISATION, Card
@@ -181,7 +181,7 @@ def seconds_per_step(plan: Plan, card: Card) -> float:
 
 def cards_table(plan: Plan, steps: int | None) -> str:
     tokens = plan.global_batch * plan.length
-    span = f"{steps:,} steps" if steps else "1B tokens"
+    span = format_quantity(steps, "step") if steps else "1B tokens"
     rate = "peak rate in bf16" if plan.settings.precision == "fp8" else "peak rate"
     lines = [
         f"On {plan.world.size} GPU(s) in {plan.settings.precision}, with these settings. "

@@ -7,7 +7,7 @@ from mindtrain.console import format_quantity, say
 from mindtrain.data.chat.packing import PackedRows
 from mindtrain.model.family import depth_of
 from mindtrain.planning import report
-from mindtrain.planning.length import MANY_PASSES, length_warnings, memorising
+from mindtrain.planning.length import FEWEST_STEPS, MANY_PASSES, length_warnings, memorising
 from mindtrain.planning.recipe import MOST_REPEATS
 from mindtrain.training.run import Run
 
@@ -81,6 +81,8 @@ def warn_of_length(run: Run, has_chosen_epochs: bool) -> None:
         say(f"Warning: {warning}")
     # In reinforcement learning, each visit to a prompt has new samples.
     if run.reinforcement or has_chosen_epochs:
+        return
+    if run.total_steps < FEWEST_STEPS and run.plan.global_batch > len(rows):  # It was said above.
         return
     passes = rows.passes(_total_rows(run))
     names = run.settings["data"]["paths"] if len(passes) > 1 else ["its data"]

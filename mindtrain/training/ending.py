@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterator
 
 from mindtrain.backends.launcher import Launch
+from mindtrain.console import format_quantity
 from mindtrain.data.chat.packing import PackedRows
 from mindtrain.planning.length import FEWEST_STEPS, too_few_steps
 from mindtrain.tracking.comparison import History
@@ -51,7 +52,9 @@ def _before_and_after(run: Run, history: History) -> Iterator[str]:
         line += f" (accuracy {accuracy[max(accuracy)]:.0%})"
     val = run.data.val
     if isinstance(val, PackedRows) and val.count < _FEW_EXAMPLES:
-        line += f", on only {val.count} {val.noun}(s). For a surer figure, give --val-data"
+        line += (
+            f", on only {format_quantity(val.count, val.noun)}. For a surer figure, give --val-data"
+        )
     yield f"{line}."
     is_worse = held_out[max(held_out)] > (1 + _CLEAR_CHANGE) * held_out[0]
     if key == "loss" and is_worse and len(training) > 1 and last < training[min(training)] / 2:

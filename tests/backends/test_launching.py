@@ -84,7 +84,9 @@ def test_torchrun_prepares_once_and_logs_once(line, fit, tmp_path):
     env = {"MINDTRAIN_CACHE": str(tmp_path / "cache")}
     out, said = torchrun(2, "mindtrain", "fit", *words, env=env).finish()
     assert json.loads(out)["step"] == 6
-    assert [said.count(text) for text in ("Training a tokenizer", "step 1/6", "Done.")] == [1, 1, 1]
+    assert [
+        said.count(text) for text in ("Training a tokenizer", "step 1/6  loss", "Finished")
+    ] == [1, 1, 1]
     assert json.loads((tmp_path / "run/native_options.json").read_text())["backend"] == "ddp"
     published = {"schedule": "cosine", "model.init_std": 0.02}
     assert_follows(tmp_path / "run", fit("single", **RECIPE | published))

@@ -193,7 +193,7 @@ def test_columns_read_any_other_layout(prepare, tmp_path):
     named = "messages=log,role=who,content=says,user=client,assistant=agent"
     assert prepare([log] * 2, "--columns", named)[0]["sha256"] == expected
     said = prepare([{"text": "a dog " * 99}] * 9, "--columns", named, objective="pretrain")[1]
-    assert "--columns is for chats" in said
+    assert "--columns is not used" in said
 
 
 @pytest.mark.parametrize("columns", ["prompt", "promt=a", "prompt=a,prompt=b", "response="])

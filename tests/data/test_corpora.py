@@ -24,6 +24,7 @@ from mindtrain.evaluation.exams import read_exam
 from tests.data import forms
 from tests.data.forms import FORMS, TEXTS, saved_dataset, zipped
 from tests.data.test_formats import mutate, stream
+from tests.support import command
 
 CHATS = [
     {"messages": [{"role": "user", "content": text}, {"role": "assistant", "content": "Yes."}]}
@@ -270,7 +271,8 @@ def test_the_dtype_and_val_data_choose_among_a_folders_files(
     write(saved_dataset(forms.records(), "d/train/") | saved_dataset(OTHERS, "d/test/"))
     data = Corpus(DataConfig(("d",), ("d",), token_dtype="uint16")).prepare(tokenizer)
     assert [i for row in data.val for i in row.targets.tolist()] == reference_stream(["one", "two"])
-    assert capsys.readouterr().err.count("--token-dtype is not used") == 1
+    words = ["--data", "d", "--token-dtype", "uint16", "--vocab-size", 320]
+    assert command(capsys, "prepare", *words)[2].count("--token-dtype is not used") == 1
 
 
 def test_an_exam_scores_a_saved_data_sets_test_split(write):

@@ -206,6 +206,7 @@ def test_unfit_shards_are_refused(jsonl, tokenizer, cache, change, message):
     Corpus(settings).prepare(tokenizer)
     (manifest,) = cache.glob("shards/*/manifest.json")
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
+    manifest.with_name(".sizes.json").unlink()  # As in an older cache. Else it would be rebuilt.
     with pytest.raises(DataError, match=message):
         Corpus(settings).prepare(tokenizer)
 

@@ -148,7 +148,7 @@ def test_local_mistakes_never_reach_the_hub(tokenizer, tmp_path, monkeypatch):
 
 
 def test_hub_names(tokenizer, tmp_path, monkeypatch):
-    def download(name, allow_patterns):
+    def download(name, allow_patterns, tqdm_class):
         if name != "owner/model":
             raise LocalEntryNotFoundError("no connection")
         return str(tmp_path)

@@ -104,7 +104,7 @@ def test_lora_trains_adapters_alone_and_peft_loads_them(
     for theirs in (adapted, load(tmp_path / "merged")):
         torch.testing.assert_close(theirs(ids).logits, ours, atol=1e-4, rtol=0)
     again = tune("again", objective="sft", init_from=run, lr=1e-12, train_steps=1)
-    assert series(again, "val_loss") == pytest.approx(series(run, "val_loss"), abs=1e-5)
+    assert series(again, "val_loss") == pytest.approx(series(run, "val_loss")[-1:] * 2, abs=1e-5)
 
 
 def test_mistakes_are_named(fit, tune, trained):

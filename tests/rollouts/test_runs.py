@@ -137,7 +137,7 @@ def test_dropout_is_off_and_a_fall_in_reward_is_said(reinforce, tmp_path, capsys
     run = reinforce(reward=file, dropout=0.5, kl_coef=0.1, train_steps=1)
     said = capsys.readouterr().err
     assert "Dropout is off" in said and series(run, "kl") == [pytest.approx(0, abs=1e-9)]
-    assert "the held-out reward fell, from 0.000 before the first step to -1.000" in said
+    assert "Held-out reward: 0.0000 before, -1.0000 after" in said and "Done" not in said
 
 
 MASKED = {"objective.mask_truncated": True}

@@ -87,7 +87,7 @@ def test_it_resumes_by_its_own_command_and_repeats_from_its_config(lora, tmp_pat
     ],
 )
 def test_what_the_user_sets_stays(lora, tmp_path, given, kept):
-    assert "The data is little" in lora("run", *flags(**given), "--stop-after", 1)
+    assert "There is little data" in lora("run", *flags(**given), "--stop-after", 1)
     config = saved(tmp_path / "run")
     assert (config["train"] | config["data"]).items() >= kept.items()
 

@@ -104,5 +104,8 @@ def _announce(config: Config, rows: RowSet, settings: dict[str, Any], usual_step
     why = "A step would repeat it"
     if not config.train.steps:
         why = f"That would make {format_quantity(usual_steps, 'step')}"
-    apart = "" if config.data.val_paths else ", beside what is held out"
-    say(f"The data is little: {size}{apart}. {why}, so the run takes {flags}. Your own flags win.")
+    apart = "" if config.data.val_paths else " after the held-out share"
+    say(
+        f"There is little data to train on: {size}{apart}. {why}, so the run uses {flags}. "
+        "Settings that you give are kept."
+    )

@@ -175,6 +175,6 @@ def _warnings(
     warnings = list(length_warnings(plan, steps, rows, is_new))
     passes = steps * plan.global_batch / rows if steps and rows else 0
     is_chosen = tuned.follows_rules(config) or config.has_chosen_epochs
-    if passes > MANY_PASSES and not (plan.samples or is_chosen):
+    if passes > MANY_PASSES and plan.global_batch <= rows and not (plan.samples or is_chosen):
         warnings.append(memorising("its data", passes))
     return warnings

@@ -54,7 +54,10 @@ class DivergenceGuard(Callback):
 
     def on_evaluate(self, trainer: Trainer, record: dict[str, Any]) -> None:
         is_broken = self._observe(trainer, record).is_broken
-        if is_broken and trainer.step == trainer.run.stop_at_step and not trainer.divergence:
+        # A user's loss may be at fault, and the weights, which it has not changed, be sound.
+        is_unclear = "objective" in trainer.run.components and trainer.meter.skipped_in_a_row
+        is_final = trainer.step == trainer.run.stop_at_step
+        if is_broken and is_final and not (trainer.divergence or is_unclear):
             trainer.divergence = self._rise()
 
     def on_end(self, trainer: Trainer) -> None:

@@ -51,8 +51,7 @@ class Milestones(Callback):
             what = "loss was lowest" if key == "val_loss" else "reward was highest"
             say(
                 f"The held-out {what} at step {self._best['step']}, with "
-                f"{self._best[key]:.4f}. That model is "
-                f"--checkpoint {shlex.quote(str(trainer.out_dir / BEST))}"
+                f"{self._best[key]:.4f}. That model is {shlex.quote(str(trainer.out_dir / BEST))}"
             )
 
     def _earlier_best(self, run: Run) -> dict[str, Any]:
