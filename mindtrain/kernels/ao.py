@@ -1,7 +1,8 @@
 """Importing torchao, which warns about compiled libraries of its own that we never call."""
 
-import importlib
+import importlib.util
 import logging
+from contextlib import suppress
 
 
 def import_quietly() -> None:
@@ -11,3 +12,10 @@ def import_quietly() -> None:
         importlib.import_module("torchao")
     finally:
         logging.disable(before)
+
+
+def import_before_transformers() -> None:
+    """transformers imports it wherever it is installed, and would show those warnings."""
+    if importlib.util.find_spec("torchao"):
+        with suppress(Exception):  # transformers does without a broken one.
+            import_quietly()

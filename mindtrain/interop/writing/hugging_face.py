@@ -71,6 +71,7 @@ def write_json(path: Path, content: Any) -> None:
 def check(job: ExportJob, folder: Path) -> str | None:
     if importlib.util.find_spec("transformers") is None:
         return None
+    ao.import_before_transformers()
     import transformers
 
     theirs = transformers.AutoTokenizer.from_pretrained(folder)

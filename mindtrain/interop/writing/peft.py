@@ -22,6 +22,7 @@ from mindtrain.interop.sources import open_source
 from mindtrain.interop.writing import hugging_face
 from mindtrain.interop.writing.job import ExportJob
 from mindtrain.interop.writing.model_card import model_card
+from mindtrain.kernels import ao
 from mindtrain.model.config import CONTEXT_SETTINGS, ModelConfig
 from mindtrain.transforms.lora import joint_factors
 
@@ -116,6 +117,7 @@ def _settings(source: Checkpoint, ranks: dict[str, int]) -> dict[str, Any]:
 def check(job: ExportJob, folder: Path) -> str | None:
     if importlib.util.find_spec("peft") is None:
         return None
+    ao.import_before_transformers()
     import peft
 
     assert isinstance(job.source, Checkpoint)
