@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from mindtrain.backends.launcher import expandable_segments
 from mindtrain.backends.schedulers import adopt_scheduler_variables
+from mindtrain.console import say
 from mindtrain.errors import ConfigError, did_you_mean
 from mindtrain.generation.config import SamplingConfig
 
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from mindtrain.model.spec import ModelSpec
     from mindtrain.tokenizer.base import Tokenizer
     from mindtrain.training.assembly.inputs import ConfigSource
+
+_ROLES = ("system", "user", "assistant", "tool")
 
 
 def fit(config: ConfigSource, **arguments: Any) -> dict[str, Any]:
@@ -109,14 +112,22 @@ def chat(
     from mindtrain.generation.answers import answer, chat_requests
 
     turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else [*messages]
-    if not turns or not all(
-        isinstance(m, Mapping) and {"role", "content"} <= m.keys() for m in turns
-    ):
-        raise ConfigError("chat takes a question, or a list of messages with `role` and `content`.")
+    if not (turns and all(map(_is_message, turns))):
+        raise ConfigError(
+            "chat takes a question, or a list of messages, each with a text as `content`, and "
+            f"one of {', '.join(_ROLES)} as `role`."
+        )
+    if not tokenizer.chat_template:
+        say("This model was not trained to chat, and may ramble. Use mindtrain.generate.")
     config = _sampling({"max_new_tokens": 512} | sampling)
     return answer(
         model, tokenizer, chat_requests(tokenizer, [list(map(dict, turns))], config, think)
     )[0]
+
+
+def _is_message(turn: Any) -> bool:
+    is_mapping = isinstance(turn, Mapping)
+    return is_mapping and turn.get("role") in _ROLES and isinstance(turn.get("content"), str)
 
 
 def _sampling(settings: dict[str, Any]) -> SamplingConfig:

@@ -14,14 +14,15 @@ from typing import Any
 from mindtrain.errors import DataError
 
 _OUR_SYMBOLS_IN_ASCII = str.maketrans({"×": "x", "…": "...", "±": "+-"})
-_CONTROL_CHARACTER = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL_CHARACTER = re.compile(
+    r"[\0-\x08\x0b-\x1f\x7f-\x9f\u202d\u202e]"
+)  # The last two reverse text.
 
 
 def printable(text: str) -> str:
     """Spells out control characters, so that no file's text can give a terminal commands."""
-    return _CONTROL_CHARACTER.sub(
-        lambda found: f"\\x{ord(found[0]):02x}", text.replace("\r\n", "\n")
-    )
+    text = text.replace("\r\n", "\n")
+    return _CONTROL_CHARACTER.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 class _Wrapper:

@@ -106,7 +106,10 @@ def adapt_to_device(
     may_change = asked in ("bf16", "fp16") and not config.force_precision
     if may_change and not all(gather(is_fast(asked, device))):
         real = "fp16" if device.type != "cpu" else "fp32"
-        say(f"This {device.type} has no fast {asked}: using {real}. --force-precision insists.")
+        say(
+            f"This {device.type} has no fast {asked}: using {real}. "
+            "To emulate it, add --force-precision."
+        )
         config = dataclasses.replace(config, precision=real)  # type: ignore[arg-type]
     if config.compile and (missing := [*filter(None, gather(_missing_for_compile(device)))]):
         say(f"Not compiling: that needs {missing[0]}.")

@@ -134,8 +134,8 @@ class CheckpointWriter:
             if cause:
                 where = f" on rank {rank}" if self._channel.size > 1 else ""
                 failure = CheckpointError(
-                    f"Could not save {final}{where}: {cause}. Earlier checkpoints are intact: "
-                    "put that right, then run again with --resume."
+                    f"Could not save {final}{where}: {cause}. Earlier checkpoints, if any, are "
+                    "intact: put that right, then run again with --resume."
                 )
                 failure.on_every_rank = True
                 raise failure from own_error

@@ -54,6 +54,13 @@ class Chat(MiniMindFlags, WithTemplate, GeneratingModel):
     )
     call_timeout: float = setting(PolicyConfig.call_timeout, "seconds for a tool's call", above=0)
 
+    def unused_flags(self) -> Iterator[tuple[str, object, str]]:
+        yield from super().unused_flags()
+        yield "batch_size", not self.prompts_file, "add --prompts-file"
+        yield "max_turns call_timeout", not self.tools, "add --tools"
+        yield "show_speed historys", self.prompts_file, "each prompt is answered by itself"
+        yield "context historys", self.raw, "--raw keeps no conversation"
+
     def run(self, settings: Settings) -> dict[str, Any]:
         return replace(self, **self.in_our_flags())._converse()
 
@@ -157,8 +164,9 @@ def _read_conversations(name: str) -> "list[list[Message]]":
     stats = SourceRecord()
     try:
         asked = [note["messages"] for _, (_, note) in read_prompts(Path(name), DataConfig(), stats)]
-    except DataError as error:  # Its cures are flags that only `fit` has.
-        cause = re.split(r" Name it, | --skip-bad-records| If the file is whole", str(error))[0]
+    except DataError as error:  # The readers' cures are flags that only `fit` has.
+        sentences = [s for s in re.split(r"(?<=\.) ", str(error)) if "--" not in s]
+        cause = " ".join(sentences) or f"{name} cannot be read."
         raise DataError(f"{cause} Give UTF-8 records with a `prompt`, or a .txt file.") from None
     if count := sum(stats.skipped.values()):
         say(f"Left out {count:,} record(s) of {name} with an empty prompt.")

@@ -1,12 +1,14 @@
 """What commands share. A command is a dataclass of its own flags, with a `run` method."""
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from mindtrain.config.parser import Settings, SettingsParser, is_positional
 from mindtrain.config.resolve import INPUT_FIELDS, resolve
 from mindtrain.config.schema import Config
+from mindtrain.config.unused import say_unused
 from mindtrain.errors import ConfigError
 from mindtrain.fields import setting
 
@@ -26,6 +28,16 @@ class Command:
     def run(self, settings: Settings) -> dict[str, Any]:
         """Returns what --json prints. Nothing imports torch before this, so --help is quick."""
         raise NotImplementedError
+
+    def unused_flags(self) -> Iterator[tuple[str, object, str]]:
+        """Yields some of its own flags, whether they have no effect, and why."""
+        yield from ()
+
+    def report_unused(self) -> None:
+        for names, is_unused, reason in self.unused_flags():
+            changed = [n for n in names.split() if getattr(self, n) != getattr(type(self), n)]
+            if is_unused and changed:
+                say_unused(changed, f": {reason}")
 
     @classmethod
     @functools.cache

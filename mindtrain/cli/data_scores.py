@@ -10,7 +10,7 @@ from mindtrain.config.named_code import check_named_code
 from mindtrain.config.parser import Settings
 from mindtrain.config.resolve import section
 from mindtrain.config.schema import Config, ModelSection, flatten
-from mindtrain.config.unused import Situation, report_unused
+from mindtrain.config.unused import Situation, report_unused, say_unused
 from mindtrain.console import format_perplexity, format_quantity, say
 from mindtrain.data.config import DataConfig
 from mindtrain.data.prepare import Corpus, Kind
@@ -22,7 +22,7 @@ from mindtrain.training.scoring import Scorer
 
 _LONGEST_DEFAULT_ROW = 8192
 _NEED_A_REFERENCE = ("dpo", "kto")
-_NOUNS = {"pairs": "pair", "labelled": "labelled reply", "prompts": "prompt"}
+_NOUNS = {"pairs": "pair", "labelled": "labelled example", "prompts": "prompt"}
 
 
 def score_data(
@@ -44,7 +44,9 @@ def score_data(
     config = _objective_config(name or "pretrain", saved, given, sampling)
     _report_unused(source, corpus, kind, config, given)
     if reference and name not in _NEED_A_REFERENCE:
-        say("--reference is not used: it is for --objective dpo or kto.")
+        say_unused(["reference"], ": it is for --objective dpo or kto")
+    if given.get("objective.name") == "distill":
+        say_unused(["objective.name"], ": a student is scored by its plain loss, as in its run")
     if sampling and kind != "prompts":
         flag = next(iter(sampling)).replace("_", "-")
         raise ConfigError(f"--{flag} is for --task gsm8k, or for --reward. Leave it out.")
@@ -124,7 +126,6 @@ def _reference(given: str | None, saved: dict[str, Any]) -> ModelSource | None:
 
 def _printed(scores: dict[str, Any], kind: Kind, more: str) -> dict[str, Any]:
     examples = format_quantity(scores.get("n", 0), _NOUNS.get(kind, "conversation"))
-    examples = examples.replace("replys", "replies")
     if kind == "prompts":
         print(
             f"reward {scores['reward']:.3f}  length {scores['completion_length']:.1f}  "

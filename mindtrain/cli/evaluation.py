@@ -1,5 +1,6 @@
 """The command that scores a saved model."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, Literal
@@ -54,6 +55,12 @@ class Eval(WithTemplate, RunningModel):
     reference: str | None = setting(
         None, "dpo, kto: the model that is compared with; default: the run's first", path=True
     )
+
+    def unused_flags(self) -> Iterator[tuple[str, object, str]]:
+        is_greedy = not self.temperature and self.samples == 1
+        yield "seed", self.task == "gsm8k" and is_greedy, "the likeliest token is always taken"
+        is_plain = self.task != "text" and not self.chat
+        yield "chat_template", is_plain, "the questions are asked as plain text"
 
     def run(self, settings: Settings) -> dict[str, Any]:
         settings = {key: with_absolute_paths(key, value) for key, value in settings.items()}

@@ -82,6 +82,11 @@ class GeneratingModel(SamplingConfig, OnEngine):
     writes_text = True
     greedy: bool = setting(False, "the same as --temperature 0")
 
+    def unused_flags(self) -> Iterator[tuple[str, object, str]]:
+        is_greedy = self.greedy or not self.temperature
+        yield "top_k top_p seed", is_greedy, "the likeliest token is always taken"
+        yield "temperature", self.greedy and self.temperature, "--greedy is given"
+
     @property
     def sampling(self) -> SamplingConfig:
         return replace(self, temperature=0) if self.greedy else self
@@ -95,6 +100,10 @@ class Generate(GeneratingModel):
     )
     prompts_file: str | None = setting(None, "a text file with a prompt on each line", path=True)
     batch_size: int = setting(16, "prompts at a time", at_least=1)
+
+    def unused_flags(self) -> Iterator[tuple[str, object, str]]:
+        yield from super().unused_flags()
+        yield "batch_size", not (self.prompts_file or self.prompt[1:]), "there is only one prompt"
 
     def run(self, settings: Settings) -> dict[str, Any]:
         prompts = [*self.prompt, *read_prompt_lines(self.prompts_file)] or [""]
@@ -163,7 +172,7 @@ def length_remarks(made: "Completion", engine: "Engine") -> Iterator[str]:
     if config.positions == "rope" and length > config.reach:
         yield (
             f"That went past the {config.reach:,} tokens that the model is made for, where its "
-            "text gets worse. --rope-scaling 4 stretches the trained length fourfold, by YaRN."
+            "text gets worse. Lower --max-new-tokens, or stretch that length by --rope-scaling 4."
         )
 
 

@@ -108,7 +108,7 @@ def _reporting_errors(words: list[str], launch: Launch) -> int:
         path = getattr(error, "filename", None) if isinstance(error, OSError) else None
         if reason := why_disk_is_full(error):
             cure = "Make room, then run it again"
-            cure += " with --resume: its checkpoints are intact." if words[:1] == ["fit"] else "."
+            cure += " with --resume. No checkpoint is damaged." if words[:1] == ["fit"] else "."
             _print_error(f"error: Cannot write {path or 'the output'}: {reason}. {cure}", launch)
         elif isinstance(error, OSError) and path:
             _print_error(f"error: {path}: {error.strerror}.", launch)
@@ -168,6 +168,7 @@ def _dispatch(words: list[str], launch: Launch) -> int:
         if getattr(command, "print_config", False):
             result = _print_config(command.resolve(settings), command.json)
         else:
+            command.report_unused()
             result = command.run(settings)
     if command.json and launch.rank == 0:
         sys.stdout.write(json_line(result))

@@ -48,7 +48,10 @@ class Export(WithTemplate):
         if result["checked"]:
             print(f"Checked on a sample: {result['checked']}.")
         else:
-            print(f"Not checked: {FORMATS[form].checker} is not installed.")
+            checker = FORMATS[form].checker
+            print(
+                f"Not checked: {checker} is not installed. With it, an export also tests its files."
+            )
         return result
 
 
@@ -76,7 +79,12 @@ class Report(Command):
         names = names if len(set(names)) == len(names) else list(map(str, folders))
         runs = list(map(_read, folders, names))
         out.parent.mkdir(parents=True, exist_ok=True)
-        draw(runs, out)
+        try:
+            draw(runs, out)
+        except OSError as error:
+            raise CheckpointError(
+                f"Cannot write {out}: {error.strerror}. Make room, or choose another --out."
+            ) from None
         comparison = compare(runs)
         print(f"{as_text(fitted_table(comparison))}\n\nWrote {out}")
         return comparison | {"picture": str(out)}

@@ -99,7 +99,8 @@ class Serve(WithTemplate, OnEngine):
             app = make_app(service, key)
             listener.listen()
             say(
-                f"Serving {', '.join(names)} at {url}\nCtrl-C ends it, after the replies under way."
+                f"Serving the model{'s' if names[1:] else ''} {', '.join(names)} at {url}\n"
+                "Ctrl-C ends it, after the replies under way."
             )
             run_until_signalled(app, listener, self.drain_seconds, service.give_up)
         return {"url": url, "models": names}

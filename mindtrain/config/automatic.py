@@ -45,7 +45,7 @@ class Entry(NamedTuple):
 
 def parse_entries(words: Iterable[str]) -> dict[str, Entry]:
     matches = list(map(_ENTRY.fullmatch, words))
-    if not all(match and match[1] in derivable_keys(is_tuned=True) for match in matches):
+    if not all(match and match[1] in derivable_keys(follows_rules=True) for match in matches):
         raise ConfigError(f"A run writes {KEY} itself, and this one has been edited. Remove it.")
     return {match[1]: Entry(match[2], match[3]) for match in matches if match}
 
@@ -65,14 +65,13 @@ def _as_text(value: Any) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def derivable_keys(is_tuned: bool) -> tuple[str, ...]:
-    return ("optim.lr", *SUITED_TO_DATA, *(_OF_THE_TUNED_FAMILY if is_tuned else ()))
+def derivable_keys(follows_rules: bool) -> tuple[str, ...]:
+    return ("optim.lr", *SUITED_TO_DATA, *(_OF_THE_TUNED_FAMILY if follows_rules else ()))
 
 
-def is_tuned_run(settings: Settings) -> bool:
-    return bool(depth_of(settings.get("model.preset", ""))) and not settings.get(
-        "checkpoint.init_from"
-    )
+def is_tuned(preset: str, init_from: str | None) -> bool:
+    """The tuned family's rules are for new weights."""
+    return depth_of(preset) is not None and not init_from
 
 
 def was_suited_to_data(words: Iterable[str]) -> bool:
@@ -96,14 +95,12 @@ def derive_again(file: Settings, flags: Settings, ranks: int) -> tuple[Settings,
 
     # What a time has chosen was measured, and so cannot be derived without measuring again.
     is_measured = file.get("train.train_for") and "train.train_for" not in changed
-    follows_rules = is_tuned_run(file) and not is_measured
+    model = file.get("model.preset", ""), file.get("checkpoint.init_from")
+    follows_rules = is_tuned(*model) and not is_measured
     result = {k: v for k, v in file.items() if k != KEY and not (k in LENGTH_KEYS and v is None)}
     for key, entry in entries.items():
-        if (
-            key.startswith("optim.")
-            or (follows_rules and key != "backend.compile")
-            or entry.earlier == "None"
-        ):
+        is_by_rule = key.startswith("optim.") or (follows_rules and key != "backend.compile")
+        if is_by_rule or entry.earlier == "None":
             result.pop(key, None)
         elif entry.earlier:
             result[key] = _earlier_value(key, entry.earlier)
@@ -127,7 +124,10 @@ def _with_accumulation(file: Settings, entries: Mapping[str, Entry], ranks: int)
         size = int(entry.value)
     sharing = file.get("backend.context_parallel", 1) * file.get("backend.tensor_parallel", 1)
     accumulation = round(rows / ((size or DEFAULT_BATCH_SIZE) * max(1, ranks // sharing)))
-    say(f"The global batch follows --batch-size. To keep the saved one, add --global-batch {rows}.")
+    saved = entries["train.global_batch"].value
+    say(
+        f"The global batch follows --batch-size. To keep the saved one, add --global-batch {saved}."
+    )
     return file | {"train.grad_accum": max(1, accumulation)}
 
 

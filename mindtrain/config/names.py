@@ -112,7 +112,7 @@ def aliases(key: str) -> list[str]:
 
 def flag_of(key: str) -> str:
     """Returns the flag by which the manual knows this setting."""
-    name = next(iter(aliases(key)), key)
+    name = next(iter(aliases(key)), key) if "." in key else key
     return "--" + (name if "." in name else name.replace("_", "-"))
 
 

@@ -18,6 +18,7 @@ from mindtrain.checkpoint.folders import (
     is_only_scored,
     is_saved_config,
     resumable_runs,
+    run_of,
     saved_steps,
 )
 from mindtrain.config import automatic, schema, timed, tuned
@@ -175,6 +176,7 @@ def resolve(config_file: str | Path | None, flags: Settings, ranks: int | None =
     # Only what the user gave this time can name code. A resumed run's files cannot.
     components = _components(file, flags)
     file, flags = without(file, COMPONENT_KEYS), without(flags, COMPONENT_KEYS)
+    is_timed = not implied  # Only --train-for can then imply anything.
     implied = timed.implied_settings(merge_sources(implied, file, flags)) | implied
     ranks = ranks or Launch.detect().size
     given = merge_sources(implied, file, flags)
@@ -196,12 +198,16 @@ def resolve(config_file: str | Path | None, flags: Settings, ranks: int | None =
     if used := [
         _as_flag(key, value) for key, value in implied.items() if settings.get(key) == value
     ]:
-        say(f"The settings given imply {', '.join(used)}.")
+        cause = "--train-for implies" if is_timed else "The settings given imply"
+        say(f"{cause} {', '.join(used)}.")
     typed = frozenset(key for key, value in flags.items() if value is not None)
     config = dataclasses.replace(
         _build(settings, components),
         suggested=frozenset(suggested - flags.keys()),
         typed=typed,
+        repeated_run=(run_of(path.parent) or path.parent)
+        if path and is_saved_config(path)
+        else None,
         named=typed | (named & settings.keys()),
     )
     if config.checkpoint.new_paths:  # The saved length was given for the old data.

@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from jsonargparse import Namespace
@@ -23,7 +24,7 @@ from mindtrain.errors import ConfigError
 from mindtrain.evaluation.config import parse_task
 from mindtrain.fields import check_fields, setting
 from mindtrain.model.config import ModelConfig
-from mindtrain.model.family import DEPTHS, depth_of
+from mindtrain.model.family import DEPTHS
 from mindtrain.objectives.base import Objective
 from mindtrain.objectives.config import ObjectiveConfig, objective_class
 from mindtrain.optim.config import OptimConfig, pretraining_lr
@@ -180,10 +181,12 @@ class Config:
     # The keys that the user has set. The tuned family's rules may decide the others.
     given: frozenset[str] = field(default=frozenset(), compare=False)
     turned_off: frozenset[str] = field(default=frozenset(), compare=False)  # They were given null.
-    suggested: frozenset[str] = field(default=frozenset(), compare=False)  # not by the user
-    # These were typed as flags this time, and those are with the ones that the user's file changes.
-    typed: frozenset[str] = field(default=frozenset(), compare=False)
+    # Of the given keys, these come from a shipped config or from an earlier run's own choice.
+    suggested: frozenset[str] = field(default=frozenset(), compare=False)
+    typed: frozenset[str] = field(default=frozenset(), compare=False)  # this command's flags
+    # The flags, and the keys that the user's file changes. One without effect is named.
     named: frozenset[str] = field(default=frozenset(), compare=False)
+    repeated_run: Path | None = field(default=None, compare=False)  # whose config.yaml this is
     resolved_at: float = field(default_factory=lambda: time.monotonic(), compare=False)
 
     def __post_init__(self) -> None:
@@ -269,7 +272,7 @@ class Config:
 
     def _automatic_values(self, omit: tuple[str, ...]) -> tuple[str, ...]:
         entries = parse_entries(self.train.automatic)
-        is_tuned = bool(depth_of(self.model.preset)) and not self.checkpoint.init_from
+        is_tuned = automatic.is_tuned(self.model.preset, self.checkpoint.init_from)
         for key in automatic.derivable_keys(is_tuned):
             value, earlier = self.value_of(key), entries[key].earlier if key in entries else None
             if key in omit or value is None or (key == "train.steps" and self.train.train_for):

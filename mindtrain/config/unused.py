@@ -1,6 +1,9 @@
-"""Names the settings that the user has given, and that have no effect. The rules are all here."""
+"""Names the settings that the user has given, and that have no effect.
 
-from collections.abc import Collection, Iterator
+The rules for a config are all here. A command has those for its own flags in `unused_flags`.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, fields
 
 from mindtrain.config.names import flag_of
@@ -50,12 +53,14 @@ def report_unused(config: Config, situation: Situation) -> None:
     for section, names, is_unused, reason in _rules(config, situation):
         if is_unused and (found := [key for key in _keys(section, names) if key in left]):
             left -= set(found)
-            verb = "are" if found[1:] else "is"
-            say(f"{', '.join(map(flag_of, found))} {verb} not used: {reason}.")
+            say_unused(found, f": {reason}")
     ignored = (key for rule in _NOT_IN.get(situation.command, ()) for key in _keys(*rule))
     if found := [key for key in ignored if key in left & config.typed]:
-        flags = ", ".join(map(flag_of, found))
-        say(f"{flags} {'are' if found[1:] else 'is'} not used by `{situation.command}`.")
+        say_unused(found, f" by `{situation.command}`")
+
+
+def say_unused(keys: Sequence[str], why: str) -> None:
+    say(f"{', '.join(map(flag_of, keys))} {'are' if keys[1:] else 'is'} not used{why}.")
 
 
 def refuse_reinforcement_settings(config: Config) -> None:

@@ -5,17 +5,17 @@ import logging
 from contextlib import suppress
 
 
-def import_quietly() -> None:
+def import_quietly(module: str = "torchao") -> None:
     before = logging.root.manager.disable
     logging.disable(max(before, logging.WARNING))
     try:
-        importlib.import_module("torchao")
+        importlib.import_module(module)
     finally:
         logging.disable(before)
 
 
 def import_before_transformers() -> None:
-    """transformers imports it wherever it is installed, and would show those warnings."""
+    """transformers imports these wherever torchao is installed, and would show the warnings."""
     if importlib.util.find_spec("torchao"):
-        with suppress(Exception):  # transformers does without a broken one.
-            import_quietly()
+        with suppress(Exception):  # It does without a broken one.
+            import_quietly("torchao.prototype.mx_formats")

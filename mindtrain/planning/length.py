@@ -38,19 +38,19 @@ def length_warnings(
     tokens = plan.global_batch * plan.length
     if rows and plan.global_batch > rows and not plan.samples:
         yield (
-            f"a step takes {plan.global_batch:,} rows, and the data has only {rows:,}. Lower "
-            "--global-batch or --max-seq-len, or add data."
+            f"a step takes {plan.global_batch:,} rows, and the data has only {rows:,}. Make the "
+            "batch smaller, lower --max-seq-len, or add data."
         )
     elif tokens > _MOST_STEP_TOKENS:
         yield (
             f"a step takes {format_count(tokens)} tokens, which is more than any model gains from. "
-            "Lower --global-batch."
+            "Make the batch smaller."
         )
     if not steps:
         return
     parameters = plan.model.count_parameters()
     if steps < FEWEST_STEPS:
-        yield f"{too_few_steps(steps)}. Raise --epochs or --train-steps, or lower --global-batch."
+        yield f"{too_few_steps(steps)}. Raise --epochs or --train-steps, or make the batch smaller."
     elif is_new and steps * tokens < _FEWEST_TOKENS_PER_PARAMETER * parameters:
         yield (
             f"{format_count(steps * tokens)} tokens are too few for a new model of "

@@ -130,7 +130,7 @@ def _beside_the_peak(plan: Plan) -> list[str]:
     if (copy := plan.state_copy).why_not:
         lines.append(f"  Training waits for each save: {copy.why_not}.")
     elif copy.size and not plan.copy_in_peak:
-        when = "" if copy.from_start else ", if the run lasts until a save by time"
+        when = "" if copy.from_start else ", from the first save by --checkpoint-interval"
         size = format_bytes(copy.size)
         lines.append(f"  and {size} of host memory for each device's copy for saving{when}")
     return lines

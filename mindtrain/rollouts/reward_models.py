@@ -15,6 +15,7 @@ from mindtrain.errors import CheckpointError, ConfigError, did_you_mean, require
 from mindtrain.hub import download_snapshot, is_hub_name
 from mindtrain.interop.reading.hugging_face import CONFIG, read_json
 from mindtrain.interop.sources import open_source
+from mindtrain.kernels import ao
 from mindtrain.objectives.episodes import Episode
 from mindtrain.objectives.policy_config import VERIFIERS
 from mindtrain.paths import expand_home, suggest_path
@@ -97,6 +98,7 @@ class Classifier(Reward):
                 "--reward FILE.py:FUNCTION."
             )
         require_extra("transformers", f"--reward {name}", extra="classifier")
+        ao.import_before_transformers()
         config = self._open("AutoConfig")
         if config.num_labels > 2:
             raise ConfigError(

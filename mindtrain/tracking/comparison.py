@@ -29,6 +29,7 @@ _SUMMARIES: dict[str, Any] = {"tokens_per_s": statistics.median, "peak_memory_by
 _IF_ANY = ("val_loss", "val_bpb", "mean_reward", "val_reward")
 _NOT_COMPARED = ("checkpoint.run_name", "train.automatic", "train.rationale")
 _OF_THE_BATCHES = ("data.paths", "data.weights", "data.shift_rows", "train.seed", "objective.name")
+_DERIVED = ("in_effect.", "model.trained_length", "model.is_base")
 _ENOUGH_BATCHES = 5  # for a mean to be compared with that of other batches
 MOST_COLUMNS = 4  # More runs get a row each.
 GAP, DIVERGED = "largest gap in loss", "diverged"
@@ -119,17 +120,21 @@ def fitted_table(comparison: dict[str, Any]) -> list[list[str]]:
     runs = comparison["runs"]
     if len(runs) <= MOST_COLUMNS:
         return table(comparison)
-    apart: list[list[str]] = [[] for _ in runs]
+    apart: list[list[tuple[tuple[bool, int, bool], str]]] = [[] for _ in runs]
     for key, values in comparison["differences"].items():
         shown = list(map(_setting, values))
-        usual, count = Counter(shown).most_common(1)[0]
+        counts = Counter(shown)
         for settings, value in zip(apart, shown, strict=True):
-            if value != usual or 2 * count <= len(runs):
-                settings.append(f"{key}={value}")
+            if 2 * counts[value] <= len(runs):  # The rarest come first, and the optimizer's.
+                rank = key.startswith(_DERIVED), counts[value], not key.startswith("optim.")
+                settings.append((rank, f"{key}={value}"))
     columns = [
         ["", *(run["name"] for run in runs)],
         *_result_rows(runs, with_changes=False),
-        ["unlike most", *(_first_few(settings) for settings in apart)],
+        [
+            "unlike most",
+            *(_first_few([text for _, text in sorted(settings)]) for settings in apart),
+        ],
     ]
     return [list(row) for row in zip(*columns, strict=True)]
 

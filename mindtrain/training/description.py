@@ -36,8 +36,8 @@ def describe_run(run: Run, folder: Path | None = None) -> str:
         f"{plan.accumulation} × {devices}{filler} = "
         f"{rows * plan.length:,} tokens a step",
         "schedule": f"{run.total_steps:,} steps ({_total_rows(run) / len(train):.2f} epochs), "
-        f"{plan.optimizer.name} at {optim.lr:g}, {optim.schedule} after {warmup} warm-up "
-        "steps",
+        f"{plan.optimizer.name} at {optim.lr:g}, {optim.schedule} after "
+        + format_quantity(warmup, "warm-up step"),
         "device": f"{describe_device(world.device)}, {switches}, checkpointing "
         + settings.grad_checkpointing
         + (f" on the first {layers} block(s)" if layers else ""),
@@ -60,8 +60,8 @@ def _describe_data(run: Run) -> str:
     if not (isinstance(train, PackedRows) and isinstance(val, PackedRows)):
         return f"{train.tokens:,} tokens to train on, {val.tokens:,} held out"
     return (
-        f"{train.tokens:,} tokens to train on, {val.tokens:,} held out "
-        f"({train.count:,} and {format_quantity(val.count, val.noun)})"
+        f"{train.tokens:,} tokens in {format_quantity(train.count, train.noun)} to train on, "
+        f"{val.tokens:,} in {val.count:,} held out"
     )
 
 
@@ -74,7 +74,9 @@ def _describe_objective(run: Run) -> str:
 
 
 def warn_of_length(run: Run, has_chosen_epochs: bool) -> None:
-    rows, is_new = run.data.train, not (run.source or "model" in run.components)
+    # --train-for has chosen its own size, and said what that rests on.
+    has_size = run.source or "model" in run.components or run.settings["train"]["train_for"]
+    rows, is_new = run.data.train, not has_size
     for warning in (
         () if run.resumed else length_warnings(run.plan, run.total_steps, len(rows), is_new)
     ):

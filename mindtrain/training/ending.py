@@ -13,12 +13,13 @@ from mindtrain.training.run import Run
 
 _FEW_EXAMPLES = 10  # A held-out score on fewer is mostly chance.
 _CLEAR_CHANGE = 0.02  # of a loss
+_WORSE = "the model has got worse on the held-out data. Lower --lr"
 
 
 def stopped_message(run: Run, step: int, reason: str) -> str:
     stopped, where = f"Stopped after step {step} {reason}".rstrip(), shlex.quote(str(run.out_dir))
     if run.scoring_stopped:
-        stopped = f"Stopped while scoring the data {run.scoring_stopped.args[0]}"
+        stopped = f"Stopped while scoring the data {run.scoring_stopped.how}"
     elif step == run.start.step:  # nothing new was saved
         if not run.resumed:
             return f"{stopped}. To start again, add --resume --out-dir {where}"
@@ -65,27 +66,36 @@ def _before_and_after(run: Run, history: History) -> Iterator[str]:
 
 
 def _why_nothing_learned(run: Run, history: History, steps: int) -> str:
-    if steps < FEWEST_STEPS:
-        return too_few_steps(steps)
-    if run.reinforcement:
-        held_out = history.series("val_reward")
-        if len(held_out) > 1 and 0 in held_out and held_out[max(held_out)] <= held_out[0]:
-            return (
-                "the held-out reward has not risen. Look at the samples in samples.jsonl, train "
-                "for longer, or if it fell, lower --lr or raise --kl-coef"
-            )
-        return ""
+    problem = _of_rewards(history) if run.reinforcement else _of_losses(run, history)
+    return too_few_steps(steps) if steps < FEWEST_STEPS and problem != _WORSE else problem
+
+
+def _of_rewards(history: History) -> str:
+    held_out = history.series("val_reward")
+    if len(held_out) > 1 and 0 in held_out and held_out[max(held_out)] <= held_out[0]:
+        return (
+            "the held-out reward has not risen. Look at the samples in samples.jsonl, train for "
+            "longer, or if it fell, lower --lr or raise --kl-coef"
+        )
+    return ""
+
+
+def _of_losses(run: Run, history: History) -> str:
     training, held_out = history.series("loss"), history.series("val_loss")
     if not (training and held_out) or "objective" in run.components:  # Its loss may be anything.
         return ""
     first, last = training[min(training)], statistics.fmean(history.latest("loss"))
     before, after = held_out.get(0, first), held_out[max(held_out)]
-    # Single batches are noisy, and held-out text may be unlike the rest, so either may show a gain.
-    if last < (1 - 5 * _CLEAR_CHANGE) * first or after < (1 - _CLEAR_CHANGE / 2) * before:
+    # Held-out data may be unlike the rest, so a fall of the training loss counts too. A new
+    # model's first batch is as bad as any other, and a trained one's may be so by chance.
+    clear_fall = 0.5 if 0 in held_out else 0.9
+    if last < clear_fall * first or after < (1 - _CLEAR_CHANGE / 2) * before:
         return ""
-    if after > (1 + _CLEAR_CHANGE) * before:
-        return "the model has got worse. Lower --lr"
-    return "the loss has hardly fallen. Raise --lr, or train for longer"
+    if after > (1 + _CLEAR_CHANGE) * before and (0 in held_out or last > first):
+        return _WORSE
+    higher = f"--lr {3 * run.plan.optimizer.config.lr:.1g}"
+    better = ", or start from a better model" if 0 in held_out else ""
+    return f"the loss has hardly fallen. Train for longer, try {higher}{better}"
 
 
 def _next_step(run: Run) -> str:

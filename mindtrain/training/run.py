@@ -42,7 +42,11 @@ from mindtrain.transforms.storage import frozen_dtype, quantizing
 
 
 class ScoringStopped(Exception):
-    """The run has stopped before its first step. Its arguments say how, and whether by a signal."""
+    """The run has stopped before its first step."""
+
+    def __init__(self, how: str, is_signalled: bool) -> None:
+        super().__init__(how)
+        self.how, self.is_signalled = how, is_signalled
 
 
 class Trained(NamedTuple):

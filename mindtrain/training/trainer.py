@@ -41,6 +41,7 @@ from mindtrain.objectives.loss import Loss
 from mindtrain.optim.custom import OptimizerFactory
 from mindtrain.seeds import derive_seed
 from mindtrain.streams import surviving_lost_output
+from mindtrain.tracking.health import Health
 from mindtrain.training.assembly.inputs import ConfigSource, Inputs
 from mindtrain.training.assembly.runs import open_run
 from mindtrain.training.callbacks.base import Callback, CallbackList
@@ -134,7 +135,7 @@ class Trainer:
             if run.scoring_stopped:
                 say(stopped_message(run, 0, ""))
                 return self._result(
-                    run, {"step": 0, "finished": False}, run.scoring_stopped.args[1]
+                    run, {"step": 0, "finished": False}, run.scoring_stopped.is_signalled
                 )
             self._set_up(run, callbacks)
 
@@ -230,7 +231,7 @@ class Trainer:
     @property
     def is_healthy(self) -> bool:
         """Whether the weights are worth a checkpoint. This waits for the device."""
-        return self.is_loss_sound and not self.meter.skipped_in_a_row
+        return self.health.is_sound and not self.meter.skipped_in_a_row
 
     def _set_up(self, run: Run, callbacks: list[Callback]) -> None:
         self.run, self.callbacks = run, CallbackList(callbacks)
@@ -243,7 +244,7 @@ class Trainer:
         self.is_last_step, self.stop_reason, self.interrupted = False, "", False
         self.was_abandoned = False
         self.has_converged = False  # --early-stopping has ended the run
-        self.is_loss_sound, self.divergence = True, ""  # DivergenceGuard sets these
+        self.health, self.divergence = Health(None), ""  # DivergenceGuard sets these
         self.between_micro_batches: Callable[[], None] = lambda: None
         self.meter = Meter(run)  # it makes each step's record
         self.latest_metrics: dict[str, Any] = {}  # the Logger callback fills it

@@ -160,3 +160,9 @@ def test_a_cached_model_draws_no_bar(hub):
         "chat", "--checkpoint", model, "--prompt", "Hi", "--greedy", "--max-new-tokens", 1
     )
     assert re.fullmatch(r"\w+\s+\(Cut off[^\n]*\s+", shown), shown
+
+
+@pytest.mark.slow
+def test_an_export_shows_no_warning_of_a_library(trained, tmp_path):
+    done = shell("", "export", "--checkpoint", trained, "--out", tmp_path / "hf")
+    assert "same logits" in done.stdout and done.stderr == ""

@@ -200,3 +200,17 @@ def test_plan_and_verify_name_what_they_do_without(corpus, capsys):
     assert "--time-limit is not used by `plan`" in said and "--data is not used to count" in said
     said = command(capsys, "verify", *words, corpus, "--max-seq-len", 32, "--verify-steps", 1)[2]
     assert "--time-limit is not used by `verify`" in said
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        ("generate --temperature 0 --top-k 5 --seed 3", "--top-k, --seed are"),
+        ("chat --prompt a --batch-size 4", "--batch-size is"),
+        ("chat --prompt a --max-turns 2", "--max-turns is"),
+        ("generate --top-k 5 --seed 3", None),
+    ],
+)
+def test_a_commands_own_flags_are_named_too(line, named, assistant, capsys):
+    said = command(capsys, *line.split(), "--checkpoint", assistant, "--max-new-tokens", 1)[2]
+    assert re.findall(r"^(.*) not used", said, re.M) == ([named] if named else [])

@@ -27,6 +27,8 @@ def test_a_distillation_outlives_its_teachers_checkpoint(fit, capsys, repeats_co
     assert "recipe changes" not in capsys.readouterr().err
     assert_identical_runs(run, unbroken)
     assert not list(run.glob("kept/teacher-*/optimizer*"))
+    mindtrain.fit({"config": run / "config.yaml", "out_dir": run.with_name("again")})
+    assert_identical_runs(run.with_name("again"), unbroken)
 
 
 def test_a_run_outlives_its_reward_model(reinforce, sorter, tmp_path):

@@ -11,13 +11,21 @@ from mindtrain import MindtrainError
 from mindtrain.checkpoint.folders import saved_steps
 from mindtrain.tracking.health import Health
 from tests.advice import last_command
-from tests.support import SMALL, assert_identical_runs, command, flags, records, series
+from tests.support import (
+    SMALL,
+    assert_identical_runs,
+    command,
+    flags,
+    records,
+    series,
+    write_records,
+)
 
 
 @pytest.fixture
 def run_it(corpus, tmp_path, capsys):
     def run(*more, **settings):
-        words = flags(**SMALL | settings, data=corpus, out_dir=tmp_path / "my run")
+        words = flags(**SMALL | {"data": corpus} | settings, out_dir=tmp_path / "my run")
         return command(capsys, "fit", *words, *more)
 
     return run
@@ -80,3 +88,37 @@ def test_neither_a_spike_nor_memorising_is_divergence():
     for record in ({"step": 20, "loss": 0.1}, {"step": 20, "val_loss": 25.0}):
         health.observe(record)
         assert health.is_sound
+
+
+@pytest.mark.parametrize("objective", ["dpo", "kto", "simpo"])
+def test_a_ruined_model_that_still_ranks_its_pairs_has_diverged(
+    objective, run_it, trained, tmp_path
+):
+    pairs = [{"prompt": f"a {n}", "chosen": "the cat", "rejected": "a dog"} for n in range(20)]
+    data = write_records(tmp_path / "pairs.jsonl", pairs)
+    settings = {"objective": objective, "init_from": trained, "max_seq_len": 48, "batch_size": 2}
+    more = flags(lr=5, train_steps=22, checkpoint_every=10, log_every=10, val_data=data)
+    status, _, said = run_it(*more, **settings, data=data)
+    assert status == 1 and "No good checkpoint" in said and "Done" not in said
+
+
+def test_a_slow_rise_does_not_push_out_the_last_good_checkpoint(run_it, tmp_path):
+    rising = {"lr": 8, "warmup_steps": 250, "train_steps": 260, "log_every": 5}
+    status, _, said = run_it(**rising, checkpoint_every=5, keep_last=1)
+    good = int(re.search(r"The last good checkpoint is .*step-(\d+)\.", said)[1])
+    losses = {r["step"]: r["loss"] for r in records(tmp_path / "my run")}
+    assert status == 1 and losses[good + 5] < min(losses.values()) + 1.2
+    assert saved_steps(tmp_path / "my run") == [good]
+
+
+def test_the_advice_keeps_what_a_resume_had_changed(run_it, tmp_path, capsys):
+    run_it(train_steps=20, schedule="constant")
+    words = ["--resume", tmp_path / "my run", *flags(train_steps=50, lr=5, weight_decay=0)]
+    assert command(capsys, *last_command(command(capsys, "fit", *words)[2]))[0] == 0
+    assert saved_steps(tmp_path / "my run") == [20, 50]
+    assert "  weight_decay: 0.0" in (tmp_path / "my run/config.yaml").read_text()
+
+
+def test_held_out_data_that_was_hard_from_the_start_is_no_divergence():
+    figures = [(0, "val_loss", 20.0), (1, "loss", 3.9), (25, "loss", 3.5), (25, "val_loss", 19.9)]
+    assert Health(320, [{"step": step, key: value} for step, key, value in figures]).is_sound

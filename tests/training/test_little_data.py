@@ -83,6 +83,7 @@ def test_it_resumes_by_its_own_command_and_repeats_from_its_config(lora, tmp_pat
     [
         ({"epochs": 2}, {"epochs": 2}),
         ({"batch_size": 3}, {"batch_size": 3, "global_batch": 3}),
+        ({"grad_accum": 2}, {"batch_size": 1, "global_batch": 2}),
         ({"max_seq_len": 512}, {"max_seq_len": 512}),
     ],
 )
@@ -126,6 +127,35 @@ def test_a_run_that_makes_the_model_worse_says_so(fit, trained, capsys):
     fit(init_from=trained, train_steps=20, lr=0.3, warmup_steps=10)
     said = capsys.readouterr().err
     assert "the model has got worse" in said and "Done" not in said
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_noisy_batch_does_not_pass_for_learning(seed, fit, trained, capsys):
+    fit(
+        init_from=trained,
+        train_steps=20,
+        lr=1e-12,
+        batch_size=1,
+        max_seq_len=8,
+        seed=seed,
+        log_every=10,
+    )
+    assert "the loss has hardly fallen" in capsys.readouterr().err
+
+
+def test_a_batch_size_over_its_saved_config_is_as_over_its_command(
+    trained, chats, tmp_path, capsys
+):
+    start = ["--objective", "sft", "--init-from", trained, "--data", chats]
+    command(capsys, "fit", *start, *QUIET, "--stop-after", 1, "--out-dir", tmp_path / "run")
+    direct, repeated = (
+        json.loads(command(capsys, "plan", *words, "--batch-size", 2, "--json")[1])
+        for words in (start, ["--config", tmp_path / "run"])
+    )
+    assert (
+        repeated == direct | {"limit_bytes": repeated["limit_bytes"]}
+        and direct["global_batch"] == 2
+    )
 
 
 def test_sft_from_random_weights_warns_and_a_run_gives_its_tokenizer(fit, trained, chats, capsys):

@@ -156,7 +156,7 @@ def test_a_run_ends_in_its_time_and_its_config_repeats_it(tuned, clock, capsys, 
     assert clock.now - clock.began == pytest.approx(240, rel=0.08)
     said, train = capsys.readouterr().err, saved(run)["train"]
     assert "A step takes 4 s (measured)" in said and "A step takes 4 s" in train["rationale"]
-    assert ("To end in time" in said) == (later != 4)
+    assert ("the time allows" in said) == (later != 4)
     assert (len(records(run)), records(run)[-1]["lr"]) == (train["steps"], 0)
     mindtrain.fit({"config": run / "config.yaml", "out_dir": run.with_name("again")})
     assert "Timing" not in capsys.readouterr().err

@@ -16,6 +16,7 @@ from mindtrain.interop.writing.gguf_vocabulary import vocabulary_kind
 from mindtrain.interop.writing.job import SAMPLE, ExportJob
 from mindtrain.interop.writing.model_card import model_card
 from mindtrain.interop.writing.tokenizer_json import describe_tokenizer
+from mindtrain.kernels import ao
 from mindtrain.tokenizer.base import CONFIG_FILE, DATA_TOKENS, JSON_FILE
 
 _KEPT_TOKENS = ("bos_token", "pad_token", "unk_token", DATA_TOKENS)

@@ -1,6 +1,6 @@
 """A teacher or a reward model may be another run's checkpoint, which that run will remove.
 
-So a run keeps its own links to those weights, and a resume reads them in place of the original.
+So a run keeps its own links to those weights, which a resume or a repeat reads.
 """
 
 from collections.abc import Iterable
@@ -15,13 +15,17 @@ from mindtrain.data.storage.cache import hash_of
 
 
 class Dependencies:
-    def __init__(self, config: CheckpointConfig, default_name: str) -> None:
+    def __init__(
+        self, config: CheckpointConfig, default_name: str, repeated_run: Path | None
+    ) -> None:
         source = config if config.resume == LATEST else replace(config, out_dir=None)
-        self._resumed_run = choose_run_folder(source, default_name) if config.resume else None
+        self._earlier_run = (
+            choose_run_folder(source, default_name) if config.resume else repeated_run
+        )
 
     def locate(self, role: str, name: str) -> str:
         """Returns where to read the model that the settings call `name`."""
-        copy = self._resumed_run and _copy_in(self._resumed_run, role, name)
+        copy = self._earlier_run and _copy_in(self._earlier_run, role, name)
         return str(copy.absolute()) if copy and is_checkpoint(copy) else name
 
     def keep(self, run: Path, models: Iterable[tuple[str, str]]) -> None:

@@ -97,7 +97,9 @@ class Inputs:
                 f"--objective {config.objective.name} is for the built-in GPT, and not for a model "
                 "of your own. Import your weights with --init-from, or use dpo."
             )
-        self.dependencies = Dependencies(config.checkpoint, timed.run_name_of(config))
+        self.dependencies = Dependencies(
+            config.checkpoint, timed.run_name_of(config), config.repeated_run
+        )
         self.resumed: Checkpoint | None = None  # set by `open_run`, before the properties are read
 
     def check_data(self) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from mindtrain.backends.config import BackendConfig
-from mindtrain.config.automatic import BATCH_KEYS, LENGTH_KEYS
+from mindtrain.config.automatic import DEFAULT_BATCH_SIZE, LENGTH_KEYS
 from mindtrain.config.names import flag_of
 from mindtrain.config.schema import Config
 from mindtrain.console import format_quantity, say
@@ -16,6 +16,7 @@ from mindtrain.planning.length import steps_of
 from mindtrain.planning.recipe import EASY_REPEATS
 from mindtrain.training.assembly.inputs import Inputs
 
+_BATCH_KEYS = ("train.batch_size", "train.global_batch")
 _ENOUGH_STEPS, _WANTED_STEPS = 50, 100
 _FEWEST_EXAMPLES = 4  # in a step
 # A few answers are meant to be learned by heart. Text and preferences are not.
@@ -27,7 +28,7 @@ def may_need_it(inputs: Inputs) -> bool:
     is_trained = config.checkpoint.init_from or (inputs.users_model and config.model.lora_rank)
     has_its_settings = (inputs.resumed and config.checkpoint.resume) or config.train.train_for
     return bool(is_trained and not has_its_settings) and (
-        config.is_open(*BATCH_KEYS) or not config.train.steps
+        config.is_open(*_BATCH_KEYS) or not config.train.steps
     )
 
 
@@ -37,19 +38,24 @@ def suit_to_data(inputs: Inputs, devices: int) -> bool:
     groups = config.backend.row_groups(devices)
     batch, epochs = config.train.rows_per_step(groups), config.train.epochs or 1
     usual_steps = config.train.steps or steps_of(epochs, len(rows), batch)
-    may_change_batch = config.is_open(*BATCH_KEYS) and inputs.kind != "prompts"
+    may_change_batch = config.is_open(*_BATCH_KEYS) and inputs.kind != "prompts"
+    has_own_accumulation = not config.is_open("train.grad_accum") and config.train.grad_accum
+    unit = (config.train.grad_accum or 1) * groups if has_own_accumulation else 1
+
+    def at_most(wanted: float) -> int:
+        return min(batch, unit * max(1, round(wanted / unit))) if may_change_batch else batch
+
     settings: dict[str, Any] = {}
     if config.train.steps:  # More rows than there are would only repeat them within a step.
-        new_batch = min(batch, len(rows)) if may_change_batch else batch
+        new_batch = at_most(len(rows))
     elif usual_steps >= _ENOUGH_STEPS:
         return False
     else:
         step_tokens = max(epochs * rows.tokens / _WANTED_STEPS, _least_step_tokens(rows))
-        if length := _shorter_rows(inputs, step_tokens / (1 if may_change_batch else batch)):
+        if length := _shorter_rows(inputs, step_tokens / at_most(1)):
             inputs.configure(config.changed("data", max_seq_len=length))
             settings["data.max_seq_len"], rows = length, inputs.data.train
-        wanted = max(1, round(step_tokens * len(rows) / rows.tokens))
-        new_batch = min(batch, wanted) if may_change_batch else batch
+        new_batch = at_most(step_tokens * len(rows) / rows.tokens)
         most = _MOST_EPOCHS_OF_CONVERSATIONS if inputs.kind == "conversations" else EASY_REPEATS
         passes = min(most, math.ceil(_WANTED_STEPS * new_batch / len(rows)))
         is_enough = steps_of(epochs, len(rows), new_batch) >= _ENOUGH_STEPS
@@ -60,7 +66,8 @@ def suit_to_data(inputs: Inputs, devices: int) -> bool:
             settings["backend.compile"] = False  # It would take longer than the run.
     if new_batch < batch:
         settings["train.global_batch"] = new_batch
-        if (config.train.batch_size or 0) > (share := math.ceil(new_batch / groups)):
+        share = new_batch // unit if has_own_accumulation else math.ceil(new_batch / groups)
+        if share < (config.train.batch_size or DEFAULT_BATCH_SIZE):
             settings["train.batch_size"] = share
     if not settings:
         return False

@@ -103,7 +103,7 @@ def preview(
         config.train.steps or steps_of(config.train.epochs or 1, rows, plan.global_batch) or None
     )
     warnings = _warnings(config, inputs, plan, steps, rows)
-    inputs.report_unused("plan", size.is_counted, device=device.type, devices=devices)
+    inputs.report_unused("plan", size.is_counted, device=device.type, devices=devices, steps=steps)
     if size.why_unknown:
         say(f"--data is not used to count the steps: {size.why_unknown}.")
     lengths = steps, config.train.stop_after, sys.maxsize
@@ -171,7 +171,7 @@ def _describe_length(
 def _warnings(
     config: Config, inputs: Inputs, plan: Plan, steps: int | None, rows: int
 ) -> list[str]:
-    is_new = not (config.checkpoint.init_from or inputs.users_model)
+    is_new = not (config.checkpoint.init_from or inputs.users_model or config.train.train_for)
     warnings = list(length_warnings(plan, steps, rows, is_new))
     passes = steps * plan.global_batch / rows if steps and rows else 0
     is_chosen = tuned.follows_rules(config) or config.has_chosen_epochs

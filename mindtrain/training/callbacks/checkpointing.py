@@ -15,7 +15,7 @@ from mindtrain.backends.memory import free_host_memory
 from mindtrain.checkpoint import kept
 from mindtrain.checkpoint.base import FrozenBase
 from mindtrain.checkpoint.config import CheckpointConfig
-from mindtrain.checkpoint.folders import step_folder
+from mindtrain.checkpoint.folders import saved_steps, step_folder
 from mindtrain.checkpoint.manifest import Manifest
 from mindtrain.checkpoint.retention import remove_old_checkpoints
 from mindtrain.checkpoint.snapshot import Snapshot
@@ -104,7 +104,7 @@ class Checkpointer(Callback):
             return
         with trainer.meter.pause_timer():
             if is_healthy := trainer.is_healthy:
-                self._remove_old(trainer, wait=should_save)
+                self._remove_old(trainer, wait=should_save, may_diverge=True)
             if is_last or (should_save and is_healthy):
                 is_temporary = self._config.has_auto_interval and not by_steps
                 self._save(trainer, is_last, is_temporary)
@@ -139,7 +139,7 @@ class Checkpointer(Callback):
         run = trainer.run
         source, target = step_folder(run.out_dir, trainer.step), run.out_dir / name
 
-        if not trainer.is_loss_sound:
+        if not trainer.health.is_sound:
             return False
 
         def link() -> None:
@@ -237,19 +237,20 @@ class Checkpointer(Callback):
         if pending:
             pending.result()
 
-    def _remove_old(self, trainer: Trainer, wait: bool) -> None:
+    def _remove_old(self, trainer: Trainer, wait: bool, may_diverge: bool = False) -> None:
         """Deleting gigabytes takes time too, so the thread does it, ahead of the next save."""
 
-        def remove() -> None:
+        def remove(last_good: int | None) -> None:
             try:
-                remove_old_checkpoints(trainer.out_dir, self._config.keep_last)
+                remove_old_checkpoints(trainer.out_dir, self._config.keep_last, last_good)
             except OSError as error:
                 say(f"Could not remove an old checkpoint: {error}.")
 
         if wait:
             self._finish_pending()
         if trainer.rank == 0 and self._may_have_old_checkpoints and not self._pending:
-            self._thread.submit(remove)
+            steps = saved_steps(trainer.out_dir) if may_diverge else []
+            self._thread.submit(remove, trainer.health.last_good(steps))
             self._may_have_old_checkpoints = False
 
     def _finish_removing(self) -> None:

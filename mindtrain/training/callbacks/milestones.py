@@ -81,6 +81,8 @@ class Patience(Callback):
         self._stop_if_exhausted(trainer)
 
     def on_evaluate(self, trainer: Trainer, record: dict[str, Any]) -> None:
+        if not (trainer.step or trainer.run.reinforcement):  # A warm-up may begin by getting worse.
+            return
         if (cost := held_out_cost(record)) < self._state["lowest"]:
             self._state |= {"lowest": cost, "misses": 0}
         else:

@@ -48,7 +48,7 @@ class Pacer(Callback):
         record.get("loss")  # Reading it waits for the device, whose time this is to measure.
         total, self._next_check = run.world.on_first_rank(lambda: self._judge(trainer))
         if total != run.total_steps:
-            say(f"To end in time, the run takes {total:,} steps in place of {run.total_steps:,}.")
+            say(f"At this speed, the time allows {total:,} steps in place of {run.total_steps:,}.")
             run.follow(run.schedule.with_length(total, step))
             run.world.on_first_rank(lambda: write_config(run.out_dir, run.config_yaml))
 
