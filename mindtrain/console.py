@@ -59,6 +59,8 @@ def say(text: str) -> None:
     if _is_first_rank() and not _is_quiet.get():
         text, _last_said = printable(text), time.monotonic()
         with suppress(OSError):  # a terminal that has gone, or a log on a full disk
+            if _bars.cache_info().currsize:  # The bar is drawn again below, and must be current.
+                _bars().refresh()
             _console().print(redact(text))
         for listener in _listeners:
             listener(text)

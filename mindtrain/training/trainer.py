@@ -187,8 +187,7 @@ class Trainer:
         def show_progress(fraction: float) -> None:
             if earlier_updates:  # the weights have changed, so the step cannot be abandoned
                 return
-            done = (self.step + fraction) * self._first_length / run.total_steps
-            self._progress(done, f"step {self.step}/{self.total_steps}  {self.meter.time_left}")
+            self._show_progress(fraction)
             if fraction < 1:
                 self.between_micro_batches()
 
@@ -272,3 +271,8 @@ class Trainer:
             tokens=self.position.tokens + result.counts["targets"],
         )
         self.meter.count_update(applied=result.applied)
+        self._show_progress()
+
+    def _show_progress(self, of_next_step: float = 0) -> None:
+        done = (self.step + of_next_step) * self._first_length / self.total_steps
+        self._progress(done, f"step {self.step}/{self.total_steps}  {self.meter.time_left}")

@@ -145,7 +145,7 @@ def test_a_terminal_shows_one_bar_that_counts_the_steps(corpus, tmp_path):
     text = re.sub(r"\x1b\[[\d;?]*\w", "", shown)
     logged = 0
     for is_bar, step in re.findall(r"(training [^\r\n]*?)?step (\d+)/400", text):
-        assert not is_bar or logged - 1 <= int(step) <= logged + 10
+        assert not is_bar or logged <= int(step) <= logged + 10
         logged = logged if is_bar else int(step)
     assert re.search(r"training [^\n]*step \d+/400", text) and "target tokens/s" in text
     assert not re.search(

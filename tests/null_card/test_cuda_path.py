@@ -274,14 +274,17 @@ def test_it_runs_as_planned_with_the_fast_kernels(seen):
     assert seen["left"] == usual | {"backward_threads": True}
 
 
+ENDING = re.compile(r"Done\.|Finished, but")  # Nothing is learned on a null card.
+
+
 @each(TIMED)
 def test_a_timed_run_tries_its_steps_on_the_card(seen):
-    assert "(measured)" in seen["said"] and "Done." in seen["said"], seen["said"]
+    assert "(measured)" in seen["said"] and ENDING.search(seen["said"]), seen["said"]
 
 
 @each([TIMED_IN_MICRO_BATCHES])
 def test_a_timed_run_does_not_fill_the_card_by_accumulating(seen):
-    assert "Done." in seen["said"] and "larger than usual" not in seen["said"], seen["said"]
+    assert ENDING.search(seen["said"]) and "larger than usual" not in seen["said"], seen["said"]
 
 
 @each([case for case in ALL if not waits(case) and case not in OWN_MODEL])
@@ -461,6 +464,23 @@ def test_decoding_is_replayed_as_a_graph(seen):
 def test_an_exam_is_scored_on_the_engine(seen):
     assert "refused" not in seen
     assert launches(seen["rest"], "fmha") >= 2 * 8
+
+
+@each(
+    [
+        Case("3090", f"eval --limit 4 --max-seq-len 512 --checkpoint {line}")
+        for line in (
+            "{trained} --data {chats}",
+            "{trained} --data {labelled}",
+            "{trained} --data {pairs} --objective dpo --reference {trained}",
+            "{judge} --data {pairs}",
+            "{trained} --data {prompts} --reward {judge} --max-new-tokens 4",
+        )
+    ]
+)
+def test_every_kind_of_data_is_scored_on_the_card(seen):
+    assert "refused" not in seen, seen["refused"]
+    assert launches(seen["rest"], "fmha") >= 2
 
 
 TWO_CARDS = (("NULL_CARD_COUNT", "2"), ("CUDA_VISIBLE_DEVICES", "0,1"))
