@@ -9,6 +9,7 @@ import yaml
 import mindtrain
 from tests.facts import write_facts
 from tests.support import (
+    ROOT,
     assert_identical_runs,
     command,
     flags,
@@ -16,7 +17,7 @@ from tests.support import (
     series,
     write_records,
 )
-from tests.test_docs import ROOT, commands
+from tests.test_docs import commands
 
 QUIET = flags(tracker="none", device="cpu", **{"tracking.picture": False})
 
