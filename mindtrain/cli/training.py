@@ -64,11 +64,12 @@ class Prepare(FromConfig):
         inputs.check_data()
         inputs.fit_vocabulary_to_text()
         from mindtrain.training.assembly import little_data
+        from mindtrain.training.assembly.situation import report_unused
 
         if little_data.may_need_it(inputs):
             little_data.suit_to_data(inputs, devices=1)
         data, tokenizer = inputs.data, inputs.tokenizer
-        inputs.report_unused("prepare")
+        report_unused(inputs, "prepare")
         shown_rows = []
         for index in range(min(self.show, len(data.train))):
             sequences = _sequences(data.train, index, tokenizer)
@@ -128,7 +129,9 @@ class Tokenizer(FromConfig):
         inputs.fit_vocabulary_to_text()
         folder.mkdir(parents=True, exist_ok=True)
         tokenizer = inputs.tokenizer
-        inputs.report_unused("tokenizer")
+        from mindtrain.training.assembly.situation import report_unused
+
+        report_unused(inputs, "tokenizer")
         path = tokenizer.save(folder)[0]
         print(f"{path}: {tokenizer.vocab_size:,} tokens. Train with it by --tokenizer {folder}")
         return {"vocab_size": tokenizer.vocab_size, "path": str(path), "sha256": tokenizer.sha256}

@@ -90,7 +90,8 @@ def derive_again(file: Settings, flags: Settings, ranks: int) -> tuple[Settings,
     listed = parse_entries(file[KEY]) if KEY in file else _of_an_older_run(file)
     entries = {key: entry for key, entry in listed.items() if entry.holds(file.get(key))}
     changed = {key for key in flags if key.startswith(_RECIPE) and flags[key] != file.get(key)}
-    if not (changed := changed | listed.keys() - entries.keys()):  # The file has been edited.
+    changed |= listed.keys() - entries.keys()  # The user has edited these in the file.
+    if not changed:
         return file, set()
 
     # What a time has chosen was measured, and so cannot be derived without measuring again.

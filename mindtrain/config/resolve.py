@@ -176,10 +176,11 @@ def resolve(config_file: str | Path | None, flags: Settings, ranks: int | None =
     # Only what the user gave this time can name code. A resumed run's files cannot.
     components = _components(file, flags)
     file, flags = without(file, COMPONENT_KEYS), without(flags, COMPONENT_KEYS)
-    is_timed = not implied  # Only --train-for can then imply anything.
+    cause = "The settings given imply" if implied else "--train-for implies"
     implied = timed.implied_settings(merge_sources(implied, file, flags)) | implied
     ranks = ranks or Launch.detect().size
     given = merge_sources(implied, file, flags)
+    saved_in = path.parent if path and is_saved_config(path) else None
     is_ours = bool(path and is_shipped(path))
     suggested = file.keys() & automatic.SUITED_TO_DATA if is_ours else set()
     named = set() if is_ours else _changed_by(file)
@@ -190,24 +191,18 @@ def resolve(config_file: str | Path | None, flags: Settings, ranks: int | None =
         own = [key for key, value in (file | flags).items() if value != resumed.get(key)]
         settings, suggested = automatic.without_entries(settings, own), set()
     else:
-        if path and (automatic.KEY in file or is_saved_config(path)):
+        if saved_in or automatic.KEY in file:
             file, suggested = automatic.derive_again(file, flags, ranks)
         settings = _with_first_weights(implied, file, flags, config_file)
         settings = automatic.without_entries(settings, flags)
     check_named_code(settings, given)
-    if used := [
-        _as_flag(key, value) for key, value in implied.items() if settings.get(key) == value
-    ]:
-        cause = "--train-for implies" if is_timed else "The settings given imply"
-        say(f"{cause} {', '.join(used)}.")
+    _announce_implied(cause, implied, settings)
     typed = frozenset(key for key, value in flags.items() if value is not None)
     config = dataclasses.replace(
         _build(settings, components),
         suggested=frozenset(suggested - flags.keys()),
         typed=typed,
-        repeated_run=(run_of(path.parent) or path.parent)
-        if path and is_saved_config(path)
-        else None,
+        repeated_run=saved_in and (run_of(saved_in) or saved_in),
         named=typed | (named & settings.keys()),
     )
     if config.checkpoint.new_paths:  # The saved length was given for the old data.
@@ -225,6 +220,12 @@ def _changed_by(file: Settings) -> set[str]:
         usual |= flatten({"model": preset_settings(file.get("model.preset", ModelConfig.preset))})
     chosen = {"checkpoint.run_name", *automatic.parse_entries(file.get(automatic.KEY, ()))}
     return {key for key, value in file.items() if value not in (None, usual.get(key))} - chosen
+
+
+def _announce_implied(cause: str, implied: Settings, settings: Settings) -> None:
+    used = [_as_flag(key, value) for key, value in implied.items() if settings.get(key) == value]
+    if used:
+        say(f"{cause} {', '.join(used)}.")
 
 
 def _as_flag(key: str, value: Any) -> str:

@@ -69,6 +69,16 @@ def test_the_shipped_config_suits_itself_to_fifty_pairs(lora, trained, chats, tm
     assert json.loads(scores[1])["loss"] == pytest.approx(before, rel=1e-4)
 
 
+def test_examples_that_fill_their_rows_badly_get_as_many_passes(trained, tmp_path, capsys):
+    def passes(words):
+        chats = [{"prompt": f"{n:02}", "response": "the cat " * words} for n in range(50)]
+        data = write_records(tmp_path / "chats.jsonl", chats)
+        start = ["--config", "rtx3090-lora.yaml", "--init-from", trained, "--data", data]
+        return int(re.search(r"--epochs (\d+)", command(capsys, "plan", *start)[2])[1])
+
+    assert {passes(words) for words in (3, 10, 17, 30)} <= {9, 10}
+
+
 def test_it_resumes_by_its_own_command_and_repeats_from_its_config(lora, tmp_path, capsys):
     lora("unbroken", "--stop-after", 4, "--log-every", 1)
     lora("run", "--stop-after", 2, "--log-every", 1)

@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import copy
-import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -124,29 +123,6 @@ class Inputs:
             was_spooled = any(map(is_spooled, config.data.paths))
             cure = "Pass the same data= again" if was_spooled else "If it has moved, give --data"
             raise DataError(f"The resumed run needs its data. {error} {cure}.") from None
-
-    def report_unused(self, command: str, has_files: bool = True, **facts: Any) -> None:
-        """`facts` are further fields of the Situation."""
-        parts = self.users_model, self.users_objective, self.users_optimizer
-        names = itertools.compress(("model", "objective", "optimizer"), parts)
-        asked = self.config.model.vocab_size
-        may_differ = (
-            "model.vocab_size" in self.config.named and not self.config.checkpoint.init_from
-        )
-        with quietly():
-            is_resized = may_differ and self._with_vocabulary(self.config).model.vocab_size != asked
-        situation = unused.Situation(
-            command,
-            kind=self.kind,
-            endings=self.corpus.endings if has_files else None,
-            has_start=bool(self.tokenizer.start_ids) if has_files else None,
-            own_parts=list(names),
-            samples=bool(self.objective.rollouts),
-            is_resumed=bool(self.resumed),
-            is_resized=is_resized,
-            **facts,
-        )
-        unused.report_unused(self.config, situation)
 
     def check_rewards(self) -> None:
         """`plan` and `prepare` can do without one."""
@@ -350,9 +326,9 @@ class Inputs:
             config = config.changed("checkpoint", init_from=first)
         elif self.source:
             config = config.changed("checkpoint", init_from=self.source.name)
-        return self._with_trained_tokens(self._with_vocabulary(config))
+        return self._with_trained_tokens(self.with_vocabulary(config))
 
-    def _with_vocabulary(self, config: Config) -> Config:
+    def with_vocabulary(self, config: Config) -> Config:
         data, source, stored = config.data, self.source, self._stored_model
         if not (source or self.extra_models or data.tokenizer):
             return config  # the tokenizer will be trained to the model's size, after all checks

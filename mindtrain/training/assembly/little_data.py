@@ -56,10 +56,8 @@ def suit_to_data(inputs: Inputs, devices: int) -> bool:
             inputs.configure(config.changed("data", max_seq_len=length))
             settings["data.max_seq_len"], rows = length, inputs.data.train
         new_batch = at_most(step_tokens * len(rows) / rows.tokens)
-        most = _MOST_EPOCHS_OF_CONVERSATIONS if inputs.kind == "conversations" else EASY_REPEATS
-        passes = min(most, math.ceil(_WANTED_STEPS * new_batch / len(rows)))
-        is_enough = steps_of(epochs, len(rows), new_batch) >= _ENOUGH_STEPS
-        if config.is_open(*LENGTH_KEYS) and passes > epochs and not is_enough:
+        passes = _passes(inputs, rows, new_batch, epochs)
+        if config.is_open(*LENGTH_KEYS) and passes > epochs:
             settings["train.epochs"] = float(passes)
         backend = config.backend
         if backend.compile and config.is_open("backend.compile") and not backend.cuda_graphs:
@@ -81,6 +79,15 @@ def suit_to_data(inputs: Inputs, devices: int) -> bool:
 def without_compiling(settings: BackendConfig, asked: BackendConfig) -> BackendConfig:
     """The device's settings were made before the data was known."""
     return settings if asked.compile else replace(settings, compile=False)
+
+
+def _passes(inputs: Inputs, rows: RowSet, batch: int, epochs: float) -> float:
+    """A few examples get as many passes whether or not they fill their rows well."""
+    share = _least_step_tokens(rows) / rows.tokens  # of the data, in the smallest step
+    has_enough_steps = steps_of(epochs, len(rows), batch) >= _ENOUGH_STEPS
+    share = share if has_enough_steps else max(share, batch / len(rows))
+    most = _MOST_EPOCHS_OF_CONVERSATIONS if inputs.kind == "conversations" else EASY_REPEATS
+    return min(most, math.ceil(_WANTED_STEPS * share))
 
 
 def _least_step_tokens(rows: RowSet) -> float:

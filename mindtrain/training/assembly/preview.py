@@ -34,6 +34,7 @@ from mindtrain.training.assembly.plans import (
     state_copy,
     with_global_batch,
 )
+from mindtrain.training.assembly.situation import report_unused
 from mindtrain.training.assembly.sizing import Speed
 
 
@@ -103,7 +104,7 @@ def preview(
         config.train.steps or steps_of(config.train.epochs or 1, rows, plan.global_batch) or None
     )
     warnings = _warnings(config, inputs, plan, steps, rows)
-    inputs.report_unused("plan", size.is_counted, device=device.type, devices=devices, steps=steps)
+    report_unused(inputs, "plan", size.is_counted, device=device.type, devices=devices, steps=steps)
     if size.why_unknown:
         say(f"--data is not used to count the steps: {size.why_unknown}.")
     lengths = steps, config.train.stop_after, sys.maxsize

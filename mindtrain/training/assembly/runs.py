@@ -45,6 +45,7 @@ from mindtrain.tracking.trackers import check_tracker
 from mindtrain.training.assembly import little_data, plans, sizing, vocabulary
 from mindtrain.training.assembly.continuation import choose_start, with_schedule
 from mindtrain.training.assembly.inputs import Inputs
+from mindtrain.training.assembly.situation import report_unused
 from mindtrain.training.assembly.sizing import Speed
 from mindtrain.training.assembly.trials import Step, time_a_step
 from mindtrain.training.callbacks.base import Callback, CallbackList, is_due
@@ -134,7 +135,7 @@ def open_run(inputs: Inputs, step: Step | None = None) -> Iterator[tuple[Run, li
 
 def _report_unused(inputs: Inputs, command: str, run: Run) -> None:
     device, devices = run.world.device.type, run.world.size
-    inputs.report_unused(command, device=device, devices=devices, steps=run.total_steps)
+    report_unused(inputs, command, device=device, devices=devices, steps=run.total_steps)
 
 
 def _open_world(inputs: Inputs) -> AbstractContextManager[tuple[BackendConfig, World]]:
